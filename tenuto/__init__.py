@@ -1,0 +1,25 @@
+"""Train GAN vocoders in memory that is set by the configuration. The public API is `__all__`."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tenuto.inference import load
+    from tenuto.messages import TenutoError
+    from tenuto.trainer import train
+
+__version__ = "0.1.0"
+__all__ = ["TenutoError", "load", "train"]
+
+# In a clone without symlinks, tenuto/models is a text file and the real folders are one level up.
+if not (Path(__file__).parent / "models").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `--help` and the loader's workers never wait for torch."""
+    homes = {"TenutoError": "messages", "load": "inference", "train": "trainer"}
+    if name not in homes:
+        raise AttributeError(f"module 'tenuto' has no attribute {name!r}")
+    return getattr(import_module(f"tenuto.{homes[name]}"), name)

@@ -1,0 +1,56 @@
+"""How tenuto speaks to its user: notes on stdout, warnings and errors on stderr."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from rich.console import Console
+
+
+class TenutoError(Exception):
+    """Something the user can put right. The message names the cause and the cure."""
+
+    exit_status = 2
+
+
+class RunError(TenutoError):
+    """A run that started well and cannot go on."""
+
+    exit_status = 1
+
+
+class _PlainConsole(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # a closed pipe must not end a run
+
+
+stdout = _PlainConsole(markup=False, emoji=False, highlight=False, soft_wrap=True)
+stderr = _PlainConsole(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+
+
+def note(text: str) -> None:
+    stdout.print(_printable(text, stdout))
+
+
+def warn(text: str, label: str = "warning") -> None:
+    # On a shared terminal, only the progress bar's own console can print above the bar.
+    console = stdout if stdout.file.isatty() and stderr.file.isatty() else stderr
+    console.print(_printable(f"{label}: {text}", console))
+
+
+def _printable(text: str, console: Console) -> str:
+    """File names may hold characters that the terminal's encoding lacks."""
+    return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    return get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
