@@ -1,0 +1,138 @@
+"""Discriminators. Each is a family of critics, and the step runs one critic at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from einops import rearrange
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
+
+SLOPE = 0.1
+
+
+class Verdict(NamedTuple):
+    scores: Tensor  # (B, positions)
+    features: list[Tensor]
+
+
+class Critic(nn.Module):
+    """Waveform (B, T) -> Verdict, through a stack of convolutions over some view of the sound."""
+
+    def __init__(self, layers: list[nn.Module], output: nn.Module) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+        self.output = output
+
+    def view(self, wave: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def refresh(self) -> None:
+        """Update any state that follows the weights. A forward pass must not: their number depends on the plan."""
+
+    def forward(self, wave: Tensor) -> Verdict:
+        x = self.view(wave)
+        features = []
+        for layer in self.layers:
+            x = functional.leaky_relu(layer(x), SLOPE, inplace=True)
+            features.append(x)
+        scores = self.output(x)
+        return Verdict(scores.flatten(1), [*features, scores])
+
+
+def _narrow(channels: int, width: float) -> int:
+    return max(1, round(channels * width))
+
+
+class PeriodCritic(Critic):
+    """Sees every `period`-th sample as a column of its own."""
+
+    def __init__(self, period: int, width: float) -> None:
+        layers: list[nn.Module] = []
+        inputs = 1
+        for channels, stride in ((32, 3), (128, 3), (512, 3), (1024, 3), (1024, 1)):
+            outputs = _narrow(channels, width)
+            layers.append(weight_norm(nn.Conv2d(inputs, outputs, (5, 1), (stride, 1), (2, 0))))
+            inputs = outputs
+        super().__init__(layers, weight_norm(nn.Conv2d(inputs, 1, (3, 1), padding=(1, 0))))
+        self.period = period
+
+    def view(self, wave: Tensor) -> Tensor:
+        wave = functional.pad(wave, (0, -wave.shape[-1] % self.period), mode="reflect")
+        return rearrange(wave, "b (t period) -> b 1 t period", period=self.period)
+
+
+class ScaleCritic(Critic):
+    """Sees the sound after `halvings` average pools. The one on raw audio has spectral norm."""
+
+    LAYERS = (  # channels, kernel, stride, groups
+        (128, 15, 1, 1),
+        (128, 41, 2, 4),
+        (256, 41, 2, 16),
+        (512, 41, 4, 16),
+        (1024, 41, 4, 16),
+        (1024, 41, 1, 16),
+        (1024, 5, 1, 1),
+    )
+
+    def __init__(self, halvings: int, width: float) -> None:
+        def normed(conv: nn.Module) -> nn.Module:
+            # Two iterations before each half of the step are upstream's four a step.
+            return weight_norm(conv) if halvings else spectral_norm(conv, n_power_iterations=2)
+
+        layers = []
+        inputs = 1
+        for channels, kernel, stride, groups in self.LAYERS:
+            outputs = _narrow(channels, width)
+            groups = math.gcd(groups, inputs, outputs)
+            layers.append(normed(nn.Conv1d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
+            inputs = outputs
+        super().__init__(layers, normed(nn.Conv1d(inputs, 1, 3, padding=1)))
+        self.halvings = halvings
+        self.eval()  # in training mode, spectral norm would iterate on every forward pass
+
+    def view(self, wave: Tensor) -> Tensor:
+        x = rearrange(wave, "b t -> b 1 t")
+        for _ in range(self.halvings):
+            x = functional.avg_pool1d(x, 4, 2, padding=2)
+        return x
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        if not self.halvings:
+            for layer in (*self.layers, self.output):
+                _ = layer.train().weight  # reading the weight runs the power iteration
+                layer.eval()
+
+
+@dataclass(frozen=True)
+class MultiPeriodConfig:
+    periods: tuple[PositiveInt, ...] = (2, 3, 5, 7, 11)
+    width: PositiveFloat = 1.0
+
+    def build(self) -> list[Critic]:
+        return [PeriodCritic(period, self.width) for period in self.periods]
+
+
+@dataclass(frozen=True)
+class MultiScaleConfig:
+    scales: PositiveInt = 3
+    width: PositiveFloat = 1.0
+
+    def build(self) -> list[Critic]:
+        return [ScaleCritic(halvings, self.width) for halvings in range(self.scales)]
+
+
+@dataclass(frozen=True)
+class DiscriminatorsConfig:
+    """Any mix of families. One that is null is left out."""
+
+    mpd: MultiPeriodConfig | None = None
+    msd: MultiScaleConfig | None = None
+
+    def build(self) -> dict[str, Critic]:
+        families = {name: family.build() for name, family in vars(self).items() if family}
+        return {f"{name}{index}": critic for name, critics in families.items() for index, critic in enumerate(critics)}

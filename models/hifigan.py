@@ -1,0 +1,119 @@
+"""The HiFi-GAN generator (Kong, Kim and Bae, 2020; arXiv 2010.05646)."""
+
+import math
+from dataclasses import dataclass
+from functools import reduce
+from typing import Literal
+
+import torch
+from einops import rearrange
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import leaky_relu
+from torch.nn.utils.parametrizations import weight_norm
+
+from tenuto.dsp import AudioSpec
+from tenuto.models.base import Block, Generator
+
+SLOPE = 0.1
+OUTPUT_SLOPE = 0.01  # the published weights were trained with another slope before the last layer
+EDGE_KERNEL = 7
+
+
+@dataclass(frozen=True)
+class HiFiGANConfig:
+    """The defaults are V1."""
+
+    kind: Literal["hifigan"] = "hifigan"
+    channels: PositiveInt = 512
+    strides: tuple[PositiveInt, ...] = (8, 8, 2, 2)
+    upsample_kernels: tuple[PositiveInt, ...] = (16, 16, 4, 4)
+    block_type: Literal[1, 2] = 1
+    block_kernels: tuple[PositiveInt, ...] = (3, 7, 11)
+    block_dilations: tuple[tuple[PositiveInt, ...], ...] = ((1, 3, 5), (1, 3, 5), (1, 3, 5))
+
+    def check(self, audio: AudioSpec) -> None:
+        if math.prod(self.strides) != audio.hop:
+            raise ValueError(f"model.strides multiply to {math.prod(self.strides)}, not to audio.hop, {audio.hop}")
+        if len(self.upsample_kernels) != len(self.strides) or any(
+            kernel < stride or (kernel - stride) % 2
+            for kernel, stride in zip(self.upsample_kernels, self.strides, strict=True)
+        ):
+            raise ValueError("model.upsample_kernels needs one kernel per stride: the stride plus an even number")
+        if not 0 < len(self.block_kernels) == len(self.block_dilations):
+            raise ValueError("model.block_dilations needs one list for each of the model.block_kernels")
+        if not all(kernel % 2 for kernel in self.block_kernels):
+            raise ValueError("model.block_kernels must be odd")
+        if self.channels < 2 ** len(self.strides):
+            raise ValueError(f"model.channels is halved at each stride and must be at least {2 ** len(self.strides)}")
+
+    def build(self, audio: AudioSpec) -> Generator:
+        return HiFiGAN(self, audio.bands)
+
+
+def _conv(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> nn.Module:
+    conv = nn.Conv1d(inputs, outputs, kernel, dilation=dilation, padding=dilation * (kernel // 2))
+    weight_norm(conv)
+    return conv
+
+
+class ResidualBlock(Block):
+    """One residual branch per dilation: a dilated convolution and, in type 1, a plain one after it."""
+
+    def __init__(self, channels: int, kernel: int, dilations: tuple[int, ...], block_type: int) -> None:
+        super().__init__()
+        self.dilated = nn.ModuleList(_conv(channels, channels, kernel, dilation) for dilation in dilations)
+        self.plain = nn.ModuleList(_conv(channels, channels, kernel) for _ in dilations if block_type == 1)
+        self.reach = (kernel // 2) * (sum(dilations) + len(self.plain))
+
+    def compute(self, x: Tensor) -> Tensor:
+        for index, dilated in enumerate(self.dilated):
+            branch = dilated(leaky_relu(x, SLOPE))
+            if self.plain:
+                branch = self.plain[index](leaky_relu(branch, SLOPE, inplace=True))
+            x = x + branch
+        return x
+
+
+class Stage(nn.Module):
+    """Upsample to half the channels, then average parallel residual blocks."""
+
+    def __init__(self, config: HiFiGANConfig, channels: int, stride: int, kernel: int) -> None:
+        super().__init__()
+        self.stride, self.padding = stride, (kernel - stride) // 2
+        self.upsample = weight_norm(nn.ConvTranspose1d(channels, channels // 2, kernel, stride, self.padding))
+        blocks = [
+            ResidualBlock(channels // 2, size, dilations, config.block_type)
+            for size, dilations in zip(config.block_kernels, config.block_dilations, strict=True)
+        ]
+        self.blocks = nn.ModuleList(blocks)
+        self.reach = max(block.reach for block in blocks)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.upsample(leaky_relu(x, SLOPE))
+        mean: Tensor = reduce(torch.add, (block(x) for block in self.blocks)) / len(self.blocks)
+        return mean
+
+
+class HiFiGAN(Generator):
+    """Keeps PyTorch's initialisation: upstream draws another, but its weight norm discards the draw."""
+
+    def __init__(self, config: HiFiGANConfig, inputs: int) -> None:
+        super().__init__()
+        stages = [
+            Stage(config, config.channels // 2**index, stride, kernel)
+            for index, (stride, kernel) in enumerate(zip(config.strides, config.upsample_kernels, strict=True))
+        ]
+        self.input = _conv(inputs, config.channels, EDGE_KERNEL)
+        self.stages = nn.Sequential(*stages)
+        self.output = _conv(config.channels // 2 ** len(stages), 1, EDGE_KERNEL)
+
+        reach = EDGE_KERNEL // 2  # in positions at each stage's own rate, from the output back to the frames
+        for stage in reversed(stages):
+            reach = math.ceil((reach + stage.reach + stage.padding) / stage.stride)
+        self.context = reach + EDGE_KERNEL // 2
+
+    def forward(self, mel: Tensor) -> Tensor:
+        x = leaky_relu(self.stages(self.input(mel)), OUTPUT_SLOPE)
+        with torch.autocast(x.device.type, enabled=False):  # bf16 would make this 8-bit audio
+            return rearrange(torch.tanh(self.output(x.float())), "b 1 t -> b t")

@@ -1,0 +1,92 @@
+"""The Vocos generator (Siuzdak, 2023; arXiv 2306.00814), optionally with FreeV's amplitude prior (arXiv 2406.08196)."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from einops import rearrange
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+
+from tenuto.dsp import AudioSpec, InverseSTFT, mel_bank
+from tenuto.models.base import Block, Generator
+
+KERNEL = 7
+NORM_EPSILON = 1e-6
+MAX_MAGNITUDE = 100.0
+
+
+@dataclass(frozen=True)
+class VocosConfig:
+    """The defaults are the published sizes."""
+
+    kind: Literal["vocos"] = "vocos"
+    channels: PositiveInt = 512
+    hidden_channels: PositiveInt = 1536
+    blocks: PositiveInt = 8
+    amplitude_prior: bool = False
+
+    def check(self, audio: AudioSpec) -> None:
+        """The inverse STFT follows the audio specification, so any of them works."""
+
+    def build(self, audio: AudioSpec) -> Generator:
+        return Vocos(self, audio)
+
+
+class ConvNeXtBlock(Block):
+    """(B, F, C) -> (B, F, C)."""
+
+    def __init__(self, channels: int, hidden_channels: int, scale: float) -> None:
+        super().__init__()
+        self.depthwise = nn.Conv1d(channels, channels, KERNEL, padding=KERNEL // 2, groups=channels)
+        self.norm = nn.LayerNorm(channels, NORM_EPSILON)
+        self.expand = nn.Linear(channels, hidden_channels)
+        self.project = nn.Linear(hidden_channels, channels)
+        self.scale = nn.Parameter(torch.full((channels,), scale))
+
+    def compute(self, x: Tensor) -> Tensor:
+        mixed = self.norm(self.depthwise(x.mT).mT)
+        branch: Tensor = self.project(gelu(self.expand(mixed)))
+        return x + self.scale * branch
+
+
+class AmplitudePrior(nn.Module):
+    """Log-mel (B, C, F) -> log-magnitude (B, bins, F) by least squares, leaving the network only a correction."""
+
+    def __init__(self, audio: AudioSpec) -> None:
+        super().__init__()
+        self.inverse = nn.Buffer(torch.linalg.pinv(mel_bank(audio).double(), rtol=1e-4).float())
+
+    def forward(self, mel: Tensor) -> Tensor:
+        return (self.inverse @ mel.exp()).abs().clamp(min=1e-5).log()
+
+
+class Vocos(Generator):
+    def __init__(self, config: VocosConfig, audio: AudioSpec) -> None:
+        super().__init__()
+        self.input = nn.Conv1d(audio.bands, config.channels, KERNEL, padding=KERNEL // 2)
+        self.input_norm = nn.LayerNorm(config.channels, NORM_EPSILON)
+        self.blocks = nn.Sequential(
+            *(ConvNeXtBlock(config.channels, config.hidden_channels, 1 / config.blocks) for _ in range(config.blocks))
+        )
+        self.output_norm = nn.LayerNorm(config.channels, NORM_EPSILON)
+        for module in self.modules():  # before the head exists: it keeps PyTorch's initialisation
+            if isinstance(module, nn.Conv1d | nn.Linear) and module.bias is not None:
+                nn.init.trunc_normal_(module.weight, std=0.02)
+                nn.init.zeros_(module.bias)
+        self.head = nn.Linear(config.channels, audio.n_fft + 2)
+        self.prior = AmplitudePrior(audio) if config.amplitude_prior else None
+        self.inverse_stft = InverseSTFT(audio)
+        self.context = (1 + config.blocks) * (KERNEL // 2) + audio.overlap
+
+    def forward(self, mel: Tensor) -> Tensor:
+        x = self.output_norm(self.blocks(self.input_norm(self.input(mel).mT)))
+        with torch.autocast(x.device.type, enabled=False):
+            log_magnitude, phase = rearrange(self.head(x.float()), "b f (two c) -> two b c f", two=2)
+            if self.prior is not None:
+                log_magnitude = log_magnitude + self.prior(mel)
+            # Capped before the exponential, whose overflow would make the gradient NaN.
+            wave: Tensor = self.inverse_stft(log_magnitude.clamp(max=math.log(MAX_MAGNITUDE)).exp(), phase)
+        return wave

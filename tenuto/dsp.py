@@ -1,0 +1,129 @@
+"""The audio specification and the transforms that follow from it. All of them run in fp32.
+
+Shapes, here and everywhere: B batch, C channels, F frames, T samples.
+"""
+
+import warnings
+from dataclasses import dataclass
+from typing import Literal
+
+import librosa
+import torch
+from einops import rearrange
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@dataclass(frozen=True)
+class AudioSpec:
+    """How sound becomes a log-mel. It travels with the weights. The defaults are HiFi-GAN's convention."""
+
+    sample_rate: PositiveInt = 22050
+    n_fft: PositiveInt = 1024
+    window: PositiveInt = 1024
+    hop: PositiveInt = 256
+    bands: PositiveInt = 80
+    fmin: NonNegativeFloat = 0.0
+    fmax: PositiveFloat | None = 8000.0
+    framing: Literal["same", "centered"] = "same"
+    mel_scale: Literal["slaney", "htk"] = "slaney"
+    power_epsilon: NonNegativeFloat = 1e-9
+    mel_floor: PositiveFloat = 1e-5
+
+    def __post_init__(self) -> None:
+        nyquist = self.sample_rate / 2
+        if not self.hop < self.window <= self.n_fft:
+            raise ValueError(f"hop < window <= n_fft must hold, but they are {self.hop}, {self.window}, {self.n_fft}")
+        if self.n_fft % 2 or (self.framing == "same" and self.hop % 2):
+            raise ValueError("n_fft must be even, and with 'same' framing so must hop")
+        if not self.fmin < (self.fmax or nyquist) <= nyquist:
+            raise ValueError(
+                f"fmin < fmax <= {nyquist:g}, half the sample rate, must hold, but they are {self.fmin:g} and "
+                f"{self.fmax or nyquist:g}. Set audio.fmax=null to take the whole band"
+            )
+
+    @property
+    def padding(self) -> int:
+        """Samples added on each side before framing."""
+        return (self.n_fft - self.hop) // 2 if self.framing == "same" else self.n_fft // 2
+
+    @property
+    def overlap(self) -> int:
+        """How many frames away a frame's samples can lie."""
+        return -(-self.n_fft // (2 * self.hop))
+
+
+def mel_bank(audio: AudioSpec) -> Tensor:
+    """(bands, bins). Slaney's triangles have unit area; HTK's, as Vocos has them, have unit height."""
+    htk = audio.mel_scale == "htk"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Empty filters")  # expected in the multi-scale loss's short windows
+        bank = librosa.filters.mel(
+            sr=audio.sample_rate,
+            n_fft=audio.n_fft,
+            n_mels=audio.bands,
+            fmin=audio.fmin,
+            fmax=audio.fmax,
+            htk=htk,
+            norm=None if htk else "slaney",
+        )
+    return torch.from_numpy(bank)
+
+
+def _hann(audio: AudioSpec) -> Tensor:
+    """A periodic Hann window, centred in a frame of n_fft samples."""
+    spare = audio.n_fft - audio.window
+    return functional.pad(torch.hann_window(audio.window), (spare // 2, spare - spare // 2))
+
+
+def _reflect(wave: Tensor, padding: int) -> Tensor:
+    """Reflect at both ends, more than once where the clip is shorter than the padding."""
+    while padding:
+        reach = min(padding, max(wave.shape[-1] - 1, 1))
+        wave = functional.pad(wave, (reach, reach), mode="reflect" if wave.shape[-1] > 1 else "replicate")
+        padding -= reach
+    return wave
+
+
+class LogMel(nn.Module):
+    """(B, T) -> (B, bands, F), natural logarithms. F is T // hop, plus one when centred."""
+
+    def __init__(self, audio: AudioSpec) -> None:
+        super().__init__()
+        self.audio = audio
+        self.window = nn.Buffer(_hann(audio), persistent=False)
+        self.bank = nn.Buffer(mel_bank(audio), persistent=False)
+
+    def forward(self, wave: Tensor) -> Tensor:
+        audio = self.audio
+        with torch.autocast(wave.device.type, enabled=False):
+            padded = _reflect(wave.float(), audio.padding)
+            spectrum = torch.stft(padded, audio.n_fft, audio.hop, window=self.window, center=False, return_complex=True)
+            # Some epsilon is always added: the root has no finite gradient in digital silence.
+            power = spectrum.real.square() + spectrum.imag.square() + max(audio.power_epsilon, 1e-30)
+            return (self.bank @ power.sqrt()).clamp(min=audio.mel_floor).log()
+
+
+class InverseSTFT(nn.Module):
+    """Magnitude and phase (B, bins, F) -> (B, T). T is F * hop, less one hop when centred.
+
+    torch.istft knows only centred framing, and waits for the device to check its window.
+    """
+
+    def __init__(self, audio: AudioSpec) -> None:
+        super().__init__()
+        self.audio = audio
+        self.window = nn.Buffer(_hann(audio)[:, None], persistent=False)
+
+    def forward(self, magnitude: Tensor, phase: Tensor) -> Tensor:
+        spectrum = torch.complex(magnitude * phase.cos(), magnitude * phase.sin())
+        frames = torch.fft.irfft(spectrum, self.audio.n_fft, dim=1) * self.window
+        envelope = self.window.square().expand(1, -1, frames.shape[-1])
+        return self._overlap_add(frames) / self._overlap_add(envelope)
+
+    def _overlap_add(self, frames: Tensor) -> Tensor:
+        audio = self.audio
+        length = (frames.shape[-1] - 1) * audio.hop + audio.n_fft
+        wave = functional.fold(frames, (1, length), (1, audio.n_fft), stride=(1, audio.hop))
+        return rearrange(wave, "b 1 1 t -> b t")[:, audio.padding : length - audio.padding]
