@@ -1,0 +1,128 @@
+"""One decoder, which gives finite mono audio at the rate asked for, and one writer, which clips."""
+
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import soxr
+from numpy.typing import NDArray
+
+from tenuto.files import atomic
+from tenuto.messages import TenutoError
+
+Wave = NDArray[np.float32]
+
+FORMATS = {".wav": "WAV", ".flac": "FLAC", ".mp3": "MP3", ".ogg": "OGG"}
+SUFFIXES = {*FORMATS, ".oga", ".opus"}
+PIECE = 2**16  # samples read at a time
+SETTLE = 256  # samples, at the lower of the two rates, that the resampler needs on each side of a crop
+
+
+class AudioError(TenutoError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{path}: {reason}")
+
+
+def _native(path: Path) -> str | bytes:
+    """As bytes, a name that is not valid in the locale's encoding opens too."""
+    return str(path) if sys.platform == "win32" else os.fsencode(path)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
+    try:
+        with soundfile.SoundFile(_native(path)) as file:
+            if file.frames <= 0:
+                raise AudioError(path, "it holds no samples")
+            yield file
+    except soundfile.LibsndfileError as error:
+        if not path.is_file():
+            raise AudioError(path, "there is no such file") from None
+        reason = error.error_string.rstrip(".")
+        raise AudioError(path, f"it cannot be decoded as WAV, FLAC, MP3 or Ogg ({reason})") from None
+
+
+@contextmanager
+def _quiet_seeks(file: soundfile.SoundFile) -> Iterator[None]:
+    """After a seek, the MP3 decoder prints errors about warm-up frames that it then discards."""
+    if file.format != "MP3":
+        yield
+        return
+    saved = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as null:
+            os.dup2(null.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+
+
+def _read(file: soundfile.SoundFile, path: Path, count: int, start: int | None = None) -> Wave:
+    with _quiet_seeks(file):
+        if start is not None:
+            file.seek(start)
+        wave: Wave = file.read(count, dtype="float32", always_2d=True).mean(axis=1)
+    if not np.isfinite(wave).all():
+        raise AudioError(path, "it holds samples that are NaN or infinite")
+    return wave
+
+
+def probe(path: Path) -> tuple[int, int]:
+    """The samples and the sample rate that the header states."""
+    with _opened(path) as file:
+        return file.frames, file.samplerate
+
+
+def read_crop(path: Path, sample_rate: int, samples: int, position: float) -> Wave:
+    """Read only the crop, at `position` in [0, 1) of the possible starts. A short clip gets trailing zeros."""
+    with _opened(path) as file:
+        ratio = file.samplerate / sample_rate
+        needed = math.ceil(samples * ratio)
+        start = int(position * (max(file.frames - needed, 0) + 1))
+        margin = 0 if ratio == 1 else math.ceil(SETTLE * max(ratio, 1))
+        lead = min(margin, start)
+        wave = _read(file, path, lead + needed + margin, start - lead)
+        if len(wave) < lead + min(needed, file.frames):
+            raise AudioError(path, "it ends before its header says it does")
+        if ratio != 1:
+            wave = soxr.resample(wave, file.samplerate, sample_rate)[round(lead / ratio) :][:samples]
+    return np.pad(wave, (0, samples - len(wave)))
+
+
+def read_pieces(path: Path, sample_rate: int) -> Iterator[Wave]:
+    """The whole file, a piece at a time."""
+    with _opened(path) as file:
+        resampler = soxr.ResampleStream(file.samplerate, sample_rate, 1) if file.samplerate != sample_rate else None
+        ended = False
+        while not ended:
+            wave = _read(file, path, PIECE)
+            ended = len(wave) < PIECE
+            yield resampler.resample_chunk(wave, last=ended) if resampler else wave
+
+
+def write_pieces(path: Path, pieces: Iterable[Wave], sample_rate: int) -> tuple[int, int]:
+    """Write at the level given, in the format that the suffix names. Returns the samples written and clipped."""
+    if path.suffix.lower() not in FORMATS:
+        raise AudioError(path, f"the name of an output must end in one of {', '.join(FORMATS)}")
+    written = clipped = 0
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with (
+            atomic(path) as scratch,
+            soundfile.SoundFile(_native(scratch), "w", sample_rate, 1, format=FORMATS[path.suffix.lower()]) as file,
+        ):
+            for piece in pieces:
+                if not np.isfinite(piece).all():
+                    raise AudioError(path, "it was not written, since the model gave NaN or infinite samples")
+                file.write(piece.clip(-1, 1))
+                written += len(piece)
+                clipped += int((np.abs(piece) > 1).sum())
+    except soundfile.LibsndfileError as error:
+        raise AudioError(path, f"it cannot be written ({error.error_string.rstrip('.')})") from None
+    return written, clipped
