@@ -1,0 +1,126 @@
+"""The checkpoint file: tensors and plain values only, read without running any code."""
+
+import os
+import shutil
+import warnings
+import zipfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tenuto.config import Config
+from tenuto.files import atomic
+from tenuto.messages import RunError, TenutoError, warn
+
+FORMAT = "tenuto"
+VERSION = 1
+
+
+class UnreadableError(TenutoError):
+    """The file is damaged, or is not one of ours."""
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epoch: int = 0  # whole epochs done
+    batch: int = 0  # batches done of the next one
+    validated: int | None = None  # the step of the last validation
+    best: float | None = None  # the lowest val/mel on the present validation clips
+    held_out: list[str] = field(default_factory=list)
+    training_data: str = ""  # fingerprints, to notice a change on resume
+    validation_data: str = ""
+
+    def advance(self, steps_per_epoch: int) -> None:
+        self.step += 1
+        self.epoch, self.batch = divmod(self.epoch * steps_per_epoch + self.batch + 1, steps_per_epoch)
+
+    @property
+    def epoch_of_step(self) -> int:
+        """The epoch that the last step belongs to, counted from 1."""
+        return self.epoch + (self.batch > 0)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    progress: Progress
+    state: dict[str, Any]
+
+
+def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> None:
+    """Write `path` whole or not at all. The aliases share its bytes where the file system allows."""
+    content = {
+        "format": FORMAT,
+        "format_version": VERSION,
+        "config": checkpoint.config.to_dict(),
+        "progress": asdict(checkpoint.progress),
+        "state": checkpoint.state,
+    }
+    try:
+        with atomic(path) as scratch:
+            with scratch.open("wb") as file:
+                torch.save(content, file)
+            for alias in aliases:  # first, so that no resumed run believes in a best checkpoint that is not there
+                with atomic(alias) as link:
+                    _link_or_copy(scratch, link)
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch wraps a failed write
+        raise RunError(
+            f"Could not save {path}: {cause}. Earlier checkpoints are intact: make room and repeat the command."
+        ) from None
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def read(path: Path, lazy: bool = False) -> Checkpoint:
+    """With `lazy`, tensors are read from disk only as they are used, and checksums are not verified."""
+    with path.open("rb") as file:  # a file that we may not read is not a damaged one
+        try:
+            if not lazy and zipfile.ZipFile(file).testzip():
+                raise ValueError("wrong checksum")
+            with warnings.catch_warnings(action="ignore"):
+                content = torch.load(path, map_location="cpu", weights_only=True, mmap=lazy)
+            version = int(content["format_version"]) if content["format"] == FORMAT else 0
+            if version == VERSION:
+                return Checkpoint(
+                    Config.from_dict(content["config"]), Progress(**content["progress"]), content["state"]
+                )
+        except Exception as error:  # a broken archive can fail in any way
+            if isinstance(error, MemoryError):
+                raise
+            version = 0
+    if version > VERSION:
+        raise TenutoError(f"{path} has format version {version}, and this tenuto reads up to {VERSION}. Upgrade it.")
+    raise UnreadableError(f"{path} is damaged or is not a tenuto checkpoint.")
+
+
+def numbered(run_folder: Path) -> dict[int, Path]:
+    """A run's periodic checkpoints by step, oldest first."""
+    paths = (run_folder / "checkpoints").glob("step_*.pt")
+    return dict(sorted((int(path.stem[5:]), path) for path in paths if path.stem[5:].isdecimal()))
+
+
+def newest(run_folder: Path, lazy: bool = False) -> tuple[Path, Checkpoint] | None:
+    """The run's latest whole checkpoint, or None if it has never saved one."""
+    named = [run_folder / "checkpoints" / name for name in ("final.pt", "best.pt")]
+    paths = [*reversed(numbered(run_folder).values()), *(path for path in named if path.exists())]
+    for tried, path in enumerate(paths):
+        try:
+            checkpoint = read(path, lazy)
+        except UnreadableError:
+            continue
+        for damaged in paths[:tried]:
+            warn(f"{damaged} is damaged; going back to {path.name}.")
+        return path, checkpoint
+    if paths:
+        raise TenutoError(f"Every checkpoint in {paths[0].parent} is damaged. Restore one, or train in a new folder.")
+    return None

@@ -1,0 +1,106 @@
+"""The command line. The engine is imported only once the arguments are known to be good."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from tenuto import __version__
+from tenuto.configs import BUILT_IN
+from tenuto.messages import TenutoError, warn
+
+DEVICE_HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is present)"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TenutoError(f"{message}. See `{self.prog} --help`.")
+
+
+class _Once(argparse.Action):
+    """argparse would drop the first of two values in silence."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: object, flag: str | None = None
+    ) -> None:
+        if getattr(namespace, self.dest) is not self.default:
+            parser.error(f"{flag} may be given only once")
+        setattr(namespace, self.dest, values)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser("tenuto", description="Train GAN vocoders in flat memory.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"tenuto {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        subparser.register("action", None, _Once)
+        return subparser
+
+    demo = command("demo", "Train for two minutes on synthetic speech, with no download.")
+    demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo")
+    demo.add_argument("--time", default="2m", help="how long to train (default: 2m)")
+
+    train = command("train", "Train a recipe on recordings. Repeat the command to resume.")
+    train.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(BUILT_IN)}")
+    train.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.precision=bf16")
+    train.add_argument("--data", action="append", required=True, metavar="PATH", help="a folder or a list; may repeat")
+    train.add_argument("--out", required=True, metavar="DIR", help="the run folder")
+    train.add_argument("--validation", metavar="PATH", help="a folder or a list (default: hold out 5%% of --data)")
+    train.add_argument("--steps", type=int, metavar="N", help="stop when the run has taken N steps in all")
+    train.add_argument("--time", help="stop when this command has trained that long: 90s, 10m, 8h")
+    train.add_argument("--batch-size", type=int, metavar="N", help="crops per update")
+    train.add_argument("--device", help=DEVICE_HELP)
+
+    vocode = command("vocode", "Turn audio or a mel into audio with a trained model.")
+    vocode.add_argument("model", type=Path, metavar="MODEL", help="a run folder or a checkpoint")
+    vocode.add_argument("input", type=Path, metavar="INPUT", help="audio, a .npy log-mel, or a folder of them")
+    vocode.add_argument(
+        "-o", "--output", type=Path, required=True, help="a .wav, .flac, .mp3 or .ogg file, or a folder"
+    )
+    vocode.add_argument("--device", help=DEVICE_HELP)
+    return parser
+
+
+def _dispatch(argv: Sequence[str] | None) -> None:
+    parser = _parser()
+    args, rest = parser.parse_known_args(argv)  # overrides may stand anywhere among the flags
+    if rest and (args.command != "train" or any(word.startswith("-") for word in rest)):
+        raise TenutoError(f"Unrecognised arguments: {' '.join(rest)}. See `tenuto {args.command} --help`.")
+    if args.command == "demo":
+        from tenuto.demo import demo
+
+        demo(args.out, args.time)
+    elif args.command == "train":
+        from tenuto.trainer import train
+
+        train(
+            args.recipe,
+            args.data,
+            args.out,
+            validation=args.validation,
+            steps=args.steps,
+            time=args.time,
+            batch_size=args.batch_size,
+            device=args.device,
+            overrides=[*args.overrides, *rest],
+        )
+    else:
+        from tenuto.vocode import vocode
+
+        vocode(args.model, args.input, args.output, args.device)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _dispatch(argv)
+    except TenutoError as error:
+        warn(str(error), label="error")
+        return error.exit_status
+    except OSError as error:
+        warn(f"{error.filename}: {error.strerror}." if error.filename else str(error), label="error")
+        return TenutoError.exit_status
+    except KeyboardInterrupt:
+        return 130
+    return 0

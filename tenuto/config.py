@@ -1,0 +1,82 @@
+"""The whole configuration of a run. Each section is declared beside the code that reads it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import torch
+from pydantic import ConfigDict, Field, PositiveInt, TypeAdapter, with_config
+
+from tenuto.data.loader import DataConfig
+from tenuto.dsp import AudioSpec
+from tenuto.losses import LossConfig
+from tenuto.models import GeneratorConfig
+from tenuto.models.discriminators import DiscriminatorsConfig
+from tenuto.optimizer import OptimizerConfig
+from tenuto.step import GANStep, StepConfig
+from tenuto.tasks import VocoderTask
+
+
+@dataclass(frozen=True)
+class TrainConfig(StepConfig):
+    steps: PositiveInt = 2_500_000
+    batch_size: PositiveInt = 16
+    log_every: PositiveInt = 100
+    validate_every: PositiveInt = 1000
+    save_every: PositiveInt = 5000
+    keep_checkpoints: PositiveInt = 3
+    max_skipped_steps: PositiveInt = 20
+
+
+@with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+@dataclass(frozen=True)
+class Config:
+    model: Annotated[GeneratorConfig, Field(discriminator="kind")]
+    audio: AudioSpec = field(default_factory=AudioSpec)
+    discriminators: DiscriminatorsConfig = field(default_factory=DiscriminatorsConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+    def __post_init__(self) -> None:
+        audio, segment = self.audio, self.data.segment
+        self.model.check(audio)
+        if segment % audio.hop:
+            raise ValueError(f"data.segment, {segment}, must be a multiple of audio.hop, {audio.hop}")
+        if self.loss.mel_fmax and not audio.fmin < self.loss.mel_fmax <= audio.sample_rate / 2:
+            raise ValueError("loss.mel_fmax must lie between audio.fmin and half of audio.sample_rate, or be null")
+        if self.discriminators.mpd and max(self.discriminators.mpd.periods, default=segment) >= segment:
+            raise ValueError("discriminators.mpd.periods needs one or more periods, all shorter than data.segment")
+
+    @staticmethod
+    def from_dict(values: Mapping[str, Any]) -> "Config":
+        return SCHEMA.validate_python(values)
+
+    def to_dict(self) -> dict[str, Any]:
+        values: dict[str, Any] = SCHEMA.dump_python(self, mode="json")
+        return values
+
+    def differences(self, other: "Config") -> dict[str, str]:
+        """Each dotted key that differs, with "this value -> the other"."""
+        old, new = dict(flatten(self.to_dict())), dict(flatten(other.to_dict()))
+        changed = [key for key in old | new if old.get(key) != new.get(key)]
+        return {key: f"{json.dumps(old.get(key))} -> {json.dumps(new.get(key))}" for key in changed}
+
+    def build_step(self, device: torch.device) -> GANStep:
+        """Fresh networks, whose weights depend on the seed alone, with all that trains them."""
+        torch.manual_seed(self.train.seed)
+        task = VocoderTask(self.model.build(self.audio), self.audio, self.loss)
+        return GANStep(task, self.discriminators.build(), self.train, self.loss, self.optimizer, device)
+
+
+SCHEMA = TypeAdapter(Config)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

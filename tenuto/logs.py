@@ -1,0 +1,88 @@
+"""What a run leaves to look at: metrics.jsonl, TensorBoard and samples/. A failure here never ends the run."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from torch.utils.tensorboard import SummaryWriter
+
+from tenuto.checkpoint import Progress
+from tenuto.data.audio import write_pieces
+from tenuto.dsp import AudioSpec
+from tenuto.files import atomic
+from tenuto.messages import warn
+from tenuto.validation import Sample
+
+PICTURE_RANGE = 12.0  # nats below the recording's peak
+
+
+class Logs:
+    def __init__(self, folder: Path, audio: AudioSpec, progress: Progress) -> None:
+        self.folder, self.audio, self.progress = folder, audio, progress
+        self._failed: set[str] = set()
+        self._board: SummaryWriter | None = None
+        # A killed run has logged steps that its checkpoint lacks. They are about to be taken again.
+        first_new = progress.step + 1 if progress.step or progress.validated is not None else 0
+        with self._guard("metrics.jsonl"):
+            kept = (json.dumps(line) + "\n" for line in read_metrics(folder) if line["step"] < first_new)
+            with atomic(folder / "metrics.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
+                file.writelines(kept)
+        with self._guard("TensorBoard"):
+            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_new, flush_secs=30)
+
+    def scalars(self, values: dict[str, float]) -> None:
+        step = self.progress.step
+        line = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        with self._guard("metrics.jsonl"), (self.folder / "metrics.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, "epoch": self.progress.epoch_of_step, **line}) + "\n")
+        if self._board:
+            with self._guard("TensorBoard"):
+                for name, value in values.items():
+                    self._board.add_scalar(name, value, step)
+
+    def sample(self, sample: Sample) -> None:
+        step, rate = self.progress.step, self.audio.sample_rate
+        real, fake = sample.waves
+        recording = self.folder / "samples" / "real" / f"{sample.name}.wav"
+        new = not recording.exists()
+        with self._guard("samples/"):
+            if new:
+                write_pieces(recording, [real], rate)
+            write_pieces(self.folder / "samples" / f"step_{step:08d}" / recording.name, [fake], rate)
+        if self._board:
+            with self._guard("TensorBoard"):
+                if new:
+                    self._board.add_audio(f"{sample.name}/real", real.clip(-1, 1), step, rate)
+                self._board.add_audio(f"{sample.name}/generated", np.nan_to_num(fake).clip(-1, 1), step, rate)
+                levels = 1 + (np.concatenate(sample.mels[:, ::-1]) - sample.mels[0].max()) / PICTURE_RANGE
+                picture = colormaps["magma"](levels, bytes=True)[..., :3]
+                self._board.add_image(f"{sample.name}/real_over_generated", picture, step, dataformats="HWC")
+
+    def close(self) -> None:
+        if self._board:
+            with self._guard("TensorBoard"):
+                self._board.close()
+
+    @contextmanager
+    def _guard(self, target: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if target not in self._failed:
+                self._failed.add(target)
+                warn(f"could not write to {target}: {error}. Training goes on, and this is not reported again.")
+
+
+def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    """The lines of a run's metrics.jsonl, less any that a kill or a full disk tore."""
+    path = folder / "metrics.jsonl"
+    if path.exists():
+        with path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError):
+                    yield json.loads(line)

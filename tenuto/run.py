@@ -1,0 +1,107 @@
+"""The run folder: who may write in it, what it keeps, and what may change when it resumes."""
+
+from pathlib import Path
+from typing import Self
+
+import yaml
+from filelock import FileLock, Timeout
+
+from tenuto import checkpoint
+from tenuto.checkpoint import Checkpoint, Progress
+from tenuto.config import Config
+from tenuto.data.corpus import Split
+from tenuto.files import PARTIAL, atomic, read_text
+from tenuto.messages import TenutoError, note
+
+HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
+LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # a shell may have put one there before we start
+FIXED_SECTIONS = ("audio.", "model.", "discriminators.")  # the weights depend on them
+
+
+class Run:
+    """Holds the folder's lock. Nothing is written until `begin`, so refused input leaves no trace."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._lock = FileLock(folder / ".lock", timeout=0)
+
+    def __enter__(self) -> Self:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise TenutoError(f"--out {self.folder} is a file. Name a folder.")
+        config = self.folder / "config.yaml"
+        if checkpoint.numbered(self.folder) or (config.is_file() and read_text(config).startswith(HEADER.strip())):
+            self._acquire()
+        elif any(path.suffix not in LOG_SUFFIXES and path.name[0] != "." for path in self.folder.glob("*")):
+            raise TenutoError(f"--out {self.folder} holds files that are not a tenuto run. Name a new or empty folder.")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release(force=True)
+
+    def _acquire(self) -> None:
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise TenutoError(
+                f"Another process is training in {self.folder}. Stop it, or name another --out."
+            ) from None
+
+    def resume(self, config: Config) -> Checkpoint | None:
+        """The checkpoint to go on from, if `config` allows that."""
+        found = checkpoint.newest(self.folder)
+        if found is None:
+            if self._lock.is_locked:
+                note(f"{self.folder} has no checkpoint yet, so the run starts again at step 0.")
+            return None
+        path, saved = found
+        changes = saved.config.differences(config)
+        if fixed := [f"{key}: {change}" for key, change in changes.items() if key.startswith(FIXED_SECTIONS)]:
+            raise TenutoError(
+                f"{self.folder} cannot resume with other networks or audio settings ({'; '.join(fixed)}). "
+                f"Give {self.folder / 'config.yaml'} as the recipe to go on as it was, or name a new --out."
+            )
+        note(f"Resuming at step {saved.progress.step:,} from {path}.")
+        for key, change in changes.items():
+            note(f"Changed {key}: {change}")
+        if "train.batch_size" in changes or "train.seed" in changes:
+            _end_epoch(saved.progress)
+        return saved
+
+    def begin(self, config: Config, progress: Progress, split: Split) -> None:
+        """Take the folder, and bring `progress` into line with the data as it is now."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._acquire()
+        with atomic(self.folder / "config.yaml") as scratch:
+            text = yaml.safe_dump(config.to_dict(), sort_keys=False, default_flow_style=False)
+            scratch.write_text(HEADER + text, encoding="utf-8")
+        (self.folder / "checkpoints").mkdir(exist_ok=True)
+        for leftover in (self.folder / "checkpoints").glob(f".*{PARTIAL}"):
+            leftover.unlink()
+        for step, path in checkpoint.numbered(self.folder).items():
+            if step > progress.step:  # `resume` passed over it; it must not count among those kept
+                path.replace(path.with_suffix(".damaged"))
+
+        if progress.training_data not in ("", split.training.fingerprint):
+            note("The training clips have changed since the checkpoint.")
+            _end_epoch(progress)
+        if progress.validation_data not in ("", split.validation.fingerprint):
+            note("The validation clips have changed, so best.pt will be chosen anew.")
+            progress.best = progress.validated = None
+        progress.training_data, progress.validation_data = split.training.fingerprint, split.validation.fingerprint
+        progress.held_out = split.held_out or progress.held_out
+
+    def save(self, current: Checkpoint, best: bool, final: bool) -> Path:
+        """Older checkpoints go only once this one is safe."""
+        path = self.folder / "checkpoints" / f"step_{current.progress.step:08d}.pt"
+        aliases = [path.with_name(name) for name, wanted in (("best.pt", best), ("final.pt", final)) if wanted]
+        checkpoint.write(current, path, aliases)
+        for old in list(checkpoint.numbered(self.folder).values())[: -current.config.train.keep_checkpoints]:
+            old.unlink()
+        return aliases[-1] if final else path
+
+
+def _end_epoch(progress: Progress) -> None:
+    """A position within an epoch means nothing once the epoch's order has changed."""
+    if progress.batch:
+        note("A new epoch starts here.")
+        progress.epoch, progress.batch = progress.epoch + 1, 0

@@ -1,0 +1,167 @@
+"""The one GAN step. Its update is upstream's; only the order of the work differs, to keep little alive."""
+
+import copy
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from tenuto.devices import DTYPES, Precision, pick_precision
+from tenuto.losses import LossConfig, adversarial_loss, discriminator_loss, feature_matching_loss
+from tenuto.models.base import Generator, set_checkpointing
+from tenuto.models.discriminators import Critic
+from tenuto.optimizer import Fraction, Optimizer, OptimizerConfig
+from tenuto.tasks import Generated, VocoderTask
+
+Figures = dict[str, Tensor]
+"""Scalars still on the device, under the names they are logged by. Reading one makes the host wait."""
+
+
+@dataclass(frozen=True)
+class StepConfig:
+    seed: NonNegativeInt = 1234
+    precision: Precision = "auto"
+    micro_batch: PositiveInt | None = None
+    checkpointing: bool = False
+    reconstruction_steps: NonNegativeInt = 0
+    ema: Fraction | None = None
+
+
+class GANStep:
+    """Owns everything that a step changes: networks, optimisers, loss scale and moving average."""
+
+    def __init__(
+        self,
+        task: VocoderTask,
+        critics: dict[str, Critic],
+        config: StepConfig,
+        loss: LossConfig,
+        optimizer: OptimizerConfig,
+        device: torch.device,
+    ) -> None:
+        self.config, self.weights, self.device = config, loss, device
+        self.task = task.to(device)
+        self.critics = list(critics.values())
+        self.discriminators = nn.ModuleDict(critics).to(device)
+        self.average = copy.deepcopy(task.generator).requires_grad_(False).eval() if config.ema else None
+        self.precision = pick_precision(config.precision, device)
+        self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
+        self.generator_optimizer = Optimizer(task.generator, optimizer, self.scaler)
+        self.critic_optimizer = Optimizer(self.discriminators, optimizer, self.scaler) if critics else None
+        set_checkpointing(task, config.checkpointing)
+
+    def __call__(self, batch: Tensor, step: int, rate: float) -> Figures:
+        """Take the step that follows `step` earlier ones: the critics' update, then the generator's."""
+        size = self.config.micro_batch or len(batch)
+        parts = [slice(start, start + size) for start in range(0, len(batch), size)]
+        adversarial = bool(self.critics) and step >= self.config.reconstruction_steps
+        figures: Figures = defaultdict(lambda: torch.zeros((), device=self.device))
+        healthy = torch.ones((), dtype=torch.bool, device=self.device)
+        # A batch that fits is generated once. Micro-batches are generated twice, first without a graph.
+        whole = self._generate(batch, parts[0], step) if len(parts) == 1 else None
+
+        if adversarial and self.critic_optimizer:
+            self._prepare_critics(learning=True)
+            for rows in parts:
+                with torch.no_grad():
+                    real, fake, _ = whole or self._generate(batch, rows, step)
+                    pair = torch.cat([real, fake])
+                for critic in self.critics:
+                    self._teach(critic, pair, len(real) / len(batch), figures)
+            figures["grad_norm/discriminator"], healthy = self.critic_optimizer.update(rate, _finite(figures))
+            self._prepare_critics(learning=False)
+
+        for rows in parts:
+            real, fake, losses = whole or self._generate(batch, rows, step)
+            # The critics' gradients gather on a copy, so the generator's graph is walked only once.
+            wave = fake.detach().requires_grad_()
+            for critic in self.critics if adversarial else ():
+                self._consult(critic, real, wave, len(real) / len(batch), figures)
+            total = self._record(losses, figures)
+            (total if wave.grad is None else total + (fake * wave.grad).sum()).backward()
+        figures["grad_norm/generator"], healthy = self.generator_optimizer.update(rate, healthy & _finite(figures))
+
+        figures["skipped"] = (~healthy).float()
+        figures["loss_scale"] = self.scaler.scale(torch.ones((), device=self.device))
+        self.scaler.update()
+        self._update_average(step)
+        return dict(figures)
+
+    def _generate(self, batch: Tensor, rows: slice, step: int) -> Generated:
+        # Draws depend on the position alone: a second pass repeats them, and a checkpoint needs no generator state.
+        torch.manual_seed(hash((self.config.seed, step, rows.start)) % 2**63)
+        with self._autocast():
+            generated: Generated = self.task(batch, rows)
+        return generated
+
+    def _teach(self, critic: Critic, pair: Tensor, share: float, figures: Figures) -> None:
+        """Add to one critic's gradients, from real and generated clips in one batch. Its graph dies on return."""
+        with self._autocast():
+            real_scores, fake_scores = critic(pair).scores.chunk(2)
+        self._record({"discriminator": share * discriminator_loss(real_scores, fake_scores)}, figures).backward()
+
+    def _consult(self, critic: Critic, real: Tensor, wave: Tensor, share: float, figures: Figures) -> None:
+        """Add one frozen critic's gradient to `wave.grad`. Its graph dies on return."""
+        with self._autocast(), parametrize.cached():
+            target, verdict = critic(real), critic(wave)  # nothing in the first call needs a gradient
+        matching = feature_matching_loss(target.features, verdict.features)
+        losses = {
+            "adversarial": share * self.weights.adversarial * adversarial_loss(verdict.scores),
+            "feature_matching": share * self.weights.feature_matching * matching,
+        }
+        del target, verdict  # or the backward pass could not free the feature maps as it goes
+        self._record(losses, figures).backward()
+
+    def _record(self, losses: dict[str, Tensor], figures: Figures) -> Tensor:
+        """Add the losses to the figures, and return their sum at the loss scale."""
+        for name, loss in losses.items():
+            figures[f"loss/{name}"] += loss.detach()
+        return self.scaler.scale(torch.stack(list(losses.values())).sum())
+
+    def _prepare_critics(self, learning: bool) -> None:
+        for critic in self.critics:
+            critic.requires_grad_(learning).refresh()
+
+    def _autocast(self) -> torch.autocast:
+        if self.precision == "fp32":
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, DTYPES[self.precision])
+
+    def _update_average(self, step: int) -> None:
+        if self.average is not None and self.config.ema:
+            decay = min(self.config.ema, (step + 1) / (step + 10))  # forget the random start quickly
+            get_ema_multi_avg_fn(decay)(list(self.average.parameters()), self.generator_optimizer.parameters, None)
+
+    @property
+    def result(self) -> Generator:
+        """The generator to listen to: the moving average where there is one."""
+        return self.average or self.task.generator
+
+    def _stateful(self) -> dict[str, Any]:
+        parts = {
+            "generator": self.task.generator,
+            "average": self.average,
+            "discriminators": self.discriminators,
+            "generator_optimizer": self.generator_optimizer,
+            "discriminator_optimizer": self.critic_optimizer,
+            "scaler": self.scaler if self.scaler.is_enabled() else None,
+        }
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._stateful().items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        # On resume, a newly wanted average starts from the generator, and a newly needed loss scale afresh.
+        state = {"average": state["generator"], "scaler": self.scaler.state_dict(), **state}
+        for name, part in self._stateful().items():
+            part.load_state_dict(state[name])
+
+
+def _finite(figures: Figures) -> Tensor:
+    return torch.stack(list(figures.values())).isfinite().all()

@@ -1,0 +1,95 @@
+"""`tenuto vocode`: from files to files, a piece at a time."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from tenuto.data.audio import SUFFIXES, AudioError, Wave, probe, read_pieces, write_pieces
+from tenuto.data.lists import walk
+from tenuto.inference import Vocoder, load
+from tenuto.messages import TenutoError, duration, note, plural, warn
+
+MEL_PIECE = 1024  # frames read at a time
+
+
+def vocode(model: Path, source: Path, output: Path, device: str | None = None) -> None:
+    """Vocode a file, or every file of a folder. One bad file in a folder does not stop the others."""
+    jobs = _jobs(source, output)
+    vocoder = load(model, device)
+    failures = 0
+    for target, path in jobs.items():
+        try:
+            _vocode_file(vocoder, path, target)
+        except AudioError as error:
+            if not source.is_dir():
+                raise
+            failures += 1
+            warn(f"left out {error}.")
+    if failures:
+        raise TenutoError(f"{failures:,} of {plural(len(jobs), 'file')} could not be vocoded, as named above.")
+
+
+def _jobs(source: Path, output: Path) -> dict[Path, Path]:
+    """The input of each output."""
+    if not source.exists():
+        raise TenutoError(f"{source} does not exist. Give an audio file, a .npy mel or a folder of them.")
+    if not source.is_dir():
+        jobs = {output / f"{source.stem}.wav" if output.is_dir() else output: source}
+    elif output.is_file() or (output.suffix.lower() in SUFFIXES and not output.exists()):
+        raise TenutoError(f"{source} is a folder, so -o must name a folder too.")
+    elif output.resolve().is_relative_to(source.resolve()):
+        raise TenutoError(f"-o {output} lies inside the input. Name a folder outside {source}.")
+    else:
+        jobs = {}
+        for entry in walk(source, SUFFIXES | {".npy"}):
+            target = (output / entry.name).with_suffix(".wav")
+            if jobs.setdefault(target, entry.path) != entry.path:
+                raise TenutoError(f"{jobs[target]} and {entry.path} would both become {target}. Rename or move one.")
+        if not jobs:
+            raise TenutoError(f"{source} holds no WAV, FLAC, MP3, Ogg or .npy file.")
+    inputs = {_identity(path) for path in jobs.values() if path.exists()}
+    for target in jobs:
+        if target.exists() and _identity(target) in inputs:
+            raise TenutoError(f"{target} is an input and would be overwritten. Give -o another name.")
+    return jobs
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _vocode_file(vocoder: Vocoder, path: Path, target: Path) -> None:
+    rate, remark = vocoder.sample_rate, ""
+    if path.suffix.lower() == ".npy":
+        pieces = _read_mel(path, vocoder.audio.bands)
+    else:
+        pieces = read_pieces(path, rate)
+        if (original := probe(path)[1]) != rate:
+            remark = f", resampled from {original:,} Hz"
+    written, clipped = write_pieces(target, vocoder.stream(pieces), rate)
+    note(f"{target}: {duration(written / rate)} at {rate:,} Hz{remark}")
+    if clipped:
+        warn(f"{target}: clipped {plural(clipped, 'sample')} beyond full scale.")
+
+
+def _read_mel(path: Path, bands: int) -> Iterator[Wave]:
+    """Pieces (bands, F) of an array that is bands by frames or frames by bands, with or without a batch axis."""
+
+    def mapped() -> Wave:
+        try:
+            mel: Wave = np.lib.format.open_memmap(path, "r")
+        except ValueError as error:
+            raise AudioError(path, f"it is not a plain NumPy array ({error})") from None
+        mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel
+        if mel.ndim != 2 or bands not in mel.shape or not mel.size or mel.dtype.kind != "f":
+            raise AudioError(path, f"it is {mel.dtype} {mel.shape}, but this model takes floats ({bands}, frames)")
+        return mel if len(mel) == bands else mel.T
+
+    for start in range(0, mapped().shape[1], MEL_PIECE):
+        # Mapped anew each time, since the pages of a lasting map would stay resident.
+        piece = np.array(mapped()[:, start : start + MEL_PIECE], np.float32)
+        if not np.isfinite(piece).all():
+            raise AudioError(path, "it holds values that are NaN or infinite")
+        yield piece
