@@ -1,6 +1,7 @@
+# Our own recipe, which learns on a laptop's CPU in minutes: a narrow Vocos with FreeV's amplitude prior.
 audio:
   sample_rate: 22050
-  fmax: null
+  fmax: null # the prior can only place sound that the mel has seen
 
 model:
   kind: vocos
@@ -9,28 +10,28 @@ model:
   blocks: 6
   amplitude_prior: true
 
-discriminators:
+discriminators: # no MSD: even a narrow one triples the time of a step on a CPU
   mpd:
-    width: 0.125
-  msd:
     width: 0.125
 
 loss:
-  mel: 15
-  multiscale_mel: 15
+  mel: 45
+  multiscale_mel: 45
 
 optimizer:
-  learning_rate: 2e-3
-  betas: [0.8, 0.99]
-  decay: 0.9998
-  decay_every: 1
+  learning_rate: 1e-3
   warmup_steps: 50
+  decay: 0.9997
+  decay_every: 1
+
+data:
+  segment: 16384 # long enough that some frames see no edge, as in real use
 
 train:
-  steps: 20000
-  batch_size: 8
-  reconstruction_steps: 4000
+  steps: 10000
+  batch_size: 4
+  reconstruction_steps: 1500
   ema: 0.99
   log_every: 50
-  validate_every: 500
+  validate_every: 250
   save_every: 500

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -21,11 +21,18 @@ FORMATS = {".wav": "WAV", ".flac": "FLAC", ".mp3": "MP3", ".ogg": "OGG"}
 SUFFIXES = {*FORMATS, ".oga", ".opus"}
 PIECE = 2**16  # samples read at a time
 SETTLE = 256  # samples, at the lower of the two rates, that the resampler needs on each side of a crop
+MP3_WARM_UP = 12 * 1152  # an MP3 frame borrows bits from those before it, so the first few after a seek are wrong
 
 
 class AudioError(TenutoError):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path}: {reason}")
+
+
+class _Reader(soundfile.SoundFile):  # type: ignore[misc]
+    def seekable(self) -> bool:
+        """Or soundfile would seek after every read, and each seek costs an MP3 a gap in the sound."""
+        return False
 
 
 def _native(path: Path) -> str | bytes:
@@ -36,7 +43,7 @@ def _native(path: Path) -> str | bytes:
 @contextmanager
 def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
     try:
-        with soundfile.SoundFile(_native(path)) as file:
+        with _Reader(_native(path)) as file:
             if file.frames <= 0:
                 raise AudioError(path, "it holds no samples")
             yield file
@@ -48,11 +55,8 @@ def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
 
 
 @contextmanager
-def _quiet_seeks(file: soundfile.SoundFile) -> Iterator[None]:
-    """After a seek, the MP3 decoder prints errors about warm-up frames that it then discards."""
-    if file.format != "MP3":
-        yield
-        return
+def _muted() -> Iterator[None]:
+    """Hide what C libraries print to stderr."""
     saved = os.dup(2)
     try:
         with Path(os.devnull).open("wb") as null:
@@ -63,11 +67,8 @@ def _quiet_seeks(file: soundfile.SoundFile) -> Iterator[None]:
         os.close(saved)
 
 
-def _read(file: soundfile.SoundFile, path: Path, count: int, start: int | None = None) -> Wave:
-    with _quiet_seeks(file):
-        if start is not None:
-            file.seek(start)
-        wave: Wave = file.read(count, dtype="float32", always_2d=True).mean(axis=1)
+def _read(file: soundfile.SoundFile, path: Path, count: int) -> Wave:
+    wave: Wave = file.read(count, dtype="float32", always_2d=True).mean(axis=1)
     if not np.isfinite(wave).all():
         raise AudioError(path, "it holds samples that are NaN or infinite")
     return wave
@@ -86,12 +87,19 @@ def read_crop(path: Path, sample_rate: int, samples: int, position: float) -> Wa
         needed = math.ceil(samples * ratio)
         start = int(position * (max(file.frames - needed, 0) + 1))
         margin = 0 if ratio == 1 else math.ceil(SETTLE * max(ratio, 1))
-        lead = min(margin, start)
-        wave = _read(file, path, lead + needed + margin, start - lead)
+        mp3 = file.format == "MP3"
+        lead = min(margin + MP3_WARM_UP * mp3, start)
+        with _muted() if mp3 else nullcontext():  # the decoder complains about each warm-up frame
+            file.seek(start - lead)
+            wave = _read(file, path, lead + needed + margin)
         if len(wave) < lead + min(needed, file.frames):
-            raise AudioError(path, "it ends before its header says it does")
+            if mp3 and start:  # many an MP3 states no length, and the decoder's estimate runs long
+                return read_crop(path, sample_rate, samples, position / 2)
+            if not (mp3 and len(wave)):
+                raise AudioError(path, "it ends before its header says it does")
         if ratio != 1:
-            wave = soxr.resample(wave, file.samplerate, sample_rate)[round(lead / ratio) :][:samples]
+            wave = soxr.resample(wave, file.samplerate, sample_rate)
+    wave = wave[round(lead / ratio) :][:samples]
     return np.pad(wave, (0, samples - len(wave)))
 
 

@@ -1,6 +1,5 @@
 """Discriminators. Each is a family of critics, and the step runs one critic at a time."""
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,8 +42,8 @@ class Critic(nn.Module):
         return Verdict(scores.flatten(1), [*features, scores])
 
 
-def _narrow(channels: int, width: float) -> int:
-    return max(1, round(channels * width))
+def _narrow(channels: int, width: float, multiple: int = 1) -> int:
+    return multiple * max(1, round(channels * width / multiple))
 
 
 class PeriodCritic(Critic):
@@ -86,8 +85,7 @@ class ScaleCritic(Critic):
         layers = []
         inputs = 1
         for channels, kernel, stride, groups in self.LAYERS:
-            outputs = _narrow(channels, width)
-            groups = math.gcd(groups, inputs, outputs)
+            outputs = _narrow(channels, width, multiple=16)  # so that the groups divide it
             layers.append(normed(nn.Conv1d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
             inputs = outputs
         super().__init__(layers, normed(nn.Conv1d(inputs, 1, 3, padding=1)))

@@ -49,7 +49,7 @@ class Optimizer:
         Returns their norm before clipping, and whether they were applied.
         """
         self.scaler.unscale_(self.adamw)
-        norm = nn.utils.get_total_norm([weight.grad for weight in self.parameters if weight.grad is not None])
+        norm = _norm([weight.grad for weight in self.parameters if weight.grad is not None])
         if self.clip_norm:
             nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm)
         healthy = healthy & norm.isfinite()
@@ -69,3 +69,9 @@ class Optimizer:
 
     def load_state_dict(self, moments: dict[int, Any]) -> None:
         self.adamw.load_state_dict({**self.adamw.state_dict(), "state": moments})
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    if gradients[0].is_cpu:  # the CPU kernel drifts by parts in 10,000 over a large tensor, so go by rows
+        gradients = [torch.linalg.vector_norm(gradient.reshape(len(gradient), -1), dim=1) for gradient in gradients]
+    return nn.utils.get_total_norm(gradients)
