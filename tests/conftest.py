@@ -1,0 +1,22 @@
+import pytest
+
+pytest.register_assert_rewrite("helpers", "upstream")
+
+from helpers import train  # noqa: E402
+from tenuto.data.synthetic import write_corpus  # noqa: E402
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    folder = tmp_path / "my clips é"
+    write_corpus(folder, clips=11, seconds=0.5, sample_rate=8000)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A finished run. Tests only read it."""
+    folder = tmp_path_factory.mktemp("model")
+    write_corpus(folder / "clips", clips=5, seconds=0.5, sample_rate=8000)
+    train(folder / "clips", folder / "run", "train.ema=0.9")
+    return folder / "run"

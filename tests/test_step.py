@@ -1,0 +1,247 @@
+"""The step's savings change no gradient, and its guards hold."""
+
+import copy
+
+import pytest
+import torch
+from torch.nn.functional import l1_loss
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from helpers import CPU, GENERATORS, assert_identical, crops, tiny
+from tenuto.dsp import LogMel
+from tenuto.losses import multiscale_mel_loss
+from tenuto.memory import LiveTensors
+
+RATE = 1e-3
+PLANS = {
+    "whole": [],
+    "checkpointing": ["train.checkpointing=true"],
+    "uneven micro-batches": ["train.micro_batch=3"],
+    "both": ["train.micro_batch=1", "train.checkpointing=true"],
+}
+
+
+def gradients_of(gan, batch, step=0):
+    """What each optimiser was given, flattened: the critics' first."""
+    seen = []
+    for optimizer in (gan.critic_optimizer, gan.generator_optimizer):
+        optimizer.adamw.register_step_pre_hook(
+            lambda adamw, *_: seen.append(flat_gradient(adamw.param_groups[0]["params"]))
+        )
+    gan(batch, step, RATE)
+    return seen
+
+
+def flat_gradient(weights):
+    return torch.cat([weight.grad.flatten() for weight in weights])
+
+
+def weights_of(module):
+    return torch.nn.utils.parameters_to_vector(module.parameters()).detach()
+
+
+def distance(first, second):
+    return ((first - second).norm() / second.norm()).item()
+
+
+def textbook_gradients(config, real):
+    """Every critic's graph alive at once, and one backward pass for each half."""
+    gan = config.build_step(CPU)
+    generator, critics, mel = gan.task.generator, gan.critics, LogMel(config.audio)
+    adamw = torch.optim.AdamW(gan.discriminators.parameters(), RATE, (0.8, 0.99))
+    fake = generator(mel(real))[:, : real.shape[1]]
+
+    for critic in critics:
+        critic.refresh()
+    sum(((1 - c(real).scores) ** 2).mean() + (c(fake.detach()).scores ** 2).mean() for c in critics).backward()
+    critic_gradient = flat_gradient(gan.discriminators.parameters())
+    adamw.step()
+
+    loss = config.loss.mel * l1_loss(mel(fake), mel(real)) + config.loss.multiscale_mel * multiscale_mel_loss(8000)(
+        real, fake
+    )
+    for critic in critics:
+        critic.refresh()
+        target, verdict = critic(real), critic(fake)
+        loss += ((1 - verdict.scores) ** 2).mean() + 2 * sum(map(l1_loss, target.features, verdict.features))
+    loss.backward()
+    return critic_gradient, flat_gradient(generator.parameters())
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("generator", GENERATORS)
+def test_every_plan_gives_the_textbook_gradients(generator, plan):
+    config = tiny(*GENERATORS[generator], *PLANS[plan])
+    ours, expected = gradients_of(config.build_step(CPU), crops()), textbook_gradients(config, crops())
+    assert max(distance(*pair) for pair in zip(ours, expected, strict=True)) < 1e-4
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_the_critics_gradient_reaches_the_generator_exactly(plan):
+    """Without the mel loss, whose far larger gradient could hide a fault."""
+    config = tiny("loss.mel=0", *PLANS[plan])
+    ours, expected = gradients_of(config.build_step(CPU), crops()), textbook_gradients(config, crops())
+    assert distance(ours[1], expected[1]) < 1e-4
+
+
+def test_a_micro_batch_repeats_its_random_draws():
+    gan = tiny("train.micro_batch=2").build_step(CPU)
+    draws = []
+    gan.task.generator.register_forward_hook(lambda *_: draws.append(torch.rand(()).item()))
+    gan(crops(), 0, RATE)
+    gan(crops(), 1, RATE)
+    assert draws[:2] == draws[2:4]
+    assert len(set(draws)) == 4
+
+
+def peak_bytes(rows, *overrides):
+    with LiveTensors() as tensors:
+        gan, batch = tiny(*overrides).build_step(CPU), crops(rows, 4096)
+        for step in range(2):
+            gan(batch, step, RATE)
+    return tensors.peak - batch.nbytes
+
+
+def test_micro_batches_make_the_peak_independent_of_the_batch():
+    assert peak_bytes(8, "train.micro_batch=2") == pytest.approx(peak_bytes(4, "train.micro_batch=2"), rel=0.01)
+    assert peak_bytes(8) > 2 * peak_bytes(8, "train.micro_batch=2")
+
+
+@pytest.mark.parametrize("kind", ["hifigan", "vocos"])
+def test_checkpointing_lowers_the_peak(kind):
+    size = [f"model.kind={kind}", "model.channels=64"]
+    assert peak_bytes(4, *size, "train.checkpointing=true") < 0.8 * peak_bytes(4, *size)
+
+
+def test_one_critic_is_alive_at_a_time():
+    def peak(periods):
+        return peak_bytes(8, "discriminators.msd=null", f"discriminators.mpd.periods={periods}")
+
+    assert peak([2] * 6) < 1.05 * peak([2, 2])
+
+
+def test_no_gradient_or_graph_outlives_the_step():
+    gan = tiny().build_step(CPU)
+    figures = gan(crops(), 0, RATE)
+    assert all(weight.grad is None for weight in [*gan.task.parameters(), *gan.discriminators.parameters()])
+    assert all(figure.ndim == 0 and not figure.requires_grad for figure in figures.values())
+
+
+@pytest.mark.parametrize("generator", ["hifigan", "vocos with prior"])
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_half_precision_follows_fp32(generator, precision, dtype):
+    overrides = [*GENERATORS[generator], "train.micro_batch=2", "train.checkpointing=true"]
+    gan = tiny(*overrides, f"train.precision={precision}").build_step(CPU)
+    used = set()
+    for layer in (gan.task.generator.input, gan.critics[0].layers[0], gan.critics[-1].layers[0]):
+        layer.register_forward_hook(lambda _, __, output: used.add(output.dtype))
+    if precision == "fp16":
+        gan.scaler.load_state_dict(gan.scaler.state_dict() | {"scale": 16.0})
+    ours, expected = gradients_of(gan, crops()), gradients_of(tiny(*overrides).build_step(CPU), crops())
+    assert used == {dtype}
+    for half, full in zip(ours, expected, strict=True):
+        assert torch.cosine_similarity(half, full, 0) > 0.9
+        assert half.norm().item() == pytest.approx(full.norm().item(), rel=0.2)  # so the loss scale was taken out again
+
+
+def test_fp16_lowers_its_scale_until_the_step_fits():
+    gan = tiny("train.precision=fp16").build_step(CPU)
+    gan.scaler.load_state_dict(gan.scaler.state_dict() | {"scale": 2.0**24})
+    start, step = weights_of(gan.task), 0
+    while (figures := gan(crops(), step, RATE))["skipped"]:
+        assert figures["loss_scale"] == 2.0 ** (24 - step) >= 1
+        assert_identical(weights_of(gan.task), start)
+        step += 1
+    assert step > 0
+    assert 0 < distance(weights_of(gan.task), start) < 1
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_non_finite_step_changes_no_weight_or_moment(fused):
+    gan = tiny("optimizer.clip_norm=1").build_step(CPU)
+    for optimizer in (gan.generator_optimizer, gan.critic_optimizer):
+        optimizer.fused = optimizer.adamw.param_groups[0]["fused"] = fused  # unfused, as on Apple's GPUs
+
+    def state():
+        moments = [gan.generator_optimizer.state_dict(), gan.critic_optimizer.state_dict()]
+        return copy.deepcopy([weights_of(gan.task), weights_of(gan.discriminators), *moments])
+
+    assert not gan(crops(), 0, RATE)["skipped"]
+    before, poisoned = state(), crops()
+    poisoned[2, 100] = torch.nan
+    assert gan(poisoned, 1, RATE)["skipped"]
+    assert_identical(state(), before)
+    assert not gan(crops(), 2, RATE)["skipped"]
+    assert 0 < distance(state()[0], before[0]) < 1
+
+
+def test_clipping_bounds_each_half_and_reports_the_norm_before_it():
+    free = gradients_of(tiny().build_step(CPU), crops())
+    clipped = gradients_of(tiny("optimizer.clip_norm=0.5").build_step(CPU), crops())
+    assert [gradient.norm().item() for gradient in clipped] == pytest.approx([0.5, 0.5], rel=1e-3)
+    figures = tiny("optimizer.clip_norm=0.5").build_step(CPU)(crops(), 0, RATE)
+    assert figures["grad_norm/discriminator"].item() == pytest.approx(free[0].norm().item(), rel=1e-4)
+
+
+def test_opening_steps_leave_the_critics_alone():
+    gan = tiny("train.reconstruction_steps=2").build_step(CPU)
+    start = weights_of(gan.discriminators)
+    for step in range(3):
+        figures = gan(crops(), step, RATE)
+        assert ("loss/adversarial" in figures) == (step == 2)
+        assert torch.equal(weights_of(gan.discriminators), start) == (step < 2)
+
+
+def test_the_moving_average():
+    gan = tiny("train.ema=0.2").build_step(CPU)
+    expected = weights_of(gan.task)
+    for step, decay in enumerate([1 / 10, 2 / 11, 0.2, 0.2]):
+        gan(crops(), step, RATE)
+        expected = decay * expected + (1 - decay) * weights_of(gan.task)
+    torch.testing.assert_close(weights_of(gan.result), expected)
+    assert not torch.allclose(expected, weights_of(gan.task))
+
+
+def test_the_rate_warms_up_and_decays_by_steps():
+    config = tiny("optimizer.decay=0.5", "optimizer.decay_every=10", "optimizer.warmup_steps=3").optimizer
+    assert [config.rate(step, epoch=99) for step in (0, 3, 9, 25)] == pytest.approx([5e-4, 2e-3, 2e-3, 5e-4])
+    assert config.half_life(steps_per_epoch=7) == pytest.approx(10)
+
+
+class Waits(TorchDispatchMode):
+    """Operators for which a GPU's host would have to wait."""
+
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+            self.found.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+class Transfers(TorchFunctionMode):
+    """Reads that cost nothing on a CPU and so reach no operator."""
+
+    def __init__(self, found):
+        super().__init__()
+        self.found = found
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("tolist", "numpy", "cpu"):
+            self.found.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("generator", ["hifigan", "vocos with prior"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_the_step_never_waits_for_the_device(generator, precision):
+    options = [f"train.precision={precision}", "optimizer.clip_norm=5", "train.ema=0.9", *PLANS["both"]]
+    gan, batch, found = tiny(*GENERATORS[generator], *options).build_step(CPU), crops(2), []
+    with Waits(found), Transfers(found):
+        figures = gan(batch, 0, RATE)
+        assert found == []
+        figures["skipped"].item(), figures["skipped"].tolist()
+    assert len(found) == 2
