@@ -1,0 +1,41 @@
+"""What the benchmarks share. It keeps torch out of the measuring process."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def data_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help="a folder of speech")
+    return parser
+
+
+def start(*arguments: object) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-m", "tenuto", *map(str, arguments), "--device", "cpu"]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+
+def peak_mib(*arguments: object) -> float:
+    """Run a tenuto command to its end. Returns the kernel's record of its peak resident memory (Linux)."""
+    process = start(*arguments)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"tenuto {arguments[0]} failed")
+    return usage.ru_maxrss / 1024
+
+
+def metrics(run: Path, key: str) -> list[dict[str, Any]]:
+    """The finished lines of a run's metrics that have `key`."""
+    path = run / "metrics.jsonl"
+    lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
+    return [line for line in map(json.loads, lines) if key in line]
+
+
+def verdict(name: str, value: float, limit: float) -> bool:
+    print(f"{name}: {value:,.3f} (target: at most {limit:,g}) {'met' if value <= limit else 'MISSED'}")
+    return value <= limit
