@@ -8,6 +8,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+# Leaves without unloading libraries. In CUDA builds of torch that touches some 120 MiB of their pages, which would
+# be the peak of every run and so hide the differences between them.
+TENUTO = "import os, tenuto.cli; os._exit(tenuto.cli.main())"
+
 
 def data_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
@@ -16,7 +20,7 @@ def data_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def start(*arguments: object) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-m", "tenuto", *map(str, arguments), "--device", "cpu"]
+    command = [sys.executable, "-c", TENUTO, *map(str, arguments), "--device", "cpu"]
     return subprocess.Popen(command, stdout=subprocess.DEVNULL)
 
 
