@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev
+EXTRAS := dev,phonemes
 
 .PHONY: demo test lint gpu
 

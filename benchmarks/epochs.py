@@ -8,8 +8,6 @@ from tempfile import TemporaryDirectory
 
 from measure import data_parser, metrics, start, verdict
 from tenuto.data.corpus import load_split
-from tenuto.data.loader import DataConfig
-from tenuto.data.sampler import Sampler
 
 EPOCHS = 50
 

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from measure import data_parser, peak_mib, verdict
 from tenuto.data.audio import Wave, probe, read_pieces, write_pieces
-from tenuto.data.corpus import scan
+from tenuto.data.corpus import recordings, scan
 
 RATE = 22050
 
@@ -16,7 +16,7 @@ RATE = 22050
 def speech(data: Path, seconds: int) -> Iterator[Wave]:
     """The corpus end to end, over and over."""
     wanted = seconds * RATE
-    for clip in cycle(scan([data])):
+    for clip in cycle(scan([recordings(data)])):
         for piece in read_pieces(clip.path, RATE):
             yield piece[:wanted]
             wanted -= len(piece)

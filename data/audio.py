@@ -114,6 +114,14 @@ def read_pieces(path: Path, sample_rate: int) -> Iterator[Wave]:
             yield resampler.resample_chunk(wave, last=ended) if resampler else wave
 
 
+def read_whole(path: Path, sample_rate: int) -> Wave:
+    with _opened(path) as file:
+        wave = _read(file, path, file.frames)
+        if len(wave) < file.frames and file.format != "MP3":  # whose length may be an estimate
+            raise AudioError(path, "it ends before its header says it does")
+        return wave if file.samplerate == sample_rate else soxr.resample(wave, file.samplerate, sample_rate)
+
+
 def write_pieces(path: Path, pieces: Iterable[Wave], sample_rate: int) -> tuple[int, int]:
     """Write at the level given, in the format that the suffix names. Returns the samples written and clipped."""
     if path.suffix.lower() not in FORMATS:

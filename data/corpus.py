@@ -3,12 +3,12 @@
 import hashlib
 import os
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from tenuto.data.audio import AudioError, probe
-from tenuto.data.lists import find_recordings
+from tenuto.data.lists import Entry, find_recordings
 from tenuto.messages import TenutoError, warn
 
 MAX_HELD_OUT = 100  # keeps validation short on a large corpus
@@ -19,6 +19,10 @@ class Clip(NamedTuple):
     name: str
     samples: int
     sample_rate: int
+    text: str = ""  # these four are a voice's
+    speaker: str = ""
+    language: str = ""
+    symbols: str = ""
 
     @property
     def seconds(self) -> float:
@@ -34,19 +38,20 @@ class Corpus:
         self.samples, self.sample_rates = array("q"), array("i")
         digest = hashlib.sha256()
         for clip in clips:
-            self._text += os.fsencode(f"{clip.path}\0{clip.name}")
+            self._text += _pack(clip.path, clip.name, clip.text, clip.speaker, clip.language, clip.symbols)
             self._ends.append(len(self._text))
             self.samples.append(clip.samples)
             self.sample_rates.append(clip.sample_rate)
-            digest.update(os.fsencode(f"{clip.name}\0{clip.samples}\0"))
+            digest.update(_pack(clip.name, clip.samples, clip.speaker, clip.language, clip.symbols, ""))
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> Clip:
-        path, name = os.fsdecode(bytes(self._text[self._ends[index] : self._ends[index + 1]])).split("\0")
-        return Clip(Path(path), name, self.samples[index], self.sample_rates[index])
+        packed = self._text[self._ends[index] : self._ends[index + 1]]
+        path, name, *said = packed.decode(errors="surrogatepass").split("\0")
+        return Clip(Path(path), name, self.samples[index], self.sample_rates[index], *said)
 
     def __iter__(self) -> Iterator[Clip]:
         return (self[index] for index in range(len(self)))
@@ -56,37 +61,57 @@ class Corpus:
         return sum(samples / rate for samples, rate in zip(self.samples, self.sample_rates, strict=True))
 
 
-def scan(sources: Sequence[Path], exclude: Iterable[Path] = ()) -> Corpus:
-    """Index the sources from their headers alone, naming whatever is left out. Nothing in `exclude` is taken."""
+def _pack(*fields: object) -> bytes:
+    return "\0".join(map(str, fields)).encode(errors="surrogatepass")
+
+
+class Listing(NamedTuple):
+    source: Path
+    entries: Iterable[Entry]
+
+
+def recordings(source: Path) -> Listing:
+    return Listing(source, find_recordings(source))
+
+
+def scan(
+    listings: Sequence[Listing], exclude: Iterable[Path] = (), admit: Callable[[Clip], Clip] | None = None
+) -> Corpus:
+    """Index the entries from their headers alone, naming whatever is left out. Nothing in `exclude` is taken.
+
+    `admit` may complete a clip, or refuse it with an AudioError.
+    """
     excluded = {path.resolve() for path in exclude}
     seen: set[str] = set()
 
-    def admit(source: Path) -> Iterator[Clip]:
+    def clips(source: Path, entries: Iterable[Entry]) -> Iterator[Clip]:
         problems = []
         usable = False
-        for path, name, origin in find_recordings(source):
+        for path, name, origin, problem, text, speaker, language in entries:
             real = path.resolve()
             if excluded and not excluded.isdisjoint([real, *real.parents]):
                 usable = True
-                continue
-            try:
-                clip = Clip(path, name, *probe(path))
-            except AudioError as error:
-                problems.append(f"{origin}{error}")
-                continue
-            usable = True
-            if str(real) in seen:
+            elif problem:
+                problems.append(problem)
+            elif str(real) in seen:
+                usable = True
                 problems.append(f"{origin}{path}: it was already named once")
             else:
-                seen.add(str(real))
-                yield clip
+                try:
+                    clip = Clip(path, name, *probe(path), text, speaker, language)
+                    yield admit(clip) if admit else clip
+                except AudioError as error:
+                    problems.append(f"{origin}{error}")
+                else:
+                    usable = True
+                    seen.add(str(real))
         if not usable:
             detail = f" The first problem of {len(problems):,}: {problems[0]}." if problems else ""
             raise TenutoError(f"{source} holds no usable WAV, FLAC, MP3 or Ogg recording.{detail}")
         for problem in problems:
             warn(f"left out {problem}.")
 
-    return Corpus(clip for source in sources for clip in admit(source))
+    return Corpus(clip for listing in listings for clip in clips(*listing))
 
 
 def choose_held_out(corpus: Corpus, fraction: float) -> set[str]:
@@ -106,16 +131,21 @@ class Split(NamedTuple):
 
 
 def load_split(
-    sources: Sequence[Path], validation: Path | None, fraction: float, pinned: Sequence[str], run_folder: Path
+    sources: Sequence[Listing],
+    validation: Listing | None,
+    fraction: float,
+    pinned: Sequence[str],
+    run_folder: Path,
+    admit: Callable[[Clip], Clip] | None = None,
 ) -> Split:
     """Scan and split. `pinned` are the names that this run held out before: they stay its held-out set."""
     if validation is not None:
         chosen = scan([validation])
-        training = scan(sources, exclude=[run_folder, *(clip.path for clip in chosen)])
+        training = scan(sources, [run_folder, *(clip.path for clip in chosen)], admit)
         if not training:
-            raise TenutoError(f"--validation {validation} takes every clip of --data. Leave some to train on.")
+            raise TenutoError(f"--validation {validation.source} takes every clip of --data. Leave some to train on.")
         return Split(training, chosen, [])
-    corpus = scan(sources, exclude=[run_folder])
+    corpus = scan(sources, [run_folder], admit)
     if not corpus:
         raise TenutoError(f"--data lies inside --out {run_folder}. Give the run a folder of its own.")
     names = set(pinned).intersection(clip.name for clip in corpus)

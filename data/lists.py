@@ -2,23 +2,27 @@
 
 import csv
 import os
-import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from tenuto.data.audio import SUFFIXES
-from tenuto.files import read_text
+from tenuto.data.tables import Record, Table
 from tenuto.messages import TenutoError, plural, warn
 
 OTHER_AUDIO = {".aac", ".aif", ".aiff", ".m4a", ".mp4", ".sph", ".webm", ".wma"}
+AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips")  # beside a list
 
 
 class Entry(NamedTuple):
     path: Path
     name: str  # the path below the folder or beside the list, which moving the corpus does not change
     origin: str = ""  # "list:line: ", to open a message with
+    problem: str = ""  # why it is left out, where that is known already
+    text: str = ""
+    speaker: str = ""
+    language: str = ""
 
 
 def find_recordings(source: Path) -> Iterator[Entry]:
@@ -27,9 +31,11 @@ def find_recordings(source: Path) -> Iterator[Entry]:
         return walk(source)
     if not source.exists():
         raise TenutoError(f"{source} does not exist. Give a folder of recordings or a list of files.")
-    if source.suffix.lower() in SUFFIXES | OTHER_AUDIO:
-        return iter([_entry(source, source.parent)])
-    return _read_list(source)
+    return _read_list(source) if is_list(source) else iter([_entry(source, source.parent)])
+
+
+def is_list(source: Path) -> bool:
+    return source.is_file() and source.suffix.lower() not in SUFFIXES | OTHER_AUDIO
 
 
 def _entry(path: Path, root: Path, origin: str = "") -> Entry:
@@ -60,24 +66,31 @@ def walk(root: Path, suffixes: set[str] = SUFFIXES) -> Iterator[Entry]:
 
 
 def _read_list(source: Path) -> Iterator[Entry]:
-    """One recording a line, in the first column. Blank lines and lines that start with # are passed over."""
-    text = read_text(source)
-    if "\0" in text:
-        raise TenutoError(f"{source} is neither audio nor a text file. Give a folder, or a list with one path a line.")
-    root = source.absolute().parent
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1):
-        if line.strip(' \t,;|"') and not line.lstrip().startswith("#"):
-            yield _entry(_locate(line.strip(), root), root, f"{source}:{number}: ")
+    """The recording is in the column that a header or a key names, or else in the first."""
+    table = Table(source)
+    if (records := table.named_records()) is not None:
+        yield from (listed(source, number, record) for number, record in records)
+        return
+    for number, line in table.lines.items():
+        # A name may itself hold a comma, so the whole line comes before any first column.
+        columns = [next(csv.reader([line.strip()[:4096]], delimiter=mark))[0] for mark in "|\t,;"]
+        yield _locate(source, number, [line, *columns])
 
 
-def _locate(line: str, root: Path) -> Path:
-    """The file that a line names. An id without a suffix, as in LJSpeech's list, is also looked for in wavs/."""
-    # A name may itself hold a comma, so the whole line comes before any first column.
-    columns = [next(csv.reader([line[:4096]], delimiter=mark))[0] for mark in "|\t,;"]
-    names = [name.strip().replace("\\", "/") for name in dict.fromkeys([line, *columns])]
-    for suffix in ("", *sorted(SUFFIXES, reverse=True)):
-        for folder in (root, root / "wavs", Path.cwd()):
-            for name in names:
-                if os.path.isfile(path := folder / (name + suffix)):  # noqa: PTH113  (pathlib raises on a long name)
-                    return path
-    return root / min(names, key=len)[:200]
+def listed(source: Path, number: int, record: Record) -> Entry:
+    """The entry for a line of a list."""
+    if not record.get("audio"):
+        return Entry(source, "", problem=f"{source}:{number}: {record.get('problem', 'it names no recording')}")
+    entry = _locate(source, number, [record["audio"]])
+    return entry._replace(problem=f"{entry.origin}{entry.path}: {record['problem']}") if "problem" in record else entry
+
+
+def _locate(source: Path, number: int, spellings: list[str]) -> Entry:
+    """The first of the spellings that is a file. An id may lack its suffix and its folder, as in LJSpeech's list."""
+    root = source.parent.resolve()
+    names = [name.strip().replace("\\", "/") for name in dict.fromkeys(spellings)]
+    folders = (root, *(root / folder for folder in AUDIO_FOLDERS), Path.cwd())
+    suffixes = ("", *sorted(SUFFIXES, reverse=True), *sorted(suffix.upper() for suffix in SUFFIXES))
+    paths = (os.path.join(folder, name + suffix) for suffix in suffixes for folder in folders for name in names)  # noqa: PTH118
+    found = next(filter(os.path.isfile, paths), None)  # pathlib is slower, and raises on a long name
+    return _entry(Path(found) if found else root / min(names, key=len)[:200], root, f"{source}:{number}: ")

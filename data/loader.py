@@ -1,4 +1,4 @@
-"""Reading batches of crops, in this process or ahead of time in spawned workers.
+"""Reading batches in this process, or ahead of time in spawned workers.
 
 The workers are a plain process pool. PyTorch's DataLoader would import torch into each one, and reports a worker's
 death by raising from a signal handler, which can strike between the two halves of a step.
@@ -14,17 +14,15 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from tenuto.data.audio import AudioError, Wave, read_crop
-from tenuto.data.sampler import Crop
 from tenuto.messages import RunError, warn
+
+Plan = TypeVar("Plan")
 
 
 @dataclass(frozen=True)
@@ -32,45 +30,28 @@ class DataConfig:
     segment: PositiveInt = 8192
     held_out: Annotated[float, Field(gt=0, lt=1)] = 0.05
     workers: NonNegativeInt | None = None
+    max_seconds: PositiveFloat = 90.0
+    balance: Literal["speaker", "language", "both"] | None = None
 
 
 class Batch(NamedTuple):
-    audio: Wave  # (B, T)
+    arrays: Any  # what the task takes, once on the device: an array, or lists and tuples of arrays
     paths: list[Path]
+    problems: dict[Path, str]  # the clips that could not be read, and for which others stand in
 
 
-Reading = list[tuple[Path, Wave | str]]
-"""Each crop's samples, or why there are none."""
-
-
-def load_batches(plans: Iterator[list[Crop]], sample_rate: int, segment: int, workers: int) -> Generator[Batch]:
-    """One batch per plan. A crop that cannot be read is named once and replaced by another of its batch."""
-    read = partial(_read, sample_rate=sample_rate, segment=segment)
+def load_batches(read: Callable[[Plan], Batch], plans: Iterator[Plan], workers: int) -> Generator[Batch]:
+    """One batch per plan. A clip that cannot be read is named once."""
     named: set[Path] = set()
-    with closing(_in_workers(read, plans, workers) if workers else (read(plan) for plan in plans)) as readings:
-        for reading in readings:
-            good = [(path, wave) for path, wave in reading if not isinstance(wave, str)]
-            for path, problem in reading:
-                if isinstance(problem, str) and path not in named:
-                    named.add(path)
-                    warn(f"{problem}. Other crops take its place wherever it cannot be read.")
-            # With nothing to read, NaN makes the step skip this batch, and stops the run if it goes on.
-            good = good or [(path, np.full(segment, np.nan, np.float32)) for path, _ in reading]
-            paths, waves = zip(*(good[row % len(good)] for row in range(len(reading))), strict=True)
-            yield Batch(np.stack(waves), list(paths))
+    with closing(_in_workers(read, plans, workers) if workers else (read(plan) for plan in plans)) as batches:
+        for batch in batches:
+            for path in sorted(batch.problems.keys() - named):
+                warn(f"{batch.problems[path]}. Other clips take its place wherever it cannot be read.")
+                named.add(path)
+            yield batch
 
 
-def _read(plan: list[Crop], sample_rate: int, segment: int) -> Reading:
-    reading: Reading = []
-    for path, position in plan:
-        try:
-            reading.append((path, read_crop(path, sample_rate, segment, position)))
-        except AudioError as error:
-            reading.append((path, str(error)))
-    return reading
-
-
-def _in_workers(read: Callable[[list[Crop]], Reading], plans: Iterator[list[Crop]], workers: int) -> Generator[Reading]:
+def _in_workers(read: Callable[[Plan], Batch], plans: Iterator[Plan], workers: int) -> Generator[Batch]:
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
     try:
         ahead = deque(pool.submit(read, plan) for plan in islice(plans, 2 * workers))

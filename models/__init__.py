@@ -1,6 +1,8 @@
-"""The networks. A generator joins tenuto by adding its config to this union."""
+"""The networks. A generator joins tenuto by adding its config to the first union."""
 
 from tenuto.models.hifigan import HiFiGANConfig
+from tenuto.models.vits.model import VITSConfig
 from tenuto.models.vocos import VocosConfig
 
 GeneratorConfig = HiFiGANConfig | VocosConfig
+ModelConfig = GeneratorConfig | VITSConfig

@@ -1,5 +1,8 @@
 """What all generators share."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -15,15 +18,13 @@ class Block(nn.Module):
     """A unit of gradient checkpointing. Subclasses define `compute` in place of `forward`."""
 
     checkpointing = False
+    compute: Callable[..., Tensor]
 
-    def compute(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.checkpointing and x.requires_grad:
-            recomputed: Tensor = checkpoint(self.compute, x, use_reentrant=False)
+    def forward(self, *inputs: Tensor | float | None) -> Tensor:
+        if self.checkpointing and torch.is_grad_enabled():
+            recomputed: Tensor = checkpoint(self.compute, *inputs, use_reentrant=False)
             return recomputed
-        return self.compute(x)
+        return self.compute(*inputs)
 
 
 def set_checkpointing(model: nn.Module, enabled: bool) -> None:

@@ -1,6 +1,8 @@
 """Discriminators. Each is a family of critics, and the step runs one critic at a time."""
 
+import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -106,6 +108,21 @@ class ScaleCritic(Critic):
                 layer.eval()
 
 
+class LightScaleCritic(Critic):
+    """VITS's critic of raw audio: a lighter ScaleCritic, whose strided layers have groups of four channels."""
+
+    def __init__(self, width: float) -> None:
+        sizes = [_narrow(channels, width, multiple=4) for channels in (16, 64, 256, 1024, 1024)]
+        convs = [nn.Conv1d(1, sizes[0], 15, padding=7)]
+        for inputs, outputs in pairwise(sizes):
+            convs.append(nn.Conv1d(inputs, outputs, 41, 4, 20, groups=math.gcd(inputs // 4, outputs)))
+        convs.append(nn.Conv1d(sizes[-1], sizes[-1], 5, padding=2))
+        super().__init__([weight_norm(conv) for conv in convs], weight_norm(nn.Conv1d(sizes[-1], 1, 3, padding=1)))
+
+    def view(self, wave: Tensor) -> Tensor:
+        return rearrange(wave, "b t -> b 1 t")
+
+
 @dataclass(frozen=True)
 class MultiPeriodConfig:
     periods: tuple[PositiveInt, ...] = (2, 3, 5, 7, 11)
@@ -125,11 +142,20 @@ class MultiScaleConfig:
 
 
 @dataclass(frozen=True)
+class LightScaleConfig:
+    width: PositiveFloat = 1.0
+
+    def build(self) -> list[Critic]:
+        return [LightScaleCritic(self.width)]
+
+
+@dataclass(frozen=True)
 class DiscriminatorsConfig:
     """Any mix of families. One that is null is left out."""
 
     mpd: MultiPeriodConfig | None = None
     msd: MultiScaleConfig | None = None
+    light_scale: LightScaleConfig | None = None
 
     def build(self) -> dict[str, Critic]:
         families = {name: family.build() for name, family in vars(self).items() if family}

@@ -32,20 +32,20 @@ class HiFiGANConfig:
     block_kernels: tuple[PositiveInt, ...] = (3, 7, 11)
     block_dilations: tuple[tuple[PositiveInt, ...], ...] = ((1, 3, 5), (1, 3, 5), (1, 3, 5))
 
-    def check(self, audio: AudioSpec) -> None:
+    def check(self, audio: AudioSpec, key: str = "model") -> None:
         if math.prod(self.strides) != audio.hop:
-            raise ValueError(f"model.strides multiply to {math.prod(self.strides)}, not to audio.hop, {audio.hop}")
+            raise ValueError(f"{key}.strides multiply to {math.prod(self.strides)}, not to audio.hop, {audio.hop}")
         if len(self.upsample_kernels) != len(self.strides) or any(
             kernel < stride or (kernel - stride) % 2
             for kernel, stride in zip(self.upsample_kernels, self.strides, strict=True)
         ):
-            raise ValueError("model.upsample_kernels needs one kernel per stride: the stride plus an even number")
+            raise ValueError(f"{key}.upsample_kernels needs one kernel per stride: the stride plus an even number")
         if not 0 < len(self.block_kernels) == len(self.block_dilations):
-            raise ValueError("model.block_dilations needs one list for each of the model.block_kernels")
+            raise ValueError(f"{key}.block_dilations needs one list for each of the {key}.block_kernels")
         if not all(kernel % 2 for kernel in self.block_kernels):
-            raise ValueError("model.block_kernels must be odd")
+            raise ValueError(f"{key}.block_kernels must be odd")
         if self.channels < 2 ** len(self.strides):
-            raise ValueError(f"model.channels is halved at each stride and must be at least {2 ** len(self.strides)}")
+            raise ValueError(f"{key}.channels is halved at each stride and must be at least {2 ** len(self.strides)}")
 
     def build(self, audio: AudioSpec) -> Generator:
         return HiFiGAN(self, audio.bands)
@@ -98,22 +98,28 @@ class Stage(nn.Module):
 class HiFiGAN(Generator):
     """Keeps PyTorch's initialisation: upstream draws another, but its weight norm discards the draw."""
 
-    def __init__(self, config: HiFiGANConfig, inputs: int) -> None:
+    def __init__(self, config: HiFiGANConfig, inputs: int, plain_ends: bool = False) -> None:
+        """With `plain_ends`, as inside VITS, the first and last layers have no weight norm and the last no bias."""
         super().__init__()
         stages = [
             Stage(config, config.channels // 2**index, stride, kernel)
             for index, (stride, kernel) in enumerate(zip(config.strides, config.upsample_kernels, strict=True))
         ]
-        self.input = _conv(inputs, config.channels, EDGE_KERNEL)
+        self.input = nn.Conv1d(inputs, config.channels, EDGE_KERNEL, padding=EDGE_KERNEL // 2)
         self.stages = nn.Sequential(*stages)
-        self.output = _conv(config.channels // 2 ** len(stages), 1, EDGE_KERNEL)
+        last = config.channels // 2 ** len(stages)
+        self.output = nn.Conv1d(last, 1, EDGE_KERNEL, padding=EDGE_KERNEL // 2, bias=not plain_ends)
+        if not plain_ends:
+            weight_norm(self.input)
+            weight_norm(self.output)
 
         reach = EDGE_KERNEL // 2  # in positions at each stage's own rate, from the output back to the frames
         for stage in reversed(stages):
             reach = math.ceil((reach + stage.reach + stage.padding) / stage.stride)
         self.context = reach + EDGE_KERNEL // 2
 
-    def forward(self, mel: Tensor) -> Tensor:
-        x = leaky_relu(self.stages(self.input(mel)), OUTPUT_SLOPE)
+    def forward(self, mel: Tensor, speaker: Tensor | None = None) -> Tensor:
+        x = self.input(mel)
+        x = leaky_relu(self.stages(x if speaker is None else x + speaker), OUTPUT_SLOPE)
         with torch.autocast(x.device.type, enabled=False):  # bf16 would make this 8-bit audio
             return rearrange(torch.tanh(self.output(x.float())), "b 1 t -> b t")

@@ -1,11 +1,11 @@
-"""Train GAN vocoders in memory that is set by the configuration. The public API is `__all__`."""
+"""Train GAN vocoders and VITS voices in memory that is set by the configuration. The public API is `__all__`."""
 
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tenuto.inference import load
+    from tenuto.loading import load
     from tenuto.messages import TenutoError
     from tenuto.trainer import train
 
@@ -19,7 +19,7 @@ if not (Path(__file__).parent / "models").is_dir():
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` and the loader's workers never wait for torch."""
-    homes = {"TenutoError": "messages", "load": "inference", "train": "trainer"}
+    homes = {"TenutoError": "messages", "load": "loading", "train": "trainer"}
     if name not in homes:
         raise AttributeError(f"module 'tenuto' has no attribute {name!r}")
     return getattr(import_module(f"tenuto.{homes[name]}"), name)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tenuto.config import Config
+from tenuto.data.text import Vocabulary
 from tenuto.files import atomic
 from tenuto.messages import RunError, TenutoError, warn
 
@@ -49,6 +50,7 @@ class Checkpoint:
     config: Config
     progress: Progress
     state: dict[str, Any]
+    vocabulary: Vocabulary | None = None
 
 
 def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> None:
@@ -59,6 +61,7 @@ def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> N
         "config": checkpoint.config.to_dict(),
         "progress": asdict(checkpoint.progress),
         "state": checkpoint.state,
+        "vocabulary": checkpoint.vocabulary and asdict(checkpoint.vocabulary),
     }
     try:
         with atomic(path) as scratch:
@@ -91,9 +94,9 @@ def read(path: Path, lazy: bool = False) -> Checkpoint:
                 content = torch.load(path, map_location="cpu", weights_only=True, mmap=lazy)
             version = int(content["format_version"]) if content["format"] == FORMAT else 0
             if version == VERSION:
-                return Checkpoint(
-                    Config.from_dict(content["config"]), Progress(**content["progress"]), content["state"]
-                )
+                config = Config.from_dict(content["config"])
+                vocabulary = Vocabulary(**content["vocabulary"]) if config.is_voice else None
+                return Checkpoint(config, Progress(**content["progress"]), content["state"], vocabulary)
         except Exception as error:  # a broken archive can fail in any way
             if isinstance(error, MemoryError):
                 raise

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -51,3 +53,21 @@ def in_windows(
             done = frames if last else start + window - context
         spent = max(done - window, 0)
         held, done = held[..., spent * takes :], done - spent
+
+
+def keeping_length(
+    transform: Callable[[Iterator[Tensor]], Iterator[NDArray[np.float32]]], pieces: Iterable[Tensor]
+) -> Iterator[NDArray[np.float32]]:
+    """Yield `transform(pieces)`, less what it gives beyond the samples that went in."""
+    owed = 0
+
+    def counted() -> Iterator[Tensor]:
+        nonlocal owed
+        for piece in pieces:
+            owed += len(piece)
+            yield piece
+
+    for chunk in transform(counted()):
+        chunk = chunk[:owed]
+        owed -= len(chunk)
+        yield chunk

@@ -1,6 +1,7 @@
 """The command line. The engine is imported only once the arguments are known to be good."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -10,6 +11,8 @@ from tenuto.configs import BUILT_IN
 from tenuto.messages import TenutoError, warn
 
 DEVICE_HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is present)"
+DATA_HELP = "a folder or a list; may repeat. For a voice, add ,speaker=NAME or ,language=CODE if it does not say"
+OUTPUT_HELP = "a .wav, .flac, .mp3 or .ogg file"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -29,7 +32,7 @@ class _Once(argparse.Action):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser("tenuto", description="Train GAN vocoders in flat memory.", allow_abbrev=False)
+    parser = _Parser("tenuto", description="Train GAN vocoders and VITS voices in flat memory.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"tenuto {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -45,27 +48,43 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", "Train a recipe on recordings. Repeat the command to resume.")
     train.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(BUILT_IN)}")
     train.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.precision=bf16")
-    train.add_argument("--data", action="append", required=True, metavar="PATH", help="a folder or a list; may repeat")
+    train.add_argument("--data", action="append", required=True, metavar="PATH", help=DATA_HELP)
     train.add_argument("--out", required=True, metavar="DIR", help="the run folder")
     train.add_argument("--validation", metavar="PATH", help="a folder or a list (default: hold out 5%% of --data)")
     train.add_argument("--steps", type=int, metavar="N", help="stop when the run has taken N steps in all")
     train.add_argument("--time", help="stop when this command has trained that long: 90s, 10m, 8h")
-    train.add_argument("--batch-size", type=int, metavar="N", help="crops per update")
+    train.add_argument("--batch-size", type=int, metavar="N", help="clips per update")
     train.add_argument("--device", help=DEVICE_HELP)
 
     vocode = command("vocode", "Turn audio or a mel into audio with a trained model.")
     vocode.add_argument("model", type=Path, metavar="MODEL", help="a run folder or a checkpoint")
     vocode.add_argument("input", type=Path, metavar="INPUT", help="audio, a .npy log-mel, or a folder of them")
-    vocode.add_argument(
-        "-o", "--output", type=Path, required=True, help="a .wav, .flac, .mp3 or .ogg file, or a folder"
-    )
+    vocode.add_argument("-o", "--output", type=Path, required=True, help=f"{OUTPUT_HELP}, or a folder")
+    vocode.add_argument("--source-speaker", metavar="S", help="for a voice with several: who speaks in INPUT")
+    vocode.add_argument("--speaker", metavar="S", help="for a voice with several: convert INPUT to this one")
     vocode.add_argument("--device", help=DEVICE_HELP)
+
+    say = command("say", "Speak text of any length with a trained voice.")
+    say.add_argument("model", type=Path, metavar="MODEL", help="a run folder or a checkpoint")
+    say.add_argument("text", nargs="?", metavar="TEXT", help="what to say")
+    say.add_argument("-f", "--file", type=Path, help="read the text from this file, or with - from standard input")
+    say.add_argument("-o", "--output", type=Path, required=True, help=OUTPUT_HELP)
+    say.add_argument("--speaker", metavar="S", help="default: the first")
+    say.add_argument("--language", metavar="L", help="default: the speaker's own")
+    say.add_argument("--speed", type=float, metavar="X", help="2 is twice as fast (default: 1)")
+    say.add_argument("--noise", type=float, metavar="X", help="how much the sound varies (default: 0.667)")
+    say.add_argument("--duration-noise", type=float, metavar="X", help="how much the rhythm varies (default: 0.8)")
+    say.add_argument("--pause", type=float, metavar="S", help="seconds between sentences (default: 0.25)")
+    say.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same sound (default: 0)")
+    say.add_argument("--device", help=DEVICE_HELP)
     return parser
 
 
 def _dispatch(argv: Sequence[str] | None) -> None:
     parser = _parser()
     args, rest = parser.parse_known_args(argv)  # overrides may stand anywhere among the flags
+    if args.command == "say" and args.text is None and len(rest) == 1 and not re.match(r"--?\w", rest[0]):
+        args.text = rest.pop()  # and so may the text
     if rest and (args.command != "train" or any(word.startswith("-") for word in rest)):
         raise TenutoError(f"Unrecognised arguments: {' '.join(rest)}. See `tenuto {args.command} --help`.")
     if args.command == "demo":
@@ -86,10 +105,19 @@ def _dispatch(argv: Sequence[str] | None) -> None:
             device=args.device,
             overrides=[*args.overrides, *rest],
         )
-    else:
+    elif args.command == "vocode":
         from tenuto.vocode import vocode
 
-        vocode(args.model, args.input, args.output, args.device)
+        vocode(args.model, args.input, args.output, args.device, args.source_speaker, args.speaker)
+    else:
+        if (args.text is None) == (args.file is None):
+            raise TenutoError("Give either the text itself, in quotes, or -f FILE. See `tenuto say --help`.")
+        from tenuto.say import say
+        from tenuto.voice import Delivery
+
+        options = ("speed", "noise", "duration_noise", "pause", "seed")
+        delivery = Delivery(**{name: getattr(args, name) for name in options if getattr(args, name) is not None})
+        say(args.model, args.file or args.text, args.output, args.speaker, args.language, delivery, args.device)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,20 +2,24 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
 import torch
 from pydantic import ConfigDict, Field, PositiveInt, TypeAdapter, with_config
 
 from tenuto.data.loader import DataConfig
+from tenuto.data.text import TextConfig, Vocabulary
 from tenuto.dsp import AudioSpec
 from tenuto.losses import LossConfig
-from tenuto.models import GeneratorConfig
+from tenuto.models import ModelConfig
 from tenuto.models.discriminators import DiscriminatorsConfig
+from tenuto.models.vits.model import VITS, VITSConfig
 from tenuto.optimizer import OptimizerConfig
 from tenuto.step import GANStep, StepConfig
-from tenuto.tasks import VocoderTask
+from tenuto.tasks import Task, VocoderTask, VoiceTask
+
+VOICE_KEYS = ("text.", "loss.kl", "loss.duration", "data.max_seconds", "data.balance", "train.micro_batch_frames")
 
 
 @dataclass(frozen=True)
@@ -32,13 +36,14 @@ class TrainConfig(StepConfig):
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
 @dataclass(frozen=True)
 class Config:
-    model: Annotated[GeneratorConfig, Field(discriminator="kind")]
+    model: Annotated[ModelConfig, Field(discriminator="kind")]
     audio: AudioSpec = field(default_factory=AudioSpec)
     discriminators: DiscriminatorsConfig = field(default_factory=DiscriminatorsConfig)
     loss: LossConfig = field(default_factory=LossConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
+    text: TextConfig = field(default_factory=TextConfig)
 
     def __post_init__(self) -> None:
         audio, segment = self.audio, self.data.segment
@@ -49,6 +54,15 @@ class Config:
             raise ValueError("loss.mel_fmax must lie between audio.fmin and half of audio.sample_rate, or be null")
         if self.discriminators.mpd and max(self.discriminators.mpd.periods, default=segment) >= segment:
             raise ValueError("discriminators.mpd.periods needs one or more periods, all shorter than data.segment")
+        for name in () if self.is_voice else ("text", "loss", "data", "train"):
+            section = getattr(self, name)
+            for option in fields(section):
+                if f"{name}.{option.name}".startswith(VOICE_KEYS) and getattr(section, option.name) != option.default:
+                    raise ValueError(f"{name}.{option.name} is for voices, and a vocoder would ignore it. Leave it out")
+
+    @property
+    def is_voice(self) -> bool:
+        return isinstance(self.model, VITSConfig)
 
     @staticmethod
     def from_dict(values: Mapping[str, Any]) -> "Config":
@@ -64,10 +78,17 @@ class Config:
         changed = [key for key in old | new if old.get(key) != new.get(key)]
         return {key: f"{json.dumps(old.get(key))} -> {json.dumps(new.get(key))}" for key in changed}
 
-    def build_step(self, device: torch.device) -> GANStep:
+    def build_task(self, vocabulary: Vocabulary | None = None) -> Task:
+        if not isinstance(self.model, VITSConfig):
+            return VocoderTask(self.model.build(self.audio), self.audio, self.loss)
+        assert vocabulary, "a voice's tables are sized by its vocabulary"
+        model = VITS(self.model, self.audio, vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages))
+        return VoiceTask(model, self.audio, self.loss, self.data.segment)
+
+    def build_step(self, device: torch.device, vocabulary: Vocabulary | None = None) -> GANStep:
         """Fresh networks, whose weights depend on the seed alone, with all that trains them."""
         torch.manual_seed(self.train.seed)
-        task = VocoderTask(self.model.build(self.audio), self.audio, self.loss)
+        task = self.build_task(vocabulary)
         return GANStep(task, self.discriminators.build(), self.train, self.loss, self.optimizer, device)
 
 

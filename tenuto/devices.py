@@ -1,8 +1,9 @@
 """Choosing the device and the precision."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from torch.utils._pytree import tree_map
 
 from tenuto.messages import TenutoError
 
@@ -40,8 +41,11 @@ def describe_device(device: torch.device) -> str:
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
 
 
-def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy to the device. From pinned memory, CUDA does so without waiting for its queue to drain."""
-    if device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
+def send(arrays: Any, device: torch.device) -> Any:
+    """Copy an array, or lists and tuples of them, to the device. From pinned memory, CUDA does so without waiting."""
+
+    def copy(array: Any) -> torch.Tensor:
+        tensor = torch.as_tensor(array)
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+    return tree_map(copy, arrays)

@@ -1,6 +1,6 @@
 """The audio specification and the transforms that follow from it. All of them run in fp32.
 
-Shapes, here and everywhere: B batch, C channels, F frames, T samples.
+Shapes, here and everywhere: B batch, C channels, F frames, T samples, L tokens.
 """
 
 import warnings
@@ -86,23 +86,40 @@ def _reflect(wave: Tensor, padding: int) -> Tensor:
     return wave
 
 
-class LogMel(nn.Module):
-    """(B, T) -> (B, bands, F), natural logarithms. F is T // hop, plus one when centred."""
+class STFT(nn.Module):
+    """(B, T) -> complex (B, bins, F). F is T // hop, plus one when centred."""
 
     def __init__(self, audio: AudioSpec) -> None:
         super().__init__()
         self.audio = audio
         self.window = nn.Buffer(_hann(audio), persistent=False)
-        self.bank = nn.Buffer(mel_bank(audio), persistent=False)
 
     def forward(self, wave: Tensor) -> Tensor:
         audio = self.audio
         with torch.autocast(wave.device.type, enabled=False):
             padded = _reflect(wave.float(), audio.padding)
-            spectrum = torch.stft(padded, audio.n_fft, audio.hop, window=self.window, center=False, return_complex=True)
-            # Some epsilon is always added: the root has no finite gradient in digital silence.
-            power = spectrum.real.square() + spectrum.imag.square() + max(audio.power_epsilon, 1e-30)
-            return (self.bank @ power.sqrt()).clamp(min=audio.mel_floor).log()
+            return torch.stft(padded, audio.n_fft, audio.hop, window=self.window, center=False, return_complex=True)
+
+    def magnitude(self, wave: Tensor) -> Tensor:
+        spectrum: Tensor = self(wave)
+        # Some epsilon is always added: the root has no finite gradient in digital silence.
+        return (spectrum.real.square() + spectrum.imag.square() + max(self.audio.power_epsilon, 1e-30)).sqrt()
+
+
+class LogMel(nn.Module):
+    """(B, T) -> (B, bands, F), natural logarithms."""
+
+    def __init__(self, audio: AudioSpec) -> None:
+        super().__init__()
+        self.stft, self.floor = STFT(audio), audio.mel_floor
+        self.bank = nn.Buffer(mel_bank(audio), persistent=False)
+
+    def forward(self, wave: Tensor) -> Tensor:
+        return self.compress(self.stft.magnitude(wave))
+
+    def compress(self, magnitude: Tensor) -> Tensor:
+        with torch.autocast(magnitude.device.type, enabled=False):
+            return (self.bank @ magnitude).clamp(min=self.floor).log()
 
 
 class InverseSTFT(nn.Module):

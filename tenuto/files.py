@@ -10,8 +10,11 @@ PARTIAL = ".partial"
 
 
 def read_text(path: Path) -> str:
+    return decode(path.read_bytes())
+
+
+def decode(raw: bytes) -> str:
     """UTF-8 with or without a byte-order mark, UTF-16 with one, or else Windows-1252."""
-    raw = path.read_bytes()
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return raw.decode("utf-16", errors="replace")
     try:

@@ -4,11 +4,14 @@ import json
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.image import imsave
+from numpy.typing import NDArray
 from torch.utils.tensorboard import SummaryWriter
 
 from tenuto.checkpoint import Progress
@@ -16,7 +19,7 @@ from tenuto.data.audio import write_pieces
 from tenuto.dsp import AudioSpec
 from tenuto.files import atomic
 from tenuto.messages import warn
-from tenuto.validation import Sample
+from tenuto.validation import Sample, Spoken
 
 PICTURE_RANGE = 12.0  # nats below the recording's peak
 
@@ -45,7 +48,24 @@ class Logs:
                 for name, value in values.items():
                     self._board.add_scalar(name, value, step)
 
-    def sample(self, sample: Sample) -> None:
+    def show(self, sample: Sample | Spoken) -> None:
+        if isinstance(sample, Spoken):
+            self._sentence(sample)
+        else:
+            self._copy(sample)
+
+    def _sentence(self, spoken: Spoken) -> None:
+        step, rate, picture = self.progress.step, self.audio.sample_rate, _alignment(spoken.frames)
+        path = self.folder / "samples" / f"step_{step:08d}" / f"{spoken.name}.wav"
+        with self._guard("samples/"):
+            write_pieces(path, [spoken.wave], rate)
+            imsave(path.with_suffix(".png"), picture)
+        if self._board:
+            with self._guard("TensorBoard"):
+                self._board.add_audio(f"{spoken.name}/spoken", np.nan_to_num(spoken.wave).clip(-1, 1), step, rate)
+                self._board.add_image(f"{spoken.name}/alignment", picture, step, dataformats="HWC")
+
+    def _copy(self, sample: Sample) -> None:
         step, rate = self.progress.step, self.audio.sample_rate
         real, fake = sample.waves
         recording = self.folder / "samples" / "real" / f"{sample.name}.wav"
@@ -76,6 +96,17 @@ class Logs:
             if target not in self._failed:
                 self._failed.add(target)
                 warn(f"could not write to {target}: {error}. Training goes on, and this is not reported again.")
+
+
+def _alignment(frames: list[int], height: int = 240, width: int = 480) -> NDArray[np.uint8]:
+    """Time runs to the right and tokens upwards. Each token is a bar as long as it lasts."""
+    ends = np.cumsum([0, *frames]) * width // sum(frames)
+    rows = np.arange(len(frames) + 1) * height // len(frames)
+    levels = np.zeros((height, width))
+    for (left, right), (low, high) in zip(pairwise(ends), pairwise(rows), strict=True):
+        levels[low : max(high, low + 1), left : max(right, left + 1)] = 1
+    picture: NDArray[np.uint8] = colormaps["magma"](levels[::-1], bytes=True)[..., :3].copy()
+    return picture
 
 
 def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:

@@ -20,6 +20,8 @@ class LossConfig:
     mel: NonNegativeFloat = 45.0
     mel_fmax: PositiveFloat | None = None
     multiscale_mel: NonNegativeFloat = 0.0
+    kl: NonNegativeFloat = 1.0
+    duration: NonNegativeFloat = 1.0
 
 
 def discriminator_loss(real_scores: Tensor, fake_scores: Tensor) -> Tensor:

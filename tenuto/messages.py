@@ -1,6 +1,6 @@
 """How tenuto speaks to its user: notes on stdout, warnings and errors on stderr."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 from rich.console import Console
@@ -44,6 +44,10 @@ def _printable(text: str, console: Console) -> str:
 
 def nearest(word: str, choices: Iterable[str]) -> str:
     return get_close_matches(word, list(choices), n=1, cutoff=0)[0]
+
+
+def shorten(names: Sequence[str], limit: int = 20) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit:,} more" if len(names) > limit else "")
 
 
 def plural(count: int, noun: str) -> str:

@@ -122,6 +122,8 @@ class Monitor:
         self._window_started += time.monotonic() - start
 
     def _status(self, numbers: dict[str, float]) -> str:
-        shown = (name for name in ("mel", "adversarial", "discriminator") if f"loss/{name}" in numbers)
+        shown = (
+            name for name in ("mel", "kl", "duration", "adversarial", "discriminator") if f"loss/{name}" in numbers
+        )
         losses = "".join(f"  {name[:3]} {numbers[f'loss/{name}']:.2f}" for name in shown)
         return f"step {self.progress.step:,}  epoch {self.progress.epoch_of_step:,}{losses}"

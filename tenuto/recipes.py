@@ -15,9 +15,9 @@ from tenuto.config import Config
 from tenuto.configs import BUILT_IN
 from tenuto.files import read_text
 from tenuto.messages import TenutoError, nearest
-from tenuto.models import GeneratorConfig
+from tenuto.models import ModelConfig
 
-MODELS = {config.kind: config for config in get_args(GeneratorConfig)}
+MODELS = {config.kind: config for config in get_args(ModelConfig)}
 
 
 class Layer(NamedTuple):
@@ -48,7 +48,7 @@ def known_keys(section: Any = Config, kind: str | None = None, prefix: str = "")
         yield prefix + name
         for member in get_args(hint) or [hint]:
             if is_dataclass(member) and (kind is None or getattr(member, "kind", kind) == kind):
-                yield from known_keys(member, kind, f"{prefix}{name}.")
+                yield from known_keys(member, None, f"{prefix}{name}.")
 
 
 def _find(recipe: str, folder: Path, origin: str = "") -> Path:

@@ -15,7 +15,7 @@ from tenuto.messages import TenutoError, note
 
 HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
 LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # a shell may have put one there before we start
-FIXED_SECTIONS = ("audio.", "model.", "discriminators.")  # the weights depend on them
+FIXED_SECTIONS = ("audio.", "model.", "discriminators.", "text.symbols", "text.lowercase")  # the weights depend on them
 
 
 class Run:
@@ -57,13 +57,13 @@ class Run:
         changes = saved.config.differences(config)
         if fixed := [f"{key}: {change}" for key, change in changes.items() if key.startswith(FIXED_SECTIONS)]:
             raise TenutoError(
-                f"{self.folder} cannot resume with other networks or audio settings ({'; '.join(fixed)}). "
+                f"{self.folder} cannot resume with other networks, audio or text settings ({'; '.join(fixed)}). "
                 f"Give {self.folder / 'config.yaml'} as the recipe to go on as it was, or name a new --out."
             )
         note(f"Resuming at step {saved.progress.step:,} from {path}.")
         for key, change in changes.items():
             note(f"Changed {key}: {change}")
-        if "train.batch_size" in changes or "train.seed" in changes:
+        if changes.keys() & {"train.batch_size", "train.seed", "data.balance"}:
             _end_epoch(saved.progress)
         return saved
 

@@ -15,8 +15,9 @@ from tenuto.devices import DTYPES, Precision, pick_precision
 from tenuto.losses import LossConfig, adversarial_loss, discriminator_loss, feature_matching_loss
 from tenuto.models.base import Generator, set_checkpointing
 from tenuto.models.discriminators import Critic
+from tenuto.models.vits.model import VITS
 from tenuto.optimizer import Fraction, Optimizer, OptimizerConfig
-from tenuto.tasks import Generated, VocoderTask
+from tenuto.tasks import Generated, Part, Task
 
 Figures = dict[str, Tensor]
 """Scalars still on the device, under the names they are logged by. Reading one makes the host wait."""
@@ -27,6 +28,7 @@ class StepConfig:
     seed: NonNegativeInt = 1234
     precision: Precision = "auto"
     micro_batch: PositiveInt | None = None
+    micro_batch_frames: PositiveInt | None = 8192
     checkpointing: bool = False
     reconstruction_steps: NonNegativeInt = 0
     ema: Fraction | None = None
@@ -37,7 +39,7 @@ class GANStep:
 
     def __init__(
         self,
-        task: VocoderTask,
+        task: Task,
         critics: dict[str, Critic],
         config: StepConfig,
         loss: LossConfig,
@@ -55,33 +57,46 @@ class GANStep:
         self.critic_optimizer = Optimizer(self.discriminators, optimizer, self.scaler) if critics else None
         set_checkpointing(task, config.checkpointing)
 
-    def __call__(self, batch: Tensor, step: int, rate: float) -> Figures:
-        """Take the step that follows `step` earlier ones: the critics' update, then the generator's."""
-        size = self.config.micro_batch or len(batch)
-        parts = [slice(start, start + size) for start in range(0, len(batch), size)]
-        adversarial = bool(self.critics) and step >= self.config.reconstruction_steps
+    def __call__(self, batch: Any, step: int, rate: float) -> Figures:
+        """Take the step that follows `step` earlier ones."""
+        figures = self._update(batch, step, rate, adversarial=step >= self.config.reconstruction_steps, apply=True)
+        self._update_average(step)
+        return figures
+
+    def rehearse(self, batch: Any) -> None:
+        """Take all the memory that a step with critics would take on this batch, and change nothing."""
+        buffers = [*self.task.buffers(), *self.discriminators.buffers()]
+        values, scale = [buffer.clone() for buffer in buffers], self.scaler.state_dict()
+        self._update(batch, 0, 0, adversarial=True, apply=False)
+        self.scaler.load_state_dict(scale)
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(value)
+
+    def _update(self, batch: Any, step: int, rate: float, adversarial: bool, apply: bool) -> Figures:
+        """The critics' update, then the generator's."""
+        parts = list(self.task.split(batch, self.config.micro_batch, self.config.micro_batch_frames))
         figures: Figures = defaultdict(lambda: torch.zeros((), device=self.device))
-        healthy = torch.ones((), dtype=torch.bool, device=self.device)
+        healthy = torch.full((), apply, device=self.device)
         # A batch that fits is generated once. Micro-batches are generated twice, first without a graph.
-        whole = self._generate(batch, parts[0], step) if len(parts) == 1 else None
+        whole = self._generate(parts[0], (step, 0), scored=True) if len(parts) == 1 else None
 
         if adversarial and self.critic_optimizer:
             self._prepare_critics(learning=True)
-            for rows in parts:
+            for index, part in enumerate(parts):
                 with torch.no_grad():
-                    real, fake, _ = whole or self._generate(batch, rows, step)
+                    real, fake, share, _ = whole or self._generate(part, (step, index), scored=False)
                     pair = torch.cat([real, fake])
                 for critic in self.critics:
-                    self._teach(critic, pair, len(real) / len(batch), figures)
-            figures["grad_norm/discriminator"], healthy = self.critic_optimizer.update(rate, _finite(figures))
+                    self._teach(critic, pair, share, figures)
+            figures["grad_norm/discriminator"], healthy = self.critic_optimizer.update(rate, healthy & _finite(figures))
             self._prepare_critics(learning=False)
 
-        for rows in parts:
-            real, fake, losses = whole or self._generate(batch, rows, step)
+        for index, part in enumerate(parts):
+            real, fake, share, losses = whole or self._generate(part, (step, index), scored=True)
             # The critics' gradients gather on a copy, so the generator's graph is walked only once.
             wave = fake.detach().requires_grad_()
             for critic in self.critics if adversarial else ():
-                self._consult(critic, real, wave, len(real) / len(batch), figures)
+                self._consult(critic, real, wave, share, figures)
             total = self._record(losses, figures)
             (total if wave.grad is None else total + (fake * wave.grad).sum()).backward()
         figures["grad_norm/generator"], healthy = self.generator_optimizer.update(rate, healthy & _finite(figures))
@@ -89,15 +104,13 @@ class GANStep:
         figures["skipped"] = (~healthy).float()
         figures["loss_scale"] = self.scaler.scale(torch.ones((), device=self.device))
         self.scaler.update()
-        self._update_average(step)
         return dict(figures)
 
-    def _generate(self, batch: Tensor, rows: slice, step: int) -> Generated:
+    def _generate(self, part: Part, position: tuple[int, int], scored: bool) -> Generated:
         # Draws depend on the position alone: a second pass repeats them, and a checkpoint needs no generator state.
-        torch.manual_seed(hash((self.config.seed, step, rows.start)) % 2**63)
+        torch.manual_seed(hash((self.config.seed, *position)) % 2**63)
         with self._autocast():
-            generated: Generated = self.task(batch, rows)
-        return generated
+            return part(scored)
 
     def _teach(self, critic: Critic, pair: Tensor, share: float, figures: Figures) -> None:
         """Add to one critic's gradients, from real and generated clips in one batch. Its graph dies on return."""
@@ -138,7 +151,7 @@ class GANStep:
             get_ema_multi_avg_fn(decay)(list(self.average.parameters()), self.generator_optimizer.parameters, None)
 
     @property
-    def result(self) -> Generator:
+    def result(self) -> Generator | VITS:
         """The generator to listen to: the moving average where there is one."""
         return self.average or self.task.generator
 

@@ -6,13 +6,17 @@ from collections import Counter
 from torch import nn
 
 from tenuto.config import Config
-from tenuto.data.corpus import Corpus, Split
+from tenuto.data.corpus import Corpus
+from tenuto.data.crops import Crops
+from tenuto.data.utterances import Utterances
 from tenuto.devices import describe_device
-from tenuto.messages import duration, note, plural, warn
+from tenuto.material import Material
+from tenuto.messages import duration, note, plural, shorten, warn
 from tenuto.step import GANStep
 
 
-def summarise(config: Config, split: Split, gan: GANStep, steps_per_epoch: int, workers: int, limit: float) -> None:
+def summarise(config: Config, material: Material, gan: GANStep, workers: int, limit: float) -> None:
+    split, feed, steps_per_epoch = material.split, material.feed, material.feed.steps_per_epoch
     audio, train, optimizer = config.audio, config.train, config.optimizer
     families = " + ".join(name for name, family in vars(config.discriminators).items() if family)
     joining = f", from step {train.reconstruction_steps + 1:,}" if train.reconstruction_steps else ""
@@ -20,13 +24,13 @@ def summarise(config: Config, split: Split, gan: GANStep, steps_per_epoch: int, 
     rows = {
         "data": _describe(split.training, config),
         "validation": _describe(split.validation, config),
+        **(_describe_voice(feed, config) if isinstance(feed, Utterances) else {}),
         "audio": f"{audio.sample_rate:,} Hz, {audio.bands} mel bands, hop {audio.hop}",
         "generator": f"{config.model.kind}, {_size(gan.task.generator)}"
         + (f", moving average {train.ema}" if train.ema else ""),
         "critics": f"{families}, {_size(gan.discriminators)}{joining}" if families else "none",
         "device": f"{describe_device(gan.device)}, {gan.precision}, {plural(workers, 'loader worker')}",
-        "batch": f"{plural(train.batch_size, 'crop')} of {config.data.segment:,} samples"
-        + (f", {min(train.micro_batch, train.batch_size)} at a time" if train.micro_batch else "")
+        "batch": _describe_batch(feed, config)
         + (", with gradient checkpointing" if train.checkpointing else "")
         + f"; {plural(steps_per_epoch, 'step')} an epoch",
         "rate": f"{optimizer.learning_rate:g}"
@@ -54,6 +58,30 @@ def _describe(corpus: Corpus, config: Config) -> str:
     if short := sum(samples * rate < config.data.segment * other for samples, other in lengths):
         parts.append(f"{short:,} shorter than a crop")
     return ", ".join(parts)
+
+
+def _describe_voice(feed: Utterances, config: Config) -> dict[str, str]:
+    rows = {"text": f"{config.text.symbols}, {plural(len(feed.vocabulary.symbols), 'symbol')}"}
+    for kind in ("speaker", "language"):
+        counts = Counter(getattr(clip, kind) for clip in feed.corpus)
+        names = shorten([f"{name} ({plural(count, 'clip')})" for name, count in counts.most_common()], limit=8)
+        balanced = "; balanced" if config.data.balance in (kind, "both") else ""
+        rows[f"{kind}s"] = "one, with no name" if "" in counts else names + balanced
+    frames = [shape.frames * config.audio.hop / config.audio.sample_rate for shape in feed.buckets.shapes]
+    rows["buckets"] = f"{len(frames)}, of {min(frames):.1f} to {max(frames):.1f} s; {feed.buckets.padding:.0%} padding"
+    return rows
+
+
+def _describe_batch(feed: Crops | Utterances, config: Config) -> str:
+    train, samples = config.train, f"{config.data.segment:,} samples"
+    if isinstance(feed, Crops):
+        text, rows = f"{plural(train.batch_size, 'crop')} of {samples}", {train.micro_batch or train.batch_size}
+    else:
+        text = f"{plural(train.batch_size, 'clip')}, decoding {samples} of each"
+        rows = {shape.micro_batch(train.micro_batch, train.micro_batch_frames).rows for shape in feed.buckets.shapes}
+    if min(rows) < train.batch_size:
+        text += f", {' to '.join(map(str, sorted({min(rows), max(rows)})))} at a time"
+    return text
 
 
 def _size(model: nn.Module) -> str:

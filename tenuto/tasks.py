@@ -1,18 +1,32 @@
 """A task turns a batch into what the GAN step needs, so that the step knows no model."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.functional import l1_loss
 
+from tenuto.data.buckets import Shape
+from tenuto.data.utterances import Speech
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.losses import LossConfig, mel_loss, multiscale_mel_loss
 from tenuto.models.base import Generator
+from tenuto.models.vits.layers import length_mask
+from tenuto.models.vits.model import VITS
 
 
 class Generated(NamedTuple):
     real: Tensor  # (B, T)
     fake: Tensor  # (B, T)
+    share: float  # these rows' share of the batch
     losses: dict[str, Tensor]  # weighted, and these rows' share of the whole batch's loss
+
+
+Part = Callable[[bool], Generated]
+"""Generates one micro-batch. Called with False it leaves out the losses, but makes the same sound."""
 
 
 class VocoderTask(nn.Module):
@@ -27,10 +41,74 @@ class VocoderTask(nn.Module):
         if loss.multiscale_mel:
             self.distances["multiscale_mel"] = multiscale_mel_loss(audio.sample_rate)
 
-    def forward(self, batch: Tensor, rows: slice) -> Generated:
-        """Generate `rows` of a batch of crops (B, T)."""
-        real = batch[rows]
+    def split(self, batch: Tensor, max_rows: int | None, max_frames: int | None) -> Iterator[Part]:
+        """The batch is crops (B, T)."""
+        return (partial(self, crops, len(crops) / len(batch)) for crops in batch.split(max_rows or len(batch)))
+
+    def forward(self, real: Tensor, share: float, scored: bool) -> Generated:
         fake = self.generator(self.mel(real))[:, : real.shape[1]]  # upsampling centred frames gives a hop too many
-        share = len(real) / len(batch)
-        losses = {name: share * self.weights[name] * distance(real, fake) for name, distance in self.distances.items()}
-        return Generated(real, fake, losses)
+        distances = self.distances.items() if scored else ()
+        return Generated(real, fake, share, {name: share * self.weights[name] * f(real, fake) for name, f in distances})
+
+
+class Totals(NamedTuple):
+    """Of the whole batch, by which each micro-batch divides its sums."""
+
+    rows: int
+    frames: Tensor
+    tokens: Tensor
+
+
+class VoiceTask(nn.Module):
+    """Encode each whole clip and fit its text to it, but decode only a segment."""
+
+    def __init__(self, generator: VITS, audio: AudioSpec, loss: LossConfig, segment: int) -> None:
+        super().__init__()
+        self.generator, self.weights, self.hop, self.segment = generator, loss, audio.hop, segment
+        self.mel = LogMel(replace(audio, fmax=loss.mel_fmax))
+        self.multiscale = multiscale_mel_loss(audio.sample_rate) if loss.multiscale_mel else None
+
+    def split(self, batch: list[Speech[Tensor]], max_rows: int | None, max_frames: int | None) -> Iterator[Part]:
+        frames, tokens = (
+            torch.cat(counts) for counts in zip(*((each.frames, each.tokens) for each in batch), strict=True)
+        )
+        totals = Totals(len(frames), frames.sum(), tokens.sum())
+        for group in batch:
+            shape = Shape(len(group.ids), group.audio.shape[1] // self.hop, group.ids.shape[1])
+            rows = shape.micro_batch(max_rows, max_frames).rows
+            for fields in zip(*(field.split(rows) for field in group), strict=True):
+                yield partial(self, Speech(*fields), totals)
+
+    def forward(self, speech: Speech[Tensor], totals: Totals, scored: bool) -> Generated:
+        model, weights, share = self.generator, self.weights, len(speech.ids) / totals.rows
+        who = model.identify(speech.speakers, speech.languages)
+        spectrogram = self.mel.stft.magnitude(speech.audio)
+        mask = length_mask(speech.frames, spectrogram.shape[-1])
+        mean, log_scale = model.posterior(spectrogram, mask, who.speaker)
+        latent = (mean + torch.randn_like(mean) * log_scale.exp()) * mask  # the first draw, whether scored or not
+
+        frames = self.segment // self.hop
+        fake = model.decode(_cut(latent, speech.starts, frames), who.speaker)
+        real = _cut(speech.audio[:, None], speech.starts * self.hop, self.segment)[:, 0]
+        if not scored:
+            return Generated(real, fake, share, {})
+
+        target = self.mel.compress(_cut(spectrogram, speech.starts, frames))  # of the whole clip, as upstream has it
+        fit = model.fit(speech.ids, length_mask(speech.tokens, speech.ids.shape[1]), latent, log_scale, mask, who)
+        losses = {
+            "mel": share * weights.mel * l1_loss(self.mel(fake), target),
+            "kl": weights.kl * fit.kl / totals.frames,
+            "duration": weights.duration * fit.duration / totals.tokens,
+        }
+        if self.multiscale:
+            losses["multiscale_mel"] = share * weights.multiscale_mel * self.multiscale(real, fake)
+        return Generated(real, fake, share, losses)
+
+
+def _cut(x: Tensor, starts: Tensor, length: int) -> Tensor:
+    """(B, C, any) -> (B, C, length), each row from its own start."""
+    index = starts[:, None, None] + torch.arange(length, device=x.device)
+    return x.gather(2, index.expand(-1, x.shape[1], -1))
+
+
+Task = VocoderTask | VoiceTask

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -13,11 +13,11 @@ import torch
 
 from tenuto.checkpoint import Checkpoint, Progress
 from tenuto.config import Config
-from tenuto.data.corpus import load_split
-from tenuto.data.loader import Batch, load_batches
-from tenuto.data.sampler import Sampler
+from tenuto.data.loader import Batch
+from tenuto.data.text import Vocabulary
 from tenuto.devices import pick_device, pick_precision, send
 from tenuto.logs import Logs
+from tenuto.material import gather
 from tenuto.messages import RunError, TenutoError, note
 from tenuto.monitor import Monitor
 from tenuto.recipes import load_recipe
@@ -45,35 +45,41 @@ def train(
     config = load_recipe(recipe, [*overrides, *(f"{key}={value}" for key, value in flags.items() if value is not None)])
     limit, target = _seconds(time), pick_device(device)
     pick_precision(config.train.precision, target)  # refuse it before the scan, which can be long
-    sources = [Path(source) for source in ([data] if isinstance(data, str | Path) else data)]
+    sources = [data] if isinstance(data, str | Path) else data
 
     with Run(Path(out)) as run:
         saved = run.resume(config)
         progress = saved.progress if saved else Progress()
-        held_out = Path(validation) if validation else None
-        split = load_split(sources, held_out, config.data.held_out, progress.held_out, run.folder)
-        gan = config.build_step(target)
+        material = gather(
+            config, sources, validation, run.folder, progress.held_out, saved.vocabulary if saved else None
+        )
+        split, feed, vocabulary = material
+        gan = config.build_step(target, vocabulary)
         if saved:
             gan.load_state_dict(saved.state)
         del saved  # a second copy of every weight
+        validator = Validator(gan.result, config, split.validation, vocabulary)
+        workers = _workers(config, target)
+        summarise(config, material, gan, workers, limit)
+        if progress.step < config.train.steps:
+            for batch in feed.worst_batches(config.train.micro_batch, config.train.micro_batch_frames):
+                with _naming_the_cure("The largest batch", config):
+                    gan.rehearse(send(batch.arrays, target))
         run.begin(config, progress, split)
 
-        sampler = Sampler(split.training, config.train.batch_size, config.train.seed)
-        workers = _workers(config, target)
-        summarise(config, split, gan, sampler.steps_per_epoch, workers, limit)
-        plans = sampler.batches(progress.epoch, progress.batch)
         with (
             StopRequest() as stop,
-            closing(load_batches(plans, config.audio.sample_rate, config.data.segment, workers)) as batches,
+            closing(feed.batches(progress.epoch, progress.batch, workers)) as batches,
             Monitor(Logs(run.folder, config.audio, progress), config.train, progress, gan, limit) as monitor,
         ):
-            validator = Validator(gan.result, config.audio, split.validation)
-            return Trainer(config, progress, gan, validator, run, monitor, stop).fit(batches, sampler.steps_per_epoch)
+            trainer = Trainer(config, vocabulary, progress, gan, validator, run, monitor, stop)
+            return trainer.fit(batches, feed.steps_per_epoch)
 
 
 @dataclass
 class Trainer:
     config: Config
+    vocabulary: Vocabulary | None
     progress: Progress
     gan: GANStep
     validator: Validator
@@ -102,13 +108,8 @@ class Trainer:
             waited = monotonic() - start
 
             rate = self.config.optimizer.rate(progress.step, progress.epoch)
-            try:
-                figures = self.gan(send(torch.from_numpy(batch.audio), self.gan.device), progress.step, rate)
-            except torch.OutOfMemoryError:
-                raise RunError(
-                    f"Step {progress.step + 1:,} did not fit on the device. Repeat the command with "
-                    "train.checkpointing=true or a smaller train.micro_batch; neither changes the update."
-                ) from None
+            with _naming_the_cure(f"Step {progress.step + 1:,}", self.config):
+                figures = self.gan(send(batch.arrays, self.gan.device), progress.step, rate)
             progress.advance(steps_per_epoch)
             monitor.record(figures, batch.paths, rate, waited)
 
@@ -128,7 +129,7 @@ class Trainer:
         if progress.validated == progress.step or self.stop():
             return False
         with self.monitor.paused():
-            error = self.validator(self.monitor.logs.sample, self.stop)
+            error = self.validator(self.monitor.logs.show, self.stop)
         if error is None:
             return False
         progress.validated = progress.step
@@ -139,7 +140,21 @@ class Trainer:
         return best
 
     def _save(self, best: bool = False, final: bool = False) -> Path:
-        return self.run.save(Checkpoint(self.config, self.progress, self.gan.state_dict()), best, final)
+        return self.run.save(
+            Checkpoint(self.config, self.progress, self.gan.state_dict(), self.vocabulary), best, final
+        )
+
+
+@contextmanager
+def _naming_the_cure(what: str, config: Config) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        smaller = "train.micro_batch" + " or train.micro_batch_frames" * config.is_voice
+        raise RunError(
+            f"{what} did not fit on the device. Repeat the command with train.checkpointing=true or a smaller "
+            f"{smaller}; the batch and the update stay the same."
+        ) from None
 
 
 def _workers(config: Config, device: torch.device) -> int:

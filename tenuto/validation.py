@@ -9,15 +9,21 @@ import torch
 from torch import Tensor
 
 from tenuto.chunks import in_windows
+from tenuto.config import Config
 from tenuto.data.audio import AudioError, Wave, read_pieces
 from tenuto.data.corpus import Clip, Corpus
-from tenuto.dsp import AudioSpec, LogMel
+from tenuto.data.script import Script, prepare
+from tenuto.data.text import TextConfig, Vocabulary
+from tenuto.dsp import LogMel
 from tenuto.inference import Vocoder
-from tenuto.messages import warn
+from tenuto.messages import TenutoError, warn
 from tenuto.models.base import Generator
+from tenuto.models.vits.model import VITS
+from tenuto.voice import Delivery, Performer
 
 SAMPLE_CLIPS = 4
 SAMPLE_SECONDS = 10
+SPOKEN_SECONDS = 30
 
 
 class Sample(NamedTuple):
@@ -26,6 +32,14 @@ class Sample(NamedTuple):
     name: str
     waves: Wave  # (2, T)
     mels: Wave  # (2, bands, F)
+
+
+class Spoken(NamedTuple):
+    """The start of a test sentence."""
+
+    name: str
+    wave: Wave
+    frames: list[int]  # of each token
 
 
 class _Opening:
@@ -45,12 +59,32 @@ class _Opening:
 
 
 class Validator:
-    def __init__(self, generator: Generator, audio: AudioSpec, clips: Corpus) -> None:
-        self.vocoder, self.audio, self.clips = Vocoder(generator, audio), audio, clips
-        self.mel = LogMel(replace(audio, fmax=None))  # the whole band, whatever the model is given
+    """Scores the model's copies of held-out clips. A voice also speaks its test sentences."""
 
-    def __call__(self, show: Callable[[Sample], None], interrupted: Callable[[], bool]) -> float | None:
+    def __init__(self, model: Generator | VITS, config: Config, clips: Corpus, vocabulary: Vocabulary | None) -> None:
+        self.model, self.audio, self.clips = model, config.audio, clips
+        self.mel = LogMel(replace(config.audio, fmax=None))  # the whole band, whatever the model is given
+        self.player: Vocoder | Performer
+        if isinstance(model, Generator):
+            self.player, self.scripts = Vocoder(model, config.audio), []
+        else:
+            assert vocabulary
+            self.player = Performer(model, config.audio, vocabulary)
+            self.scripts = _test_scripts(config.text, clips, vocabulary)
+
+    def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> float | None:
         """The mean over clips of the L1 between log-mels; None if interrupted or if no clip could be read."""
+        training = self.model.training
+        self.model.eval()
+        try:
+            for index, script in enumerate(self.scripts):
+                if isinstance(self.player, Performer) and not interrupted():
+                    show(_speak(self.player, script, f"sentence_{index}"))
+            return self._score(show, interrupted)
+        finally:
+            self.model.train(training)
+
+    def _score(self, show: Callable[[Sample], None], interrupted: Callable[[], bool]) -> float | None:
         audio, errors = self.audio, []
         for index, clip in enumerate(self.clips):
             length = SAMPLE_SECONDS * audio.sample_rate
@@ -82,6 +116,42 @@ class Validator:
                 waiting = np.concatenate([waiting, piece])
                 yield piece
 
-        for fake in self.vocoder.stream(remembered()):
+        if isinstance(self.player, Performer):
+            speaker = self.player.vocabulary.speakers.index(clip.speaker)
+            copy = self.player.convert(map(torch.from_numpy, remembered()), speaker, speaker)
+        else:
+            copy = self.player.stream(remembered())
+        for fake in copy:
             real, waiting = np.split(waiting, [len(fake)])
             yield torch.from_numpy(np.stack([real, fake]))
+
+
+def _test_scripts(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> list[Script]:
+    """The recipe's sentences, each TEXT, SPEAKER|TEXT or SPEAKER|LANGUAGE|TEXT; or else some held-out transcripts."""
+    scripts = []
+    for index, sentence in enumerate(config.test_sentences):
+        *names, text = sentence.split("|", 2)
+        speaker, language = (name.strip() for name in [*names, "", ""][:2])
+        speaker = speaker or vocabulary.speakers[index % len(vocabulary.speakers)]
+        try:
+            scripts.append(prepare(text, speaker, language or None, vocabulary, config))
+        except TenutoError as error:
+            raise TenutoError(f"text.test_sentences, number {index + 1}: {error}") from None
+    for index in () if scripts else sorted({len(clips) * place // SAMPLE_CLIPS for place in range(SAMPLE_CLIPS)}):
+        clip = clips[index]
+        try:
+            scripts.append(prepare(clip.text, clip.speaker, clip.language or None, vocabulary, config))
+        except TenutoError as error:
+            warn(f"the transcript of {clip.path} is not a test sentence. {error}")
+    return scripts
+
+
+def _speak(performer: Performer, script: Script, name: str) -> Spoken:
+    wave, frames = _Opening(SPOKEN_SECONDS * performer.audio.sample_rate), []
+    for take in performer.speak(script, Delivery()):
+        frames += take.frames.tolist()
+        for chunk in take.sound:
+            wave.add(torch.from_numpy(chunk))
+            if wave.room <= 0:
+                return Spoken(name, wave.whole(), frames)
+    return Spoken(name, wave.whole(), frames)

@@ -7,20 +7,33 @@ import numpy as np
 
 from tenuto.data.audio import SUFFIXES, AudioError, Wave, probe, read_pieces, write_pieces
 from tenuto.data.lists import walk
-from tenuto.inference import Vocoder, load
-from tenuto.messages import TenutoError, duration, note, plural, warn
+from tenuto.inference import Vocoder
+from tenuto.loading import load
+from tenuto.messages import TenutoError, duration, note, plural, shorten, warn
+from tenuto.voice import Voice
 
 MEL_PIECE = 1024  # frames read at a time
 
 
-def vocode(model: Path, source: Path, output: Path, device: str | None = None) -> None:
+def vocode(
+    model: Path,
+    source: Path,
+    output: Path,
+    device: str | None = None,
+    source_speaker: str | None = None,
+    speaker: str | None = None,
+) -> None:
     """Vocode a file, or every file of a folder. One bad file in a folder does not stop the others."""
     jobs = _jobs(source, output)
-    vocoder = load(model, device)
+    loaded = load(model, device)
+    if isinstance(loaded, Vocoder) and (speaker or source_speaker):
+        raise TenutoError(f"{model} is a vocoder and has no speakers. Leave out --speaker and --source-speaker.")
+    if isinstance(loaded, Voice) and len(loaded.speakers) > 1 and not source_speaker:
+        raise TenutoError(f"Say who speaks in {source} with --source-speaker: one of {shorten(loaded.speakers)}.")
     failures = 0
     for target, path in jobs.items():
         try:
-            _vocode_file(vocoder, path, target)
+            _vocode_file(loaded, path, target, source_speaker, speaker)
         except AudioError as error:
             if not source.is_dir():
                 raise
@@ -60,15 +73,22 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _vocode_file(vocoder: Vocoder, path: Path, target: Path) -> None:
-    rate, remark = vocoder.sample_rate, ""
-    if path.suffix.lower() == ".npy":
-        pieces = _read_mel(path, vocoder.audio.bands)
-    else:
+def _vocode_file(model: Vocoder | Voice, path: Path, target: Path, before: str | None, after: str | None) -> None:
+    rate, remark = model.sample_rate, ""
+    if path.suffix.lower() != ".npy":
         pieces = read_pieces(path, rate)
         if (original := probe(path)[1]) != rate:
             remark = f", resampled from {original:,} Hz"
-    written, clipped = write_pieces(target, vocoder.stream(pieces), rate)
+    elif isinstance(model, Voice):
+        raise AudioError(path, "a voice takes audio, not a mel")
+    else:
+        pieces = _read_mel(path, model.audio.bands)
+    sound = model.convert_stream(pieces, before, after) if isinstance(model, Voice) else model.stream(pieces)
+    write_sound(target, sound, rate, remark)
+
+
+def write_sound(target: Path, pieces: Iterator[Wave], rate: int, remark: str = "") -> None:
+    written, clipped = write_pieces(target, pieces, rate)
     note(f"{target}: {duration(written / rate)} at {rate:,} Hz{remark}")
     if clipped:
         warn(f"{target}: clipped {plural(clipped, 'sample')} beyond full scale.")

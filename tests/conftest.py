@@ -2,8 +2,28 @@ import pytest
 
 pytest.register_assert_rewrite("helpers", "upstream")
 
-from helpers import train  # noqa: E402
+from helpers import train, train_voice, write_voices  # noqa: E402
 from tenuto.data.synthetic import write_corpus  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def voices(tmp_path):
+    return write_voices(tmp_path / "voices é")
+
+
+@pytest.fixture(scope="session")
+def voice_run(tmp_path_factory):
+    """A finished run with three speakers and two languages. Tests only read it."""
+    folder = tmp_path_factory.mktemp("voice")
+    train_voice(write_voices(folder / "clips", clips=24), folder / "run")
+    return folder / "run"
 
 
 @pytest.fixture

@@ -6,12 +6,17 @@ import numpy as np
 import torch
 
 import tenuto
+from tenuto.data import corpus
+from tenuto.data.audio import write_pieces
 from tenuto.data.synthetic import babble
 from tenuto.recipes import load_recipe
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.yaml"
+TINY_VOICE = ROOT / "tests" / "tiny_voice.yaml"
 CPU = torch.device("cpu")
+ENGLISH = ["Hello there.", "The quick brown fox,", "jumps over it!", "A lazy dog?", "Good morning."]
+PERSIAN = ["سلام دنیا.", "صبح بخیر", "دنیا بخیر، سلام"]
 VOCOS = ["model.kind=vocos", "model.channels=16", "model.hidden_channels=32", "model.blocks=2"]
 GENERATORS = {
     "hifigan": [],
@@ -27,12 +32,51 @@ def tiny(*overrides):
     return load_recipe(TINY, overrides)
 
 
+def scan(paths):
+    return corpus.scan([corpus.recordings(path) for path in paths])
+
+
 def crops(rows=4, samples=512):
     return torch.from_numpy(np.stack([babble(row, 1, 8000)[1000 : 1000 + samples] for row in range(rows)]))
 
 
 def train(data, out, *overrides, **options):
     return tenuto.train(TINY, data, out, overrides=overrides, **{"device": "cpu", **options})
+
+
+def train_voice(data, out, *overrides, **options):
+    return tenuto.train(TINY_VOICE, data, out, overrides=overrides, **{"device": "cpu", **options})
+
+
+def write_voices(folder, clips=12, speakers=("anna", "ben", "cyrus"), seconds=(0.3, 1.2)):
+    """Babble of rising length, with a list that has a header. The last speaker is Persian."""
+    lines = ["audio|speaker|language|text"]
+    for index, length in enumerate(np.linspace(*seconds, clips)):
+        write_pieces(folder / "wavs" / f"{index}.wav", [babble(index, length, 8000)], 8000)
+        speaker = speakers[index % len(speakers)]
+        language, texts = ("fa", PERSIAN) if speaker == "cyrus" else ("en-us", ENGLISH)
+        lines.append(f"{index}|{speaker}|{language}|{texts[index % len(texts)]}")
+    (folder / "metadata.csv").write_text("\n".join(lines), encoding="utf-8")
+    return folder
+
+
+def gradients_of(gan, batch, step=0):
+    """What each optimiser was given, flattened: the critics' first."""
+    seen = []
+    for optimizer in (gan.critic_optimizer, gan.generator_optimizer):
+        optimizer.adamw.register_step_pre_hook(
+            lambda adamw, *_: seen.append(flat_gradient(adamw.param_groups[0]["params"]))
+        )
+    gan(batch, step, 1e-3)
+    return seen
+
+
+def flat_gradient(weights):
+    return torch.cat([weight.grad.flatten() for weight in weights])
+
+
+def distance(first, second):
+    return ((first - second).norm() / second.norm()).item()
 
 
 def stored(path):

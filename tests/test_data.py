@@ -1,7 +1,7 @@
 """From files to batches."""
 
-import shutil
 from collections import Counter
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from helpers import python
+from helpers import python, scan
 from tenuto.data.audio import read_crop, read_pieces, write_pieces
-from tenuto.data.corpus import MAX_HELD_OUT, Clip, Corpus, choose_held_out, load_split, scan
+from tenuto.data.corpus import MAX_HELD_OUT, Clip, Corpus, choose_held_out, load_split, recordings
+from tenuto.data.crops import Crop, Crops, read_crops
 from tenuto.data.loader import load_batches
-from tenuto.data.sampler import Crop, Sampler
 from tenuto.messages import TenutoError
 
 
@@ -148,8 +148,8 @@ def test_at_the_limits_a_training_clip_still_never_becomes_held_out(counts):
 
 
 def test_the_split_survives_a_move(corpus, tmp_path):
-    before = load_split([corpus], None, 0.3, [], tmp_path / "run")
-    after = load_split([shutil.move(corpus, tmp_path / "elsewhere")], None, 0.3, [], tmp_path / "run")
+    before = load_split([recordings(corpus)], None, 0.3, [], tmp_path / "run")
+    after = load_split([recordings(corpus.rename(tmp_path / "elsewhere"))], None, 0.3, [], tmp_path / "run")
     assert names(before.validation) == names(after.validation)
     assert before.training.fingerprint == after.training.fingerprint
     assert len({*names(after.training), *names(after.validation)}) == len(after.training) + len(after.validation) == 11
@@ -157,47 +157,47 @@ def test_the_split_survives_a_move(corpus, tmp_path):
 
 def test_validation_clips_inside_the_data_are_not_trained_on(corpus, tmp_path):
     (corpus / "val.txt").write_text("babble_002.wav\nbabble_005.wav", encoding="utf-8")
-    split = load_split([corpus], corpus / "val.txt", 0.05, [], tmp_path / "run")
+    split = load_split([recordings(corpus)], recordings(corpus / "val.txt"), 0.05, [], tmp_path / "run")
     assert names(split.validation) == ["babble_002.wav", "babble_005.wav"]
     assert sorted(names(split.training) + names(split.validation)) == names(scan([corpus]))
     with pytest.raises(TenutoError, match="takes every clip"):
-        load_split([corpus], corpus, 0.05, [], tmp_path / "run")
+        load_split([recordings(corpus)], recordings(corpus), 0.05, [], tmp_path / "run")
 
 
 @pytest.mark.parametrize(("clips", "steps"), [(1, 1), (3, 1), (8, 2), (11, 3)])
 def test_an_epoch_has_every_clip_in_full_batches(clips, steps):
-    sampler = Sampler(index(clips), batch_size=4, seed=1)
-    batches = list(islice(sampler.batches(0, 0), 3 * steps))
+    sampler = Crops(index(clips), 4, 1, 8000, 512)
+    batches = list(islice(sampler.plans(0, 0), 3 * steps))
     assert sampler.steps_per_epoch == steps
     assert all(len(batch) == 4 for batch in batches)
     assert len({crop.path for batch in batches[:steps] for crop in batch}) == clips
     assert len({crop for batch in batches for crop in batch}) == 12 * steps
-    assert list(islice(sampler.batches(1, steps - 1), steps + 1)) == batches[2 * steps - 1 :]
-    assert next(Sampler(index(clips), batch_size=4, seed=2).batches(0, 0)) != batches[0]
+    assert list(islice(sampler.plans(1, steps - 1), steps + 1)) == batches[2 * steps - 1 :]
+    assert next(Crops(index(clips), 4, 2, 8000, 512).plans(0, 0)) != batches[0]
 
 
 def test_a_long_recording_gives_more_crops():
     corpus = Corpus([index(1, seconds=70)[0], index(2, seconds=10)[1]])
-    assert Counter(crop.path.name for crop in next(Sampler(corpus, 8, 0).batches(0, 0))) == {"0.wav": 7, "1.wav": 1}
+    assert Counter(crop.path.name for crop in next(Crops(corpus, 8, 0, 8000, 512).plans(0, 0))) == {"0.wav": 7, "1.wav": 1}
 
 
 def test_spawned_workers_give_the_same_batches(corpus):
     def batches(workers):
-        plans = islice(Sampler(scan([corpus]), 4, 0).batches(0, 0), 9)
-        return np.stack([batch.audio for batch in load_batches(plans, 16000, 512, workers)])
+        with closing(Crops(scan([corpus]), 4, 0, 16000, 512).batches(0, 0, workers)) as endless:
+            return np.stack([batch.arrays for batch in islice(endless, 9)])
 
     np.testing.assert_array_equal(batches(2), batches(0))
 
 
 def test_workers_need_no_torch():
-    assert python("-c", "import sys, tenuto.cli, tenuto.data.loader; print('torch' in sys.modules)") == "False\n"
+    assert python("-c", "import sys, tenuto.cli, tenuto.data.crops, tenuto.data.utterances; print('torch' in sys.modules)") == "False\n"
 
 
 def test_an_unreadable_crop_is_named_once_and_replaced(corpus, capsys):
     soundfile.write(corpus / "nan.wav", np.full(4000, np.nan), 8000, "FLOAT")
     plan = [Crop(corpus / name, 0.5) for name in ("nan.wav", "babble_000.wav", "deleted.wav")]
-    for batch in load_batches(iter([plan, plan]), 8000, 512, 0):
+    for batch in load_batches(lambda plan: read_crops(plan, 8000, 512), iter([plan, plan]), 0):
         assert batch.paths == [corpus / "babble_000.wav"] * 3
-        assert np.isfinite(batch.audio).all()
+        assert np.isfinite(batch.arrays).all()
     printed = capsys.readouterr().err
     assert printed.count("nan.wav") == printed.count("deleted.wav") == 1

@@ -6,9 +6,8 @@ import soundfile
 import torch
 
 import tenuto
-from helpers import GENERATORS, stored, tiny
+from helpers import scan, GENERATORS, stored, tiny
 from tenuto.cli import main
-from tenuto.data.corpus import scan
 from tenuto.data.synthetic import babble
 from tenuto.dsp import LogMel
 from tenuto.inference import Vocoder
@@ -106,7 +105,7 @@ def test_validation_equals_the_whole_clip_error(name, tmp_path):
     generator, audio = build(name)
     real, mel, samples = torch.from_numpy(SPEECH)[None], LogMel(audio), []
     fake = generator(mel(real))[:, : real.shape[1]]
-    error = Validator(generator, audio, scan([tmp_path]))(samples.append, lambda: False)
+    error = Validator(generator, tiny(*GENERATORS[name]), scan([tmp_path]), None)(samples.append, lambda: False)
     assert error == pytest.approx((mel(real) - mel(fake)).abs().mean().item(), rel=1e-4)
     np.testing.assert_allclose(samples[0].waves, torch.cat([real, fake])[:, :80000], atol=1e-5)
 

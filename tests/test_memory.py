@@ -8,7 +8,7 @@ import torch
 
 from helpers import train
 from tenuto.data.synthetic import babble
-from tenuto.inference import Vocoder
+from tenuto import inference
 from tenuto.memory import LiveTensors
 from tenuto.monitor import Monitor
 from tenuto.step import GANStep
@@ -44,7 +44,7 @@ def test_memory_is_level_across_epochs_validations_and_saves(corpus, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(GANStep, "__call__"), (Vocoder, "_checked")], ids=["step", "validation"]
+    ("owner", "method"), [(GANStep, "__call__"), (inference, "checked")], ids=["step", "validation"]
 )
 def test_that_check_fails_on_a_planted_leak(corpus, tmp_path, monkeypatch, owner, method):
     hoard, original = [], getattr(owner, method)

@@ -14,7 +14,7 @@ from tenuto.messages import TenutoError
 from tenuto.recipes import known_keys, load_recipe
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if not load_recipe(name).is_voice])
 def test_every_recipe_steps_and_survives_storage(name):
     config = load_recipe(name)
     assert Config.from_dict(config.to_dict()) == config
@@ -83,6 +83,12 @@ def test_a_circle_of_bases_is_refused(tmp_path):
         ("hifigan_v1 audio.sample_rate=8000", "audio.fmax=null"),
         ("hifigan_v1 data.segment=8000", "multiple of audio.hop"),
         ("hifigan_v1 discriminators.mpd.periods=[]", "one or more periods"),
+        ("hifigan_v1 text.symbols=espeak", "text.symbols is for voices"),
+        ("hifigan_v1 --data absent,language=de", "a vocoder knows no speakers or languages"),
+        ("vits model.decoder.chanels=3", "Did you mean model.decoder.channels?"),
+        ("vits audio.hop=128", "model.decoder.strides multiply to 256"),
+        ("vits", "it has no babble_000.txt beside it"),
+        ("vits --data absent,lang=de", "write PATH,speaker=NAME,language=CODE"),
         ("hifigan_v1 fast", "key=value"),
         ("hifigan_v1 --steps 5 train.steps=6", "given twice"),
         ("hifigan_v1 --batch-size 0", "greater than 0"),

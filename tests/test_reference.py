@@ -6,7 +6,7 @@ import torch
 from helpers import CPU
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.losses import mel_loss
-from tenuto.models.discriminators import MultiPeriodConfig, MultiScaleConfig, ScaleCritic
+from tenuto.models.discriminators import LightScaleConfig, MultiPeriodConfig, MultiScaleConfig, ScaleCritic
 from tenuto.models.vocos import VocosConfig
 from tenuto.recipes import load_recipe
 from upstream import CRITICS, HIFIGAN, VOCOS, assert_agrees, case, load_weights, normal, tone
@@ -38,9 +38,17 @@ def test_vocos():
     assert_agrees(generator(normal("mel", (1, 100, 40), -3, 1.5)), case("vocos")["expect"]["audio"])
 
 
-@pytest.mark.parametrize(("name", "family"), [("mpd", MultiPeriodConfig()), ("msd", MultiScaleConfig())])
-def test_critics(name, family):
-    critics, expected = load_weights(torch.nn.ModuleList(family.build()), name, CRITICS), case(name)["expect"]
+FAMILIES = {
+    "mpd": [MultiPeriodConfig()],
+    "msd": [MultiScaleConfig()],
+    "vits_discriminator": [LightScaleConfig(), MultiPeriodConfig()],
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_critics(name):
+    critics = torch.nn.ModuleList(critic for family in FAMILIES[name] for critic in family.build())
+    critics, expected = load_weights(critics, name, CRITICS), case(name)["expect"]
     for index, critic in enumerate(critics):
         scores, features = critic(tone(8192))
         assert_agrees(scores, expected[f"score.{index}"])
@@ -74,7 +82,7 @@ def test_three_whole_steps(plan, monkeypatch):
 )
 def test_recipes_are_the_published_ones(name, source, changes, parameters):
     config = load_recipe(name)
-    model, audio, _, loss, optimizer, data, train = config.to_dict().values()
+    model, audio, _, loss, optimizer, data, train, _ = config.to_dict().values()
     ours = {
         "resblock": str(model["block_type"]),
         "batch_size": train["batch_size"],

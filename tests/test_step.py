@@ -8,7 +8,7 @@ from torch.nn.functional import l1_loss
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers import CPU, GENERATORS, assert_identical, crops, tiny
+from helpers import CPU, GENERATORS, assert_identical, crops, distance, flat_gradient, gradients_of, tiny
 from tenuto.dsp import LogMel
 from tenuto.losses import multiscale_mel_loss
 from tenuto.memory import LiveTensors
@@ -22,27 +22,8 @@ PLANS = {
 }
 
 
-def gradients_of(gan, batch, step=0):
-    """What each optimiser was given, flattened: the critics' first."""
-    seen = []
-    for optimizer in (gan.critic_optimizer, gan.generator_optimizer):
-        optimizer.adamw.register_step_pre_hook(
-            lambda adamw, *_: seen.append(flat_gradient(adamw.param_groups[0]["params"]))
-        )
-    gan(batch, step, RATE)
-    return seen
-
-
-def flat_gradient(weights):
-    return torch.cat([weight.grad.flatten() for weight in weights])
-
-
 def weights_of(module):
     return torch.nn.utils.parameters_to_vector(module.parameters()).detach()
-
-
-def distance(first, second):
-    return ((first - second).norm() / second.norm()).item()
 
 
 def textbook_gradients(config, real):

@@ -1,0 +1,66 @@
+"""A vocoder's batches. Which crops make up each is a function of the seed, the epoch and the position in it."""
+
+from collections.abc import Generator, Iterator
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tenuto.data.audio import AudioError, read_crop
+from tenuto.data.corpus import Corpus
+from tenuto.data.loader import Batch, load_batches
+
+SECONDS_PER_CROP = 10
+
+
+class Crop(NamedTuple):
+    path: Path
+    position: float
+
+
+class Crops:
+    """An epoch takes one crop from each clip, or one for every whole ten seconds of a long recording.
+
+    Its last batch is filled up with further crops, so no clip is dropped and the batch size never changes.
+    """
+
+    def __init__(self, corpus: Corpus, batch_size: int, seed: int, sample_rate: int, segment: int) -> None:
+        self.corpus, self.batch_size, self.seed, self.segment = corpus, batch_size, seed, segment
+        self._read = partial(read_crops, sample_rate=sample_rate, segment=segment)
+        crops = np.asarray(corpus.samples) // (SECONDS_PER_CROP * np.asarray(corpus.sample_rates))
+        self.clips = np.repeat(np.arange(len(corpus)), np.maximum(crops, 1))
+        self.steps_per_epoch = -(-len(self.clips) // batch_size)
+
+    def plans(self, first_epoch: int, first_batch: int) -> Iterator[list[Crop]]:
+        """All batches from that position on, without end."""
+        shape = (self.steps_per_epoch, self.batch_size)
+        for epoch in count(first_epoch):
+            random = np.random.default_rng([self.seed, epoch])
+            order, positions = np.resize(random.permutation(self.clips), shape), random.random(shape)
+            for batch in range(first_batch if epoch == first_epoch else 0, self.steps_per_epoch):
+                pairs = zip(order[batch].tolist(), positions[batch].tolist(), strict=True)
+                yield [Crop(self.corpus[index].path, position) for index, position in pairs]
+
+    def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
+        return load_batches(self._read, self.plans(first_epoch, first_batch), workers)
+
+    def worst_batches(self, max_rows: int | None, max_frames: int | None) -> Iterator[Batch]:
+        """All have one shape. Two micro-batches of it take as much memory as any number."""
+        rows = min(2 * (max_rows or self.batch_size), self.batch_size)
+        yield Batch(np.zeros((rows, self.segment), np.float32), [], {})
+
+
+def read_crops(plan: list[Crop], sample_rate: int, segment: int) -> Batch:
+    """Crops (B, T). One that cannot be read is replaced by another of its batch."""
+    good, problems = [], {}
+    for path, position in plan:
+        try:
+            good.append((path, read_crop(path, sample_rate, segment, position)))
+        except AudioError as error:
+            problems[path] = str(error)
+    # With nothing to read, NaN makes the step skip this batch, and stops the run if it goes on.
+    good = good or [(path, np.full(segment, np.nan, np.float32)) for path, _ in plan]
+    paths, waves = zip(*(good[row % len(good)] for row in range(len(plan))), strict=True)
+    return Batch(np.stack(waves), list(paths), problems)

@@ -1,0 +1,100 @@
+"""From a transcript to token ids, the same way in training and in speaking.
+
+A transcript first becomes a string of symbols, one code point each, with a line break between espeak's sentences.
+"""
+
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
+
+from tenuto.data.corpus import Clip
+from tenuto.messages import shorten
+
+PAD, START, END = 0, 1, 2  # as in Piper
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    symbols: Literal["characters", "espeak", "phonemes"] = "characters"
+    # YAML reads the code for Norwegian as false.
+    language: Annotated[str | None, BeforeValidator(lambda code: "no" if code is False else code)] = None
+    lowercase: bool = True
+    test_sentences: tuple[str, ...] = ()
+
+
+def tidy(text: str) -> str:
+    """Composed characters, with one space for every run of white space and control characters."""
+    plain = "".join(" " if unicodedata.category(c) in ("Cc", "Cs") or c == "\ufeff" else c for c in text)
+    return unicodedata.normalize("NFC", " ".join(plain.split()))
+
+
+def spell(text: str, config: TextConfig) -> str:
+    """The symbols of characters or of ready-made phonemes. Accents are symbols of their own, as in Piper."""
+    return unicodedata.normalize("NFD", text.lower() if config.lowercase and config.symbols == "characters" else text)
+
+
+def count_tokens(symbols: str) -> int:
+    return sum(2 * len(sentence) + 3 for sentence in symbols.split("\n"))
+
+
+def script_of(letter: str) -> str:
+    """LATIN, ARABIC, CJK and so on."""
+    return unicodedata.name(letter, "UNKNOWN").split()[0]
+
+
+def list_symbols(symbols: Iterable[str]) -> str:
+    return shorten([f"{symbol!r} (U+{ord(symbol):04X})" for symbol in sorted(set(symbols))], limit=30)
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """All that a voice met in training, by name. It travels in the checkpoint. A lone unnamed one is ""."""
+
+    symbols: dict[str, int]
+    rows: int  # of the embedding table
+    scripts: list[str]
+    speakers: list[str]
+    languages: list[str]
+    usual_languages: list[str]  # each speaker's most frequent
+
+    @staticmethod
+    def of(clips: Iterable[Clip], table: Mapping[str, int] | None = None, rows: int = 0) -> "Vocabulary":
+        """Symbols are numbered by `table` if there is one, and else in their own order."""
+        symbols, written = set[str](), set[str]()
+        spoken: dict[str, Counter[str]] = defaultdict(Counter)
+        for clip in clips:
+            symbols.update(clip.symbols)
+            written.update(clip.text)
+            spoken[clip.speaker][clip.language] += 1
+        ordered = sorted(symbols - {"\n"})
+        ids = {symbol: table[symbol] if table else index for index, symbol in enumerate(ordered, END + 1)}
+        # Speakers that are numbers keep their order, so that 0, 1, 2 ... are also their rows.
+        speakers = sorted(spoken, key=lambda name: (0, len(name), name) if name.isdigit() else (1, 0, name))
+        return Vocabulary(
+            ids,
+            max(rows, 1 + max(ids.values())),
+            sorted({script_of(letter) for letter in written if letter.isalpha()}),
+            speakers,
+            sorted(set().union(*spoken.values())),
+            [spoken[speaker].most_common(1)[0][0] for speaker in speakers],
+        )
+
+    def ids(self, symbols: str) -> list[int]:
+        """Piper's framing: each sentence is START, PAD, every symbol followed by PAD, and END."""
+        ids = []
+        for sentence in symbols.split("\n"):
+            ids += [START, PAD, *(id for symbol in sentence for id in (self.symbols[symbol], PAD)), END]
+        return ids
+
+    def lacks(self, other: "Vocabulary") -> str:
+        """What `other` has beyond this one, in words."""
+        missing = {
+            "symbols": list_symbols(other.symbols.keys() - self.symbols.keys()),
+            "speakers": shorten([repr(name) for name in other.speakers if name not in self.speakers]),
+            "languages": shorten([repr(name) for name in other.languages if name not in self.languages]),
+        }
+        return "; ".join(f"{kind} {names}" for kind, names in missing.items() if names)

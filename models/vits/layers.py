@@ -1,0 +1,63 @@
+"""What the parts of VITS share. A mask is (B, 1, F) or (B, 1, L): 1 on the clip and 0 on its padding."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import weight_norm
+
+from tenuto.models.base import Block
+
+WAVENET_KERNEL = 5
+
+
+def length_mask(lengths: Tensor, size: int) -> Tensor:
+    return (torch.arange(size, device=lengths.device) < lengths[:, None, None]).float()
+
+
+def zero_conv(inputs: int, outputs: int) -> nn.Conv1d:
+    """A pointwise layer that starts by giving zeros, so that its coupling starts as the identity."""
+    conv = nn.Conv1d(inputs, outputs, 1)
+    for weight in conv.parameters():
+        nn.init.zeros_(weight)
+    return conv
+
+
+class ChannelNorm(nn.LayerNorm):
+    """Layer norm over the C of (B, C, L)."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.mT).mT
+
+
+class GatedLayer(Block):
+    def __init__(self, channels: int, outputs: int) -> None:
+        super().__init__()
+        self.input = weight_norm(nn.Conv1d(channels, 2 * channels, WAVENET_KERNEL, padding=WAVENET_KERNEL // 2))
+        self.output = weight_norm(nn.Conv1d(channels, outputs, 1))
+
+    def compute(self, x: Tensor, speaker: Tensor | None) -> Tensor:
+        x = self.input(x)
+        signal, gate = (x if speaker is None else x + speaker).chunk(2, 1)
+        output: Tensor = self.output(signal.tanh() * gate.sigmoid())
+        return output
+
+
+class WaveNet(nn.Module):
+    """(B, C, F) -> (B, C, F): the sum of the skip outputs of gated, undilated layers."""
+
+    def __init__(self, channels: int, depth: int, speaker_channels: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(GatedLayer(channels, 2 * channels) for _ in range(depth - 1))
+        self.layers.append(GatedLayer(channels, channels))  # nothing follows it, so it has no residual half
+        self.speaker = weight_norm(nn.Conv1d(speaker_channels, 2 * channels * depth, 1)) if speaker_channels else None
+        self.context = depth * (WAVENET_KERNEL // 2)
+
+    def forward(self, x: Tensor, mask: Tensor, speaker: Tensor | None) -> Tensor:
+        depth = len(self.layers)
+        shifts = self.speaker(speaker).chunk(depth, 1) if self.speaker else [None] * depth
+        x, total = x * mask, torch.zeros_like(mask)
+        for layer, shift in zip(self.layers, shifts, strict=True):
+            *residual, skip = layer(x, shift).split(x.shape[1], 1)
+            total = total + skip
+            if residual:
+                x = (x + residual[0]) * mask
+        return total * mask

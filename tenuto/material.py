@@ -1,0 +1,52 @@
+"""From the paths that a user names to what a run trains on."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tenuto.config import Config
+from tenuto.data.admission import Admission, with_known_speakers
+from tenuto.data.corpus import Listing, Split, load_split, recordings
+from tenuto.data.crops import Crops
+from tenuto.data.text import Vocabulary
+from tenuto.data.transcripts import Source
+from tenuto.data.utterances import Utterances
+from tenuto.messages import TenutoError
+
+
+class Material(NamedTuple):
+    split: Split
+    feed: Crops | Utterances
+    vocabulary: Vocabulary | None
+
+
+def gather(
+    config: Config,
+    data: Sequence[str | Path],
+    validation: str | Path | None,
+    run_folder: Path,
+    held_out: Sequence[str] = (),
+    vocabulary: Vocabulary | None = None,
+) -> Material:
+    """A resumed run gives the `held_out` names and the `vocabulary` that it began with."""
+    audio, batch_size, seed = config.audio, config.train.batch_size, config.train.seed
+    admission = Admission(config.text, config.data.max_seconds, audio.sample_rate, audio.hop)
+
+    def listing(argument: str | Path) -> Listing:
+        source = Source.parse(argument)
+        if config.is_voice:
+            return Listing(source.path, admission.entries(source))
+        if source.speaker or source.language:
+            raise TenutoError(f"{argument}: a vocoder knows no speakers or languages. Give the path alone.")
+        return recordings(source.path)
+
+    sources, chosen = [listing(argument) for argument in data], listing(validation) if validation else None
+    if not config.is_voice:
+        split = load_split(sources, chosen, config.data.held_out, held_out, run_folder)
+        return Material(split, Crops(split.training, batch_size, seed, audio.sample_rate, config.data.segment), None)
+
+    with admission.transcribing() as admit:
+        split = load_split(sources, chosen, config.data.held_out, held_out, run_folder, admit)
+    vocabulary = admission.vocabulary(split.training, vocabulary)
+    feed = Utterances(split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop)
+    return Material(with_known_speakers(split, vocabulary.speakers), feed, vocabulary)

@@ -1,0 +1,196 @@
+"""The one path from text to sound, and from one speaker's sound to another's: for validation, `say` and streaming."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tenuto.chunks import WINDOW, in_windows, keeping_length
+from tenuto.data.audio import Wave
+from tenuto.data.script import Script, choose, prepare
+from tenuto.data.text import TextConfig, Vocabulary
+from tenuto.dsp import STFT, AudioSpec
+from tenuto.inference import Array, checked, join
+from tenuto.messages import TenutoError
+from tenuto.models.vits.layers import length_mask
+from tenuto.models.vits.model import VITS
+
+TOKEN_SIZES = (64, 128, 256, 512)  # the only lengths that the text encoder sees
+MAX_TOKEN_SECONDS = 5.0  # at speed 1. An untrained or diverged voice can ask for hours
+
+
+@dataclass(frozen=True)
+class Delivery:
+    speed: float = 1.0
+    noise: float = 0.667
+    duration_noise: float = 0.8
+    pause: float = 0.25
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        ranges = {"speed": (0.1, 10), "noise": (0, 10), "duration_noise": (0, 10), "pause": (0, 60), "seed": (0, 2**63)}
+        for name, (low, high) in ranges.items():
+            if not low <= getattr(self, name) <= high:
+                raise TenutoError(
+                    f"The {name.replace('_', ' ')} is {getattr(self, name)}; it goes from {low} to {high}."
+                )
+
+
+class Take(NamedTuple):
+    """One line of a script."""
+
+    frames: Tensor  # (L,), per token
+    sound: Iterator[Wave]  # with the pause before it; use it up before asking for the next take
+
+
+class Performer:
+    """Runs the networks, in bounded memory and few shapes. They must be in evaluation mode."""
+
+    def __init__(self, model: VITS, audio: AudioSpec, vocabulary: Vocabulary) -> None:
+        self.model, self.audio, self.vocabulary = model, audio, vocabulary
+        self.device = next(model.parameters()).device
+        self.stft = STFT(audio).to(self.device)
+
+    def speak(self, script: Script, delivery: Delivery) -> Iterator[Take]:
+        random = torch.Generator().manual_seed(delivery.seed)  # on the host, so that every device draws the same
+        speaker = self._embed(script.speaker)
+        for index, line in enumerate(script.lines):
+            prior, frames = self._read(self.vocabulary.ids(line.symbols), script, delivery, random)
+            latents = self._flow(self.model.flow.inverse, _draw(prior, frames, delivery.noise, random), speaker)
+            pause = round(delivery.pause * self.audio.sample_rate) if index and line.opens_sentence else 0
+            yield Take(frames, chain([np.zeros(pause, np.float32)] if pause else [], self._decode(latents, speaker)))
+
+    @torch.no_grad()
+    def _read(
+        self, ids: list[int], script: Script, delivery: Delivery, random: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Each token's mean and log-scale (2, C, L), and its frames (L,)."""
+        length, device = len(ids), self.device
+        spare = next(size for size in TOKEN_SIZES if size >= length) - length
+        noise = pad(delivery.duration_noise * torch.randn(1, 2, length, generator=random), (0, spare))
+        mask = length_mask(torch.tensor([length], device=device), length + spare)
+        who = self.model.identify(*torch.tensor([[script.speaker], [script.language]], device=device))
+        text, frames = self.model.predict(torch.tensor([ids + [0] * spare], device=device), mask, who, noise.to(device))
+        longest = MAX_TOKEN_SECONDS * self.audio.sample_rate / self.audio.hop
+        frames = (frames[0, 0, :length].nan_to_num(1).clamp(max=longest) / delivery.speed).ceil().clamp(min=1)
+        return torch.cat([text.mean, text.log_scale]), frames.long().cpu()
+
+    def convert(self, waves: Iterable[Tensor], source: int, target: int) -> Iterator[Wave]:
+        """With equal speakers this is a copy, which passes only the posterior encoder and the decoder."""
+        model, audio, before, after = self.model, self.audio, self._embed(source), self._embed(target)
+
+        def analyse(wave: Tensor) -> Tensor:
+            return self.stft.magnitude(wave[None].to(self.device))[0]
+
+        def encode(spectrogram: Tensor, mask: Tensor) -> Tensor:
+            mean: Tensor = model.posterior(spectrogram, mask, before)[0]
+            return mean
+
+        def converted(pieces: Iterable[Tensor]) -> Iterator[Wave]:
+            spectrogram = in_windows(analyse, pieces, audio.overlap, takes=audio.hop)
+            latents = _masked(encode, spectrogram, model.posterior.context)
+            if source != target:
+                latents = self._flow(model.flow.inverse, self._flow(model.flow, latents, before), after)
+            return self._decode(latents, after)
+
+        return keeping_length(converted, waves)
+
+    @torch.no_grad()
+    def _embed(self, speaker: int) -> Tensor | None:
+        return self.model.identify(*torch.tensor([[speaker], [0]], device=self.device)).speaker
+
+    def _flow(
+        self, direction: Callable[..., Tensor], pieces: Iterable[Tensor], speaker: Tensor | None
+    ) -> Iterator[Tensor]:
+        return _masked(partial(direction, speaker=speaker), pieces, self.model.flow.context)
+
+    def _decode(self, latents: Iterable[Tensor], speaker: Tensor | None) -> Iterator[Wave]:
+        def decode(latent: Tensor) -> Tensor:
+            return self.model.decode(latent[None], speaker)[0]
+
+        for chunk in in_windows(decode, latents, self.model.decoder.context, gives=self.audio.hop):
+            yield chunk.cpu().numpy()
+
+
+def _draw(prior: Tensor, frames: Tensor, noise: float, random: torch.Generator) -> Iterator[Tensor]:
+    """Pieces (C, F), each frame drawn from the prior of its token."""
+    for tokens in torch.repeat_interleave(frames).split(WINDOW):
+        mean, log_scale = prior[..., tokens.to(prior.device)]
+        yield mean + noise * torch.randn(mean.shape, generator=random).to(prior.device) * log_scale.exp()
+
+
+def _masked(network: Callable[[Tensor, Tensor], Tensor], pieces: Iterable[Tensor], context: int) -> Iterator[Tensor]:
+    """`in_windows` for a network that takes a mask, and so can pad a short clip to the shape of the others."""
+
+    def padded(x: Tensor) -> Tensor:
+        length = x.shape[-1]
+        spare = -length % (WINDOW // 2)
+        return network(pad(x, (0, spare))[None], pad(x.new_ones(1, 1, length), (0, spare)))[0, :, :length]
+
+    return in_windows(padded, pieces, context)
+
+
+class Voice:
+    """Speaks text, and converts recordings between its speakers. Gives float32 audio, never rescaled."""
+
+    def __init__(self, model: VITS, audio: AudioSpec, text: TextConfig, vocabulary: Vocabulary) -> None:
+        self.audio = audio
+        self.speakers = [name for name in vocabulary.speakers if name]
+        self.languages = [name for name in vocabulary.languages if name]
+        self._text, self._vocabulary, self._performer = text, vocabulary, Performer(model, audio, vocabulary)
+
+    @property
+    def sample_rate(self) -> int:
+        return self.audio.sample_rate
+
+    def say(
+        self,
+        text: str,
+        *,
+        speaker: str | None = None,
+        language: str | None = None,
+        speed: float = Delivery.speed,
+        noise: float = Delivery.noise,
+        duration_noise: float = Delivery.duration_noise,
+        pause: float = Delivery.pause,
+        seed: int = Delivery.seed,
+    ) -> Wave:
+        return join(self._speak(text, speaker, language, Delivery(speed, noise, duration_noise, pause, seed)))
+
+    def stream(
+        self,
+        text: str,
+        *,
+        speaker: str | None = None,
+        language: str | None = None,
+        speed: float = Delivery.speed,
+        noise: float = Delivery.noise,
+        duration_noise: float = Delivery.duration_noise,
+        pause: float = Delivery.pause,
+        seed: int = Delivery.seed,
+    ) -> Iterator[Wave]:
+        """The samples of `say`, in chunks as they are made."""
+        return self._speak(text, speaker, language, Delivery(speed, noise, duration_noise, pause, seed))
+
+    def _speak(self, text: str, speaker: str | None, language: str | None, delivery: Delivery) -> Iterator[Wave]:
+        script = prepare(text, speaker, language, self._vocabulary, self._text)
+        return (chunk for take in self._performer.speak(script, delivery) for chunk in take.sound)
+
+    def convert(self, audio: Array, source: str | None = None, target: str | None = None) -> Wave:
+        """Mono audio (T,) by the speaker `source`, as `target` would say it. With no target, a copy."""
+        return join(self.convert_stream([audio], source, target))
+
+    def convert_stream(
+        self, pieces: Iterable[Array], source: str | None = None, target: str | None = None
+    ) -> Iterator[Wave]:
+        """The samples of `convert` in chunks, from consecutive pieces of any size."""
+        names = self._vocabulary.speakers
+        before = choose("source speaker", source, names)
+        after = before if target is None else choose("speaker", target, names)
+        return self._performer.convert((checked(piece, (1,), self.audio) for piece in pieces), before, after)
