@@ -19,6 +19,7 @@ lint: .venv/.extras
 # Everything that needs a CUDA card.
 gpu: .venv/.extras
 	$(BIN)/python benchmarks/step_memory.py --device cuda
+	$(BIN)/python benchmarks/voice_step_memory.py --device cuda
 	$(BIN)/python -m pytest tests/test_gpu.py
 
 $(BIN)/python:

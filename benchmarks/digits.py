@@ -1,7 +1,5 @@
 """Train `vits_small` on spoken digits, have it say the ten words in every voice, and hand them to a judge."""
 
-import json
-import subprocess
 import sys
 from itertools import product
 from pathlib import Path
@@ -10,17 +8,11 @@ from tempfile import TemporaryDirectory
 import soundfile
 
 import tenuto
-from measure import data_parser, metrics, peak_mib, verdict
+from measure import data_parser, judged, metrics, peak_mib, verdict
 from tenuto.voice import Voice
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 SEEDS = 3
-
-
-def judged(judge: Path, data: Path, folder: Path) -> dict[str, float]:
-    command = [sys.executable, judge, folder, data / "wavs"]
-    scores: dict[str, float] = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    return scores
 
 
 def score(run: Path, data: Path, judge: Path) -> bool:
@@ -34,10 +26,12 @@ def score(run: Path, data: Path, judge: Path) -> bool:
             if source != target:
                 wave = voice.convert(soundfile.read(data / f"wavs/{digit}_{source}_0.wav")[0], source, target)
                 soundfile.write(f"{converted}/{digit}_{target}_{source}.wav", wave, voice.sample_rate, "FLOAT")
-        print("converted to each other speaker:", judged(judge, data, Path(converted)))
-        scores = judged(judge, data, Path(said))
+        print("converted to each other speaker:", judged(judge, Path(converted), data / "wavs"))
+        scores = judged(judge, Path(said), data / "wavs")
     print("spoken:", scores)
-    return verdict("wrong digit", round(1 - scores["digit"], 3), 0.05) & verdict("wrong speaker", round(1 - scores["speaker"], 3), 0.1)
+    limits = {"digit": 0.05, "speaker": 0.1}
+    met = [verdict(f"share with the wrong {kind}", round(1 - scores[kind], 3), limits[kind]) for kind in limits]
+    return all(met)
 
 
 def main() -> bool:

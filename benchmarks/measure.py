@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,21 @@ def peak_mib(*arguments: object) -> float:
     if status:
         sys.exit(f"tenuto {arguments[0]} failed")
     return usage.ru_maxrss / 1024
+
+
+def take_peak(pid: int) -> float:
+    """The kernel's high-water mark in MiB since the last call, which no brief spike can slip past (Linux)."""
+    status = Path(f"/proc/{pid}/status").read_text(encoding="utf-8")
+    Path(f"/proc/{pid}/clear_refs").write_text("5", encoding="utf-8")
+    found = re.search(r"VmHWM:\s*(\d+)", status)
+    return int(found[1]) / 1024 if found else 0
+
+
+def judged(judge: Path, folder: Path, real: Path) -> dict[str, float]:
+    """The shares of DIGIT_SPEAKER*.wav files that `judge` hears as the right digit and as the right speaker."""
+    result = subprocess.run([sys.executable, judge, folder, real], capture_output=True, check=True)
+    scores: dict[str, float] = json.loads(result.stdout)
+    return scores
 
 
 def metrics(run: Path, key: str) -> list[dict[str, Any]]:

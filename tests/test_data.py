@@ -178,7 +178,10 @@ def test_an_epoch_has_every_clip_in_full_batches(clips, steps):
 
 def test_a_long_recording_gives_more_crops():
     corpus = Corpus([index(1, seconds=70)[0], index(2, seconds=10)[1]])
-    assert Counter(crop.path.name for crop in next(Crops(corpus, 8, 0, 8000, 512).plans(0, 0))) == {"0.wav": 7, "1.wav": 1}
+    assert Counter(crop.path.name for crop in next(Crops(corpus, 8, 0, 8000, 512).plans(0, 0))) == {
+        "0.wav": 7,
+        "1.wav": 1,
+    }
 
 
 def test_spawned_workers_give_the_same_batches(corpus):
@@ -190,7 +193,10 @@ def test_spawned_workers_give_the_same_batches(corpus):
 
 
 def test_workers_need_no_torch():
-    assert python("-c", "import sys, tenuto.cli, tenuto.data.crops, tenuto.data.utterances; print('torch' in sys.modules)") == "False\n"
+    assert (
+        python("-c", "import sys, tenuto.cli, tenuto.data.crops, tenuto.data.utterances; print('torch' in sys.modules)")
+        == "False\n"
+    )
 
 
 def test_an_unreadable_crop_is_named_once_and_replaced(corpus, capsys):

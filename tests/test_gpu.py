@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import tenuto
-from helpers import GENERATORS, crops, tiny, train
+from helpers import GENERATORS, crops, tiny, train, train_voice
 from tenuto.devices import send
 from tenuto.logs import read_metrics
 
@@ -22,6 +22,17 @@ def test_a_run_learns_resumes_and_vocodes(corpus, tmp_path, generator, precision
     assert errors[-1] < 0.8 * errors[0]
     wave = crops(1, 6000)[0]
     np.testing.assert_allclose(tenuto.load(run, "cuda").vocode(wave), tenuto.load(run, "cpu").vocode(wave), atol=1e-2)
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
+def test_a_voice_learns_resumes_and_speaks(voices, tmp_path, precision):
+    run = tmp_path / "run"
+    for steps in (20, 60):
+        train_voice(voices, run, f"train.precision={precision}", steps=steps, device="cuda")
+    errors = [line["val/mel"] for line in read_metrics(run) if "val/mel" in line]
+    assert errors[-1] < 0.9 * errors[0]
+    on_card, on_host = (tenuto.load(run, device).say("Hello there.", speaker="ben") for device in ("cuda", "cpu"))
+    np.testing.assert_allclose(on_card, on_host, atol=1e-2)
 
 
 @pytest.mark.parametrize("precision", ["auto", "fp16"])

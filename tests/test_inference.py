@@ -6,7 +6,7 @@ import soundfile
 import torch
 
 import tenuto
-from helpers import scan, GENERATORS, stored, tiny
+from helpers import GENERATORS, scan, stored, tiny
 from tenuto.cli import main
 from tenuto.data.synthetic import babble
 from tenuto.dsp import LogMel

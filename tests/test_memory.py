@@ -7,8 +7,8 @@ import soundfile
 import torch
 
 from helpers import train
-from tenuto.data.synthetic import babble
 from tenuto import inference
+from tenuto.data.synthetic import babble
 from tenuto.memory import LiveTensors
 from tenuto.monitor import Monitor
 from tenuto.step import GANStep

@@ -13,7 +13,7 @@ from tenuto.models.discriminators import MultiPeriodConfig, MultiScaleConfig
 from tenuto.recipes import load_recipe
 
 CONFIGS = {name: tiny(*overrides) for name, overrides in GENERATORS.items()} | {
-    name: load_recipe(name, ["model.channels=32"]) for name in BUILT_IN
+    name: load_recipe(name, ["model.channels=32"]) for name in BUILT_IN if not load_recipe(name).is_voice
 }
 
 

@@ -27,7 +27,11 @@ from upstream import VITS as NAMES
 @torch.no_grad()
 def test_upstreams_numbers(name, speakers, durations, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
-    config, given, expected = load_recipe("vits", [f"model.durations={durations}"]), case(name)["input"], case(name)["expect"]
+    config, given, expected = (
+        load_recipe("vits", [f"model.durations={durations}"]),
+        case(name)["input"],
+        case(name)["expect"],
+    )
     vocabulary = Vocabulary({}, 178, [], [str(row) for row in range(speakers)], [""], [])
     task = config.build_task(vocabulary).eval()
     model = load_weights(task.generator, name, NAMES + STOCHASTIC * (durations == "stochastic"))
@@ -45,7 +49,9 @@ def test_upstreams_numbers(name, speakers, durations, monkeypatch):
 
     (part,) = task.split([Speech(tone(12800), ids, frames, tokens, rows, zeros, zeros)], None, None)
     losses = part(True).losses
-    assert [losses[key].item() for key in ("kl", "duration")] == pytest.approx([expected["kl"], expected["duration"]], rel=1e-4)
+    assert [losses[key].item() for key in ("kl", "duration")] == pytest.approx(
+        [expected["kl"], expected["duration"]], rel=1e-4
+    )
 
     monkeypatch.setattr(Vocabulary, "ids", lambda *_: given["ids"][0])  # upstream frames its tokens in another way
     script = Script([Line("", True)], int(rows[0]), 0)

@@ -27,7 +27,9 @@ def build(*overrides, recipe=TINY_VOICE):
 def speech(frames=(60, 45, 31, 10), tokens=(21, 9, 25, 5), hop=HOP, segment=16):
     frames, tokens, rows = torch.tensor(frames), torch.tensor(tokens), torch.arange(len(frames))
     samples = hop * (max(frames) + 2)  # so that every clip ends in zeros, whatever it is batched with
-    audio = crops(len(rows), 2000).repeat(1, samples // 2000 + 1)[:, :samples] * (torch.arange(samples) < hop * frames[:, None])
+    audio = crops(len(rows), 2000).repeat(1, samples // 2000 + 1)[:, :samples] * (
+        torch.arange(samples) < hop * frames[:, None]
+    )
     ids = (7 * torch.arange(max(tokens)) + rows[:, None]) % 20
     return Speech(audio, ids, frames, tokens, rows % 3, rows % 2, (frames - segment).clamp(min=0) // 2)
 
@@ -49,7 +51,9 @@ def fixed_draws(monkeypatch):
 
 
 @pytest.mark.parametrize("durations", ["stochastic", "deterministic"])
-@pytest.mark.parametrize("plan", ["train.micro_batch=2", "train.micro_batch_frames=70", "train.checkpointing=true", "groups"])
+@pytest.mark.parametrize(
+    "plan", ["train.micro_batch=2", "train.micro_batch_frames=70", "train.checkpointing=true", "groups"]
+)
 def test_no_plan_or_padding_changes_the_gradients(fixed_draws, durations, plan):
     kind, whole = f"model.durations={durations}", speech()
     expected = build(kind)
@@ -69,7 +73,9 @@ def test_checkpointing_and_the_second_pass_repeat_real_draws():
     gan.task.generator.decoder.register_forward_hook(lambda _, __, wave: sounds.append(wave.detach()))
     plain = gradients_of(gan, [speech()])
     torch.testing.assert_close(sounds[:2], sounds[2:])
-    assert distance(gradients_of(build("train.micro_batch=2", "train.checkpointing=true"), [speech()])[1], plain[1]) < 1e-5
+    assert (
+        distance(gradients_of(build("train.micro_batch=2", "train.checkpointing=true"), [speech()])[1], plain[1]) < 1e-5
+    )
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
@@ -86,7 +92,9 @@ def test_half_precision_follows_fp32_and_spares_the_splines(fixed_draws, precisi
     assert used == {"attention": dtype, "spline": torch.float32}
 
 
-@pytest.mark.parametrize(("recipe", "rate"), [("vits", 16000), ("vits_medium", 44100), ("vits_small", 8000), ("vits_small", 48000)])
+@pytest.mark.parametrize(
+    ("recipe", "rate"), [("vits", 16000), ("vits_medium", 44100), ("vits_small", 8000), ("vits_small", 48000)]
+)
 def test_every_recipe_steps_with_only_the_rate_changed(recipe, rate):
     config = load_recipe(recipe, [f"audio.sample_rate={rate}"])
     batch = speech((40,), (9,), config.audio.hop, config.data.segment // config.audio.hop)
