@@ -106,12 +106,33 @@ def read_crop(path: Path, sample_rate: int, samples: int, position: float) -> Wa
 def read_pieces(path: Path, sample_rate: int) -> Iterator[Wave]:
     """The whole file, a piece at a time."""
     with _opened(path) as file:
-        resampler = soxr.ResampleStream(file.samplerate, sample_rate, 1) if file.samplerate != sample_rate else None
-        ended = False
-        while not ended:
-            wave = _read(file, path, PIECE)
-            ended = len(wave) < PIECE
-            yield resampler.resample_chunk(wave, last=ended) if resampler else wave
+        yield from resampled(_pieces(file, path), file.samplerate, sample_rate)
+
+
+def _pieces(file: soundfile.SoundFile, path: Path) -> Iterator[Wave]:
+    while len(wave := _read(file, path, PIECE)):
+        yield wave
+
+
+def resampled(pieces: Iterable[Wave], rate: int, new_rate: int) -> Iterator[Wave]:
+    if rate == new_rate:
+        yield from pieces
+    else:
+        resampler = soxr.ResampleStream(rate, new_rate, 1)
+        yield from map(resampler.resample_chunk, pieces)
+        yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def in_blocks(pieces: Iterable[Wave], size: int) -> Iterator[Wave]:
+    """The same samples in blocks of `size`, and a shorter one at the end."""
+    held = np.empty(0, np.float32)
+    for piece in pieces:
+        held = np.concatenate([held, piece])
+        while len(held) >= size:
+            block, held = np.split(held, [size])
+            yield block
+    if len(held):
+        yield held
 
 
 def read_whole(path: Path, sample_rate: int) -> Wave:

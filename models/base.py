@@ -13,6 +13,10 @@ class Generator(nn.Module):
     context: int
     """Frames on each side that can change a frame's samples. Chunked inference is exact because of it."""
 
+    def imitate(self, mel: Tensor, real: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The pass for training: the waveform, and any weighted losses of the generator's own against `real`."""
+        return self(mel), {}
+
 
 class Block(nn.Module):
     """A unit of gradient checkpointing. Subclasses define `compute` in place of `forward`."""

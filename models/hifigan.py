@@ -1,8 +1,9 @@
 """The HiFi-GAN generator (Kong, Kim and Bae, 2020; arXiv 2010.05646)."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Literal
 
 import torch
@@ -21,14 +22,12 @@ EDGE_KERNEL = 7
 
 
 @dataclass(frozen=True)
-class HiFiGANConfig:
-    """The defaults are V1."""
+class UpsamplerConfig:
+    """The sizes that HiFi-GAN and BigVGAN share. The defaults are V1's and base's."""
 
-    kind: Literal["hifigan"] = "hifigan"
     channels: PositiveInt = 512
     strides: tuple[PositiveInt, ...] = (8, 8, 2, 2)
     upsample_kernels: tuple[PositiveInt, ...] = (16, 16, 4, 4)
-    block_type: Literal[1, 2] = 1
     block_kernels: tuple[PositiveInt, ...] = (3, 7, 11)
     block_dilations: tuple[tuple[PositiveInt, ...], ...] = ((1, 3, 5), (1, 3, 5), (1, 3, 5))
 
@@ -40,19 +39,29 @@ class HiFiGANConfig:
             for kernel, stride in zip(self.upsample_kernels, self.strides, strict=True)
         ):
             raise ValueError(f"{key}.upsample_kernels needs one kernel per stride: the stride plus an even number")
-        if not 0 < len(self.block_kernels) == len(self.block_dilations):
-            raise ValueError(f"{key}.block_dilations needs one list for each of the {key}.block_kernels")
-        if not all(kernel % 2 for kernel in self.block_kernels):
-            raise ValueError(f"{key}.block_kernels must be odd")
+        check_blocks(self.block_kernels, self.block_dilations, key)
         if self.channels < 2 ** len(self.strides):
             raise ValueError(f"{key}.channels is halved at each stride and must be at least {2 ** len(self.strides)}")
+
+
+@dataclass(frozen=True)
+class HiFiGANConfig(UpsamplerConfig):
+    kind: Literal["hifigan"] = "hifigan"
+    block_type: Literal[1, 2] = 1
 
     def build(self, audio: AudioSpec) -> Generator:
         return HiFiGAN(self, audio.bands)
 
 
-def _conv(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> nn.Module:
-    conv = nn.Conv1d(inputs, outputs, kernel, dilation=dilation, padding=dilation * (kernel // 2))
+def check_blocks(kernels: tuple[int, ...], dilations: tuple[tuple[int, ...], ...], key: str) -> None:
+    if not 0 < len(kernels) == len(dilations):
+        raise ValueError(f"{key}.block_dilations needs one list for each of the {key}.block_kernels")
+    if not all(kernel % 2 for kernel in kernels):
+        raise ValueError(f"{key}.block_kernels must be odd")
+
+
+def normed_conv(inputs: int, outputs: int, kernel: int, dilation: int = 1, bias: bool = True) -> nn.Module:
+    conv = nn.Conv1d(inputs, outputs, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
     weight_norm(conv)
     return conv
 
@@ -60,10 +69,10 @@ def _conv(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> nn.Modul
 class ResidualBlock(Block):
     """One residual branch per dilation: a dilated convolution and, in type 1, a plain one after it."""
 
-    def __init__(self, channels: int, kernel: int, dilations: tuple[int, ...], block_type: int) -> None:
+    def __init__(self, channels: int, kernel: int, dilations: tuple[int, ...], block_type: int = 1) -> None:
         super().__init__()
-        self.dilated = nn.ModuleList(_conv(channels, channels, kernel, dilation) for dilation in dilations)
-        self.plain = nn.ModuleList(_conv(channels, channels, kernel) for _ in dilations if block_type == 1)
+        self.dilated = nn.ModuleList(normed_conv(channels, channels, kernel, dilation) for dilation in dilations)
+        self.plain = nn.ModuleList(normed_conv(channels, channels, kernel) for _ in dilations if block_type == 1)
         self.reach = (kernel // 2) * (sum(dilations) + len(self.plain))
 
     def compute(self, x: Tensor) -> Tensor:
@@ -75,24 +84,36 @@ class ResidualBlock(Block):
         return x
 
 
+BlockMaker = Callable[[int, int, tuple[int, ...]], ResidualBlock]  # from channels, kernel and dilations
+
+
+def averaged(blocks: nn.ModuleList, x: Tensor) -> Tensor:
+    mean: Tensor = reduce(torch.add, (block(x) for block in blocks)) / len(blocks)
+    return mean
+
+
 class Stage(nn.Module):
     """Upsample to half the channels, then average parallel residual blocks."""
 
-    def __init__(self, config: HiFiGANConfig, channels: int, stride: int, kernel: int) -> None:
+    def __init__(self, config: UpsamplerConfig, index: int, block: BlockMaker) -> None:
         super().__init__()
-        self.stride, self.padding = stride, (kernel - stride) // 2
-        self.upsample = weight_norm(nn.ConvTranspose1d(channels, channels // 2, kernel, stride, self.padding))
-        blocks = [
-            ResidualBlock(channels // 2, size, dilations, config.block_type)
-            for size, dilations in zip(config.block_kernels, config.block_dilations, strict=True)
-        ]
+        channels, kernel = config.channels // 2**index, config.upsample_kernels[index]
+        self.stride, self.padding = config.strides[index], (kernel - config.strides[index]) // 2
+        self.upsample = weight_norm(nn.ConvTranspose1d(channels, channels // 2, kernel, self.stride, self.padding))
+        sizes = zip(config.block_kernels, config.block_dilations, strict=True)
+        blocks = [block(channels // 2, size, dilations) for size, dilations in sizes]
         self.blocks = nn.ModuleList(blocks)
-        self.reach = max(block.reach for block in blocks)
+        self.reach = max(each.reach for each in blocks)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.upsample(leaky_relu(x, SLOPE))
-        mean: Tensor = reduce(torch.add, (block(x) for block in self.blocks)) / len(self.blocks)
-        return mean
+        return averaged(self.blocks, self.upsample(x))
+
+
+def context_of(stages: list[Stage], reach: int) -> int:
+    """From the `reach` of the layers after the last stage back to frames, in positions at each stage's own rate."""
+    for stage in reversed(stages):
+        reach = math.ceil((reach + stage.reach + stage.padding) / stage.stride)
+    return reach + EDGE_KERNEL // 2
 
 
 class HiFiGAN(Generator):
@@ -101,25 +122,21 @@ class HiFiGAN(Generator):
     def __init__(self, config: HiFiGANConfig, inputs: int, plain_ends: bool = False) -> None:
         """With `plain_ends`, as inside VITS, the first and last layers have no weight norm and the last no bias."""
         super().__init__()
-        stages = [
-            Stage(config, config.channels // 2**index, stride, kernel)
-            for index, (stride, kernel) in enumerate(zip(config.strides, config.upsample_kernels, strict=True))
-        ]
+        block = partial(ResidualBlock, block_type=config.block_type)
+        stages = [Stage(config, index, block) for index in range(len(config.strides))]
         self.input = nn.Conv1d(inputs, config.channels, EDGE_KERNEL, padding=EDGE_KERNEL // 2)
-        self.stages = nn.Sequential(*stages)
+        self.stages = nn.ModuleList(stages)
         last = config.channels // 2 ** len(stages)
         self.output = nn.Conv1d(last, 1, EDGE_KERNEL, padding=EDGE_KERNEL // 2, bias=not plain_ends)
         if not plain_ends:
             weight_norm(self.input)
             weight_norm(self.output)
-
-        reach = EDGE_KERNEL // 2  # in positions at each stage's own rate, from the output back to the frames
-        for stage in reversed(stages):
-            reach = math.ceil((reach + stage.reach + stage.padding) / stage.stride)
-        self.context = reach + EDGE_KERNEL // 2
+        self.context = context_of(stages, EDGE_KERNEL // 2)
 
     def forward(self, mel: Tensor, speaker: Tensor | None = None) -> Tensor:
-        x = self.input(mel)
-        x = leaky_relu(self.stages(x if speaker is None else x + speaker), OUTPUT_SLOPE)
+        x = self.input(mel) if speaker is None else self.input(mel) + speaker
+        for stage in self.stages:
+            x = stage(leaky_relu(x, SLOPE))
+        x = leaky_relu(x, OUTPUT_SLOPE)
         with torch.autocast(x.device.type, enabled=False):  # bf16 would make this 8-bit audio
             return rearrange(torch.tanh(self.output(x.float())), "b 1 t -> b t")

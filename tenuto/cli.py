@@ -1,17 +1,21 @@
 """The command line. The engine is imported only once the arguments are known to be good."""
 
 import argparse
+import json
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import NoReturn
 
 from tenuto import __version__
 from tenuto.configs import BUILT_IN
-from tenuto.messages import TenutoError, warn
+from tenuto.messages import TenutoError, note, warn
 
 DEVICE_HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is present)"
 DATA_HELP = "a folder or a list; may repeat. For a voice, add ,speaker=NAME or ,language=CODE if it does not say"
+WHISPER = "openai/whisper-small"
 OUTPUT_HELP = "a .wav, .flac, .mp3 or .ogg file"
 
 
@@ -36,16 +40,17 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"tenuto {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+    def command(name: str, run: Callable[[argparse.Namespace], None], purpose: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         subparser.register("action", None, _Once)
+        subparser.set_defaults(run=run)
         return subparser
 
-    demo = command("demo", "Train for two minutes on synthetic speech, with no download.")
+    demo = command("demo", _demo, "Train for two minutes on synthetic speech, with no download.")
     demo.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo")
     demo.add_argument("--time", default="2m", help="how long to train (default: 2m)")
 
-    train = command("train", "Train a recipe on recordings. Repeat the command to resume.")
+    train = command("train", _train, "Train a recipe on recordings. Repeat the command to resume.")
     train.add_argument("recipe", metavar="RECIPE", help=f"a YAML file, or one of: {', '.join(BUILT_IN)}")
     train.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.precision=bf16")
     train.add_argument("--data", action="append", required=True, metavar="PATH", help=DATA_HELP)
@@ -56,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--batch-size", type=int, metavar="N", help="clips per update")
     train.add_argument("--device", help=DEVICE_HELP)
 
-    vocode = command("vocode", "Turn audio or a mel into audio with a trained model.")
+    vocode = command("vocode", _vocode, "Turn audio or a mel into audio with a trained model.")
     vocode.add_argument("model", type=Path, metavar="MODEL", help="a run folder or a checkpoint")
     vocode.add_argument("input", type=Path, metavar="INPUT", help="audio, a .npy log-mel, or a folder of them")
     vocode.add_argument("-o", "--output", type=Path, required=True, help=f"{OUTPUT_HELP}, or a folder")
@@ -64,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     vocode.add_argument("--speaker", metavar="S", help="for a voice with several: convert INPUT to this one")
     vocode.add_argument("--device", help=DEVICE_HELP)
 
-    say = command("say", "Speak text of any length with a trained voice.")
+    say = command("say", _say, "Speak text of any length with a trained voice.")
     say.add_argument("model", type=Path, metavar="MODEL", help="a run folder or a checkpoint")
     say.add_argument("text", nargs="?", metavar="TEXT", help="what to say")
     say.add_argument("-f", "--file", type=Path, help="read the text from this file, or with - from standard input")
@@ -77,47 +82,75 @@ def _parser() -> argparse.ArgumentParser:
     say.add_argument("--pause", type=float, metavar="S", help="seconds between sentences (default: 0.25)")
     say.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same sound (default: 0)")
     say.add_argument("--device", help=DEVICE_HELP)
+
+    compare = command("eval", _eval, "Score models on the same clips, with Griffin-Lim as the floor.")
+    compare.add_argument("models", nargs="+", metavar="MODEL", help="run folders or checkpoints")
+    compare.add_argument("--data", action="append", required=True, metavar="PATH", help=DATA_HELP)
+    compare.add_argument("--json", action="store_true", help="print JSON, with every clip's scores")
+    compare.add_argument("--report", type=Path, metavar="DIR", help="write index.html there, with players and pictures")
+    compare.add_argument("--rate", type=int, metavar="HZ", help="score at this rate (default: the lowest present)")
+    compare.add_argument(
+        "--whisper", default=WHISPER, metavar="NAME", help=f"or a folder, or none (default: {WHISPER})"
+    )
+    compare.add_argument("--device", help=DEVICE_HELP)
     return parser
 
 
-def _dispatch(argv: Sequence[str] | None) -> None:
-    parser = _parser()
-    args, rest = parser.parse_known_args(argv)  # overrides may stand anywhere among the flags
-    if args.command == "say" and args.text is None and len(rest) == 1 and not re.match(r"--?\w", rest[0]):
-        args.text = rest.pop()  # and so may the text
-    if rest and (args.command != "train" or any(word.startswith("-") for word in rest)):
-        raise TenutoError(f"Unrecognised arguments: {' '.join(rest)}. See `tenuto {args.command} --help`.")
-    if args.command == "demo":
-        from tenuto.demo import demo
+def _demo(args: argparse.Namespace) -> None:
+    from tenuto.demo import demo
 
-        demo(args.out, args.time)
-    elif args.command == "train":
-        from tenuto.trainer import train
+    demo(args.out, args.time)
 
-        train(
-            args.recipe,
-            args.data,
-            args.out,
-            validation=args.validation,
-            steps=args.steps,
-            time=args.time,
-            batch_size=args.batch_size,
-            device=args.device,
-            overrides=[*args.overrides, *rest],
-        )
-    elif args.command == "vocode":
-        from tenuto.vocode import vocode
 
-        vocode(args.model, args.input, args.output, args.device, args.source_speaker, args.speaker)
+def _train(args: argparse.Namespace) -> None:
+    from tenuto.trainer import train
+
+    options = ("validation", "steps", "time", "batch_size", "device", "overrides")
+    train(args.recipe, args.data, args.out, **{name: getattr(args, name) for name in options})
+
+
+def _vocode(args: argparse.Namespace) -> None:
+    from tenuto.vocode import vocode
+
+    vocode(args.model, args.input, args.output, args.device, args.source_speaker, args.speaker)
+
+
+def _say(args: argparse.Namespace) -> None:
+    if (args.text is None) == (args.file is None):
+        raise TenutoError("Give either the text itself, in quotes, or -f FILE. See `tenuto say --help`.")
+    from tenuto.say import say
+    from tenuto.voice import Delivery
+
+    options = ("speed", "noise", "duration_noise", "pause", "seed")
+    delivery = Delivery(**{name: getattr(args, name) for name in options if getattr(args, name) is not None})
+    say(args.model, args.file or args.text, args.output, args.speaker, args.language, delivery, args.device)
+
+
+def _eval(args: argparse.Namespace) -> None:
+    from tenuto import report
+    from tenuto.evaluate import evaluate
+
+    page = args.report and report.page_in(args.report)
+    with redirect_stdout(sys.stderr) if args.json else nullcontext():
+        results = evaluate(args.models, args.data, args.rate, args.whisper, args.device, keep_sounds=bool(page))
+        if page:
+            report.write_page(results, page)
+            note(f"Wrote {page}.")
+    if args.json:
+        print(json.dumps(results.to_dict(), indent=1))
     else:
-        if (args.text is None) == (args.file is None):
-            raise TenutoError("Give either the text itself, in quotes, or -f FILE. See `tenuto say --help`.")
-        from tenuto.say import say
-        from tenuto.voice import Delivery
+        report.print_table(results)
 
-        options = ("speed", "noise", "duration_noise", "pause", "seed")
-        delivery = Delivery(**{name: getattr(args, name) for name in options if getattr(args, name) is not None})
-        say(args.model, args.file or args.text, args.output, args.speaker, args.language, delivery, args.device)
+
+def _dispatch(argv: Sequence[str] | None) -> None:
+    args, rest = _parser().parse_known_args(argv)  # overrides and the text may stand anywhere among the flags
+    if args.command == "say" and args.text is None and len(rest) == 1 and not re.match(r"--?\w", rest[0]):
+        args.text = rest.pop()
+    if args.command == "train" and not any(word.startswith("-") for word in rest):
+        args.overrides, rest = [*args.overrides, *rest], []
+    if rest:
+        raise TenutoError(f"Unrecognised arguments: {' '.join(rest)}. See `tenuto {args.command} --help`.")
+    args.run(args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

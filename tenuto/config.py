@@ -52,8 +52,9 @@ class Config:
             raise ValueError(f"data.segment, {segment}, must be a multiple of audio.hop, {audio.hop}")
         if self.loss.mel_fmax and not audio.fmin < self.loss.mel_fmax <= audio.sample_rate / 2:
             raise ValueError("loss.mel_fmax must lie between audio.fmin and half of audio.sample_rate, or be null")
-        if self.discriminators.mpd and max(self.discriminators.mpd.periods, default=segment) >= segment:
-            raise ValueError("discriminators.mpd.periods needs one or more periods, all shorter than data.segment")
+        self.discriminators.check(audio.sample_rate, segment)
+        if self.train.steps > (self.optimizer.cosine_steps or self.train.steps):
+            raise ValueError("train.steps lies beyond optimizer.cosine_steps, where the rate is zero. Raise that too")
         for name in () if self.is_voice else ("text", "loss", "data", "train"):
             section = getattr(self, name)
             for option in fields(section):
@@ -89,7 +90,8 @@ class Config:
         """Fresh networks, whose weights depend on the seed alone, with all that trains them."""
         torch.manual_seed(self.train.seed)
         task = self.build_task(vocabulary)
-        return GANStep(task, self.discriminators.build(), self.train, self.loss, self.optimizer, device)
+        critics = self.discriminators.build(self.audio.sample_rate, averaged=self.loss.reduction == "mean")
+        return GANStep(task, critics, self.train, self.loss, self.optimizer, device)
 
 
 SCHEMA = TypeAdapter(Config)

@@ -51,7 +51,7 @@ class AudioSpec:
     @property
     def overlap(self) -> int:
         """How many frames away a frame's samples can lie."""
-        return -(-self.n_fft // (2 * self.hop))
+        return -(-self.window // (2 * self.hop))
 
 
 def mel_bank(audio: AudioSpec) -> Tensor:

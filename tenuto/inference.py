@@ -22,7 +22,7 @@ class Vocoder:
 
     def __init__(self, generator: Generator, audio: AudioSpec) -> None:
         self.audio = audio
-        self._generator = generator
+        self.network = generator
         self._device = next(generator.parameters()).device
         self._mel = LogMel(audio).to(self._device)
 
@@ -64,10 +64,10 @@ class Vocoder:
 
     def _synthesise(self, mels: Iterable[Tensor], window: int) -> Iterator[Wave]:
         def synthesise(mel: Tensor) -> Tensor:
-            wave: Tensor = self._generator(mel[None].to(self._device))[0]
+            wave: Tensor = self.network(mel[None].to(self._device))[0]
             return wave
 
-        for chunk in in_windows(synthesise, mels, self._generator.context, gives=self.audio.hop, window=window):
+        for chunk in in_windows(synthesise, mels, self.network.context, gives=self.audio.hop, window=window):
             yield chunk.cpu().numpy()
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -13,8 +14,10 @@ from tenuto.dsp import AudioSpec, LogMel
 
 @dataclass(frozen=True)
 class LossConfig:
-    """Weights of the generator's losses. The defaults are HiFi-GAN's."""
+    """The adversarial objective, and the weights of the generator's losses. The defaults are HiFi-GAN's."""
 
+    objective: Literal["least_squares", "hinge"] = "least_squares"
+    reduction: Literal["sum", "mean"] = "sum"
     adversarial: NonNegativeFloat = 1.0
     feature_matching: NonNegativeFloat = 2.0
     mel: NonNegativeFloat = 45.0
@@ -23,13 +26,12 @@ class LossConfig:
     kl: NonNegativeFloat = 1.0
     duration: NonNegativeFloat = 1.0
 
-
-def discriminator_loss(real_scores: Tensor, fake_scores: Tensor) -> Tensor:
-    return (1 - real_scores.float()).square().mean() + fake_scores.float().square().mean()
-
-
-def adversarial_loss(fake_scores: Tensor) -> Tensor:
-    return (1 - fake_scores.float()).square().mean()
+    def miss(self, scores: Tensor, real: bool) -> Tensor:
+        """How far a critic's scores are from calling the sound real, or generated."""
+        scores = scores.float()
+        if self.objective == "hinge":
+            return (1 - scores if real else 1 + scores).relu().mean()
+        return (1 - scores if real else scores).square().mean()
 
 
 def feature_matching_loss(real_features: list[Tensor], fake_features: list[Tensor]) -> Tensor:

@@ -21,6 +21,14 @@ from tenuto.step import Figures, GANStep
 
 MAX_UNREAD = 16  # steps that an accelerator may run ahead before the host waits for their figures
 MIN_LOSS_SCALE = 2.0**-8  # gradients that overflow even here are not waiting for a smaller scale
+SHOWN = {
+    "loss/mel": "mel",
+    "loss/multiscale_mel": "mels",
+    "loss/kl": "kl",
+    "loss/duration": "dur",
+    "loss/adversarial": "adv",
+    "loss/discriminator": "dis",
+}
 
 
 class Monitor:
@@ -122,8 +130,5 @@ class Monitor:
         self._window_started += time.monotonic() - start
 
     def _status(self, numbers: dict[str, float]) -> str:
-        shown = (
-            name for name in ("mel", "kl", "duration", "adversarial", "discriminator") if f"loss/{name}" in numbers
-        )
-        losses = "".join(f"  {name[:3]} {numbers[f'loss/{name}']:.2f}" for name in shown)
+        losses = "".join(f"  {label} {numbers[name]:.2f}" for name, label in SHOWN.items() if name in numbers)
         return f"step {self.progress.step:,}  epoch {self.progress.epoch_of_step:,}{losses}"

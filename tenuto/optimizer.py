@@ -1,6 +1,7 @@
 """AdamW with a schedule, clipping, and a guard against non-finite steps that never waits for the device."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -19,29 +20,37 @@ class OptimizerConfig:
     betas: tuple[Fraction, Fraction] = (0.8, 0.99)
     epsilon: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.01
+    weight_decay_on_biases: bool = True
     decay: Annotated[float, Field(gt=0, le=1)] = 0.999
     decay_every: PositiveInt | None = None
+    cosine_steps: PositiveInt | None = None
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     clip_norm: PositiveFloat | None = None
 
     def rate(self, step: int, epoch: int) -> float:
         """The learning rate after `step` steps and `epoch` whole epochs."""
         decays = step // self.decay_every if self.decay_every else epoch
-        return self.learning_rate * self.decay**decays * min(1, (step + 1) / (self.warmup_steps + 1))
+        cosine = (1 + math.cos(math.pi * step / self.cosine_steps)) / 2 if self.cosine_steps else 1
+        return self.learning_rate * self.decay**decays * cosine * min(1, (step + 1) / (self.warmup_steps + 1))
 
     def half_life(self, steps_per_epoch: int) -> float:
-        """The steps in which the rate halves."""
+        """The steps in which the exponential decay halves the rate."""
         return (self.decay_every or steps_per_epoch) * math.log(0.5, self.decay) if self.decay < 1 else math.inf
 
 
 class Optimizer:
-    def __init__(self, model: nn.Module, config: OptimizerConfig, scaler: torch.amp.GradScaler) -> None:
-        self.parameters = list(model.parameters())
+    def __init__(self, networks: Sequence[nn.Module], config: OptimizerConfig, scaler: torch.amp.GradScaler) -> None:
+        """Each network is clipped by its own norm."""
+        self.networks = [list(network.parameters()) for network in networks]
+        self.parameters = [weight for network in self.networks for weight in network]
         self.clip_norm, self.scaler = config.clip_norm, scaler
         self.fused = self.parameters[0].device.type in ("cpu", "cuda")
-        self.adamw = torch.optim.AdamW(
-            self.parameters, config.learning_rate, config.betas, config.epsilon, config.weight_decay, fused=self.fused
-        )
+        decays: dict[float, list[Tensor]] = {}
+        for name, weight in nn.ModuleList(networks).named_parameters():
+            spared = not config.weight_decay_on_biases and (weight.ndim == 1 or name.endswith("original0"))  # a gain
+            decays.setdefault(0.0 if spared else config.weight_decay, []).append(weight)
+        groups = [{"params": weights, "weight_decay": decay} for decay, weights in decays.items()]
+        self.adamw = torch.optim.AdamW(groups, config.learning_rate, config.betas, config.epsilon, fused=self.fused)
 
     def update(self, rate: float, healthy: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the gradients if `healthy` holds and they are finite, then release them.
@@ -49,11 +58,14 @@ class Optimizer:
         Returns their norm before clipping, and whether they were applied.
         """
         self.scaler.unscale_(self.adamw)
-        norm = _norm([weight.grad for weight in self.parameters if weight.grad is not None])
+        norms = [_norm([weight.grad for weight in network if weight.grad is not None]) for network in self.networks]
         if self.clip_norm:
-            nn.utils.clip_grads_with_norm_(self.parameters, self.clip_norm, norm)
+            for network, norm in zip(self.networks, norms, strict=True):
+                nn.utils.clip_grads_with_norm_(network, self.clip_norm, norm)
+        norm = torch.linalg.vector_norm(torch.stack(norms))
         healthy = healthy & norm.isfinite()
-        self.adamw.param_groups[0]["lr"] = rate
+        for group in self.adamw.param_groups:
+            group["lr"] = rate
         if self.fused:
             # The fused kernel reads this flag on the device. It is how GradScaler skips a step, too.
             self.adamw.found_inf = (~healthy).float()  # type: ignore[attr-defined]
@@ -64,11 +76,14 @@ class Optimizer:
 
     def state_dict(self) -> dict[int, Any]:
         """The moments alone, by parameter position. The settings always come from the config."""
-        moments: dict[int, Any] = self.adamw.state_dict()["state"]
-        return moments
+        state = self.adamw.state
+        return {position: state[weight] for position, weight in enumerate(self.parameters) if weight in state}
 
     def load_state_dict(self, moments: dict[int, Any]) -> None:
-        self.adamw.load_state_dict({**self.adamw.state_dict(), "state": moments})
+        grouped = (weight for group in self.adamw.param_groups for weight in group["params"])
+        places = {weight: place for place, weight in enumerate(grouped)}
+        state = {places[self.parameters[position]]: values for position, values in moments.items()}
+        self.adamw.load_state_dict({**self.adamw.state_dict(), "state": state})
 
 
 def _norm(gradients: list[Tensor]) -> Tensor:

@@ -12,9 +12,9 @@ from torch.nn.utils import parametrize
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from tenuto.devices import DTYPES, Precision, pick_precision
-from tenuto.losses import LossConfig, adversarial_loss, discriminator_loss, feature_matching_loss
+from tenuto.losses import LossConfig, feature_matching_loss
 from tenuto.models.base import Generator, set_checkpointing
-from tenuto.models.discriminators import Critic
+from tenuto.models.discriminators.critic import Critic
 from tenuto.models.vits.model import VITS
 from tenuto.optimizer import Fraction, Optimizer, OptimizerConfig
 from tenuto.tasks import Generated, Part, Task
@@ -40,21 +40,23 @@ class GANStep:
     def __init__(
         self,
         task: Task,
-        critics: dict[str, Critic],
+        families: dict[str, list[Critic]],
         config: StepConfig,
         loss: LossConfig,
         optimizer: OptimizerConfig,
         device: torch.device,
     ) -> None:
-        self.config, self.weights, self.device = config, loss, device
+        self.config, self.loss, self.device = config, loss, device
         self.task = task.to(device)
+        critics = {f"{name}{index}": each for name, family in families.items() for index, each in enumerate(family)}
         self.critics = list(critics.values())
         self.discriminators = nn.ModuleDict(critics).to(device)
         self.average = copy.deepcopy(task.generator).requires_grad_(False).eval() if config.ema else None
         self.precision = pick_precision(config.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
-        self.generator_optimizer = Optimizer(task.generator, optimizer, self.scaler)
-        self.critic_optimizer = Optimizer(self.discriminators, optimizer, self.scaler) if critics else None
+        self.generator_optimizer = Optimizer([task.generator], optimizer, self.scaler)
+        networks = [nn.ModuleList(family) for family in families.values()]
+        self.critic_optimizer = Optimizer(networks, optimizer, self.scaler) if critics else None
         set_checkpointing(task, config.checkpointing)
 
     def __call__(self, batch: Any, step: int, rate: float) -> Figures:
@@ -87,7 +89,7 @@ class GANStep:
                     real, fake, share, _ = whole or self._generate(part, (step, index), scored=False)
                     pair = torch.cat([real, fake])
                 for critic in self.critics:
-                    self._teach(critic, pair, share, figures)
+                    self._teach(critic, pair, share * critic.importance, figures)
             figures["grad_norm/discriminator"], healthy = self.critic_optimizer.update(rate, healthy & _finite(figures))
             self._prepare_critics(learning=False)
 
@@ -96,7 +98,7 @@ class GANStep:
             # The critics' gradients gather on a copy, so the generator's graph is walked only once.
             wave = fake.detach().requires_grad_()
             for critic in self.critics if adversarial else ():
-                self._consult(critic, real, wave, share, figures)
+                self._consult(critic, real, wave, share * critic.importance, figures)
             total = self._record(losses, figures)
             (total if wave.grad is None else total + (fake * wave.grad).sum()).backward()
         figures["grad_norm/generator"], healthy = self.generator_optimizer.update(rate, healthy & _finite(figures))
@@ -116,7 +118,8 @@ class GANStep:
         """Add to one critic's gradients, from real and generated clips in one batch. Its graph dies on return."""
         with self._autocast():
             real_scores, fake_scores = critic(pair).scores.chunk(2)
-        self._record({"discriminator": share * discriminator_loss(real_scores, fake_scores)}, figures).backward()
+        loss = self.loss.miss(real_scores, real=True) + self.loss.miss(fake_scores, real=False)
+        self._record({"discriminator": share * loss}, figures).backward()
 
     def _consult(self, critic: Critic, real: Tensor, wave: Tensor, share: float, figures: Figures) -> None:
         """Add one frozen critic's gradient to `wave.grad`. Its graph dies on return."""
@@ -124,8 +127,8 @@ class GANStep:
             target, verdict = critic(real), critic(wave)  # nothing in the first call needs a gradient
         matching = feature_matching_loss(target.features, verdict.features)
         losses = {
-            "adversarial": share * self.weights.adversarial * adversarial_loss(verdict.scores),
-            "feature_matching": share * self.weights.feature_matching * matching,
+            "adversarial": share * self.loss.adversarial * self.loss.miss(verdict.scores, real=True),
+            "feature_matching": share * self.loss.feature_matching * matching,
         }
         del target, verdict  # or the backward pass could not free the feature maps as it goes
         self._record(losses, figures).backward()

@@ -18,7 +18,7 @@ from tenuto.step import GANStep
 def summarise(config: Config, material: Material, gan: GANStep, workers: int, limit: float) -> None:
     split, feed, steps_per_epoch = material.split, material.feed, material.feed.steps_per_epoch
     audio, train, optimizer = config.audio, config.train, config.optimizer
-    families = " + ".join(name for name, family in vars(config.discriminators).items() if family)
+    families = " + ".join(config.discriminators.families)
     joining = f", from step {train.reconstruction_steps + 1:,}" if train.reconstruction_steps else ""
     half_life = optimizer.half_life(steps_per_epoch)
     rows = {
@@ -34,7 +34,8 @@ def summarise(config: Config, material: Material, gan: GANStep, workers: int, li
         + (", with gradient checkpointing" if train.checkpointing else "")
         + f"; {plural(steps_per_epoch, 'step')} an epoch",
         "rate": f"{optimizer.learning_rate:g}"
-        + (f", halving every {half_life:,.0f} steps" if math.isfinite(half_life) else ""),
+        + (f", halving every {half_life:,.0f} steps" if math.isfinite(half_life) else "")
+        + (f", along a cosine to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),
         "until": f"step {train.steps:,}" + (f", or for {duration(limit)}" if math.isfinite(limit) else ""),
     }
     for name, text in rows.items():

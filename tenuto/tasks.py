@@ -37,7 +37,9 @@ class VocoderTask(nn.Module):
         self.generator = generator
         self.mel = LogMel(audio)
         self.weights = {"mel": loss.mel, "multiscale_mel": loss.multiscale_mel}
-        self.distances = nn.ModuleDict({"mel": mel_loss(audio, loss.mel_fmax)})
+        self.distances = nn.ModuleDict()
+        if loss.mel or not loss.multiscale_mel:
+            self.distances["mel"] = mel_loss(audio, loss.mel_fmax)
         if loss.multiscale_mel:
             self.distances["multiscale_mel"] = multiscale_mel_loss(audio.sample_rate)
 
@@ -46,9 +48,12 @@ class VocoderTask(nn.Module):
         return (partial(self, crops, len(crops) / len(batch)) for crops in batch.split(max_rows or len(batch)))
 
     def forward(self, real: Tensor, share: float, scored: bool) -> Generated:
-        fake = self.generator(self.mel(real))[:, : real.shape[1]]  # upsampling centred frames gives a hop too many
-        distances = self.distances.items() if scored else ()
-        return Generated(real, fake, share, {name: share * self.weights[name] * f(real, fake) for name, f in distances})
+        mel = self.mel(real)
+        fake, losses = self.generator.imitate(mel, real) if scored else (self.generator(mel), {})
+        fake = fake[:, : real.shape[1]]  # upsampling centred frames gives a hop too many
+        for name, distance in self.distances.items() if scored else ():
+            losses[name] = self.weights[name] * distance(real, fake)
+        return Generated(real, fake, share, {name: share * loss for name, loss in losses.items()})
 
 
 class Totals(NamedTuple):

@@ -140,10 +140,10 @@ class Voice:
     """Speaks text, and converts recordings between its speakers. Gives float32 audio, never rescaled."""
 
     def __init__(self, model: VITS, audio: AudioSpec, text: TextConfig, vocabulary: Vocabulary) -> None:
-        self.audio = audio
+        self.network, self.audio = model, audio
         self.speakers = [name for name in vocabulary.speakers if name]
         self.languages = [name for name in vocabulary.languages if name]
-        self._text, self._vocabulary, self._performer = text, vocabulary, Performer(model, audio, vocabulary)
+        self.text, self._vocabulary, self._performer = text, vocabulary, Performer(model, audio, vocabulary)
 
     @property
     def sample_rate(self) -> int:
@@ -179,7 +179,7 @@ class Voice:
         return self._speak(text, speaker, language, Delivery(speed, noise, duration_noise, pause, seed))
 
     def _speak(self, text: str, speaker: str | None, language: str | None, delivery: Delivery) -> Iterator[Wave]:
-        script = prepare(text, speaker, language, self._vocabulary, self._text)
+        script = prepare(text, speaker, language, self._vocabulary, self.text)
         return (chunk for take in self._performer.speak(script, delivery) for chunk in take.sound)
 
     def convert(self, audio: Array, source: str | None = None, target: str | None = None) -> Wave:

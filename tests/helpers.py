@@ -18,6 +18,8 @@ CPU = torch.device("cpu")
 ENGLISH = ["Hello there.", "The quick brown fox,", "jumps over it!", "A lazy dog?", "Good morning."]
 PERSIAN = ["سلام دنیا.", "صبح بخیر", "دنیا بخیر، سلام"]
 VOCOS = ["model.kind=vocos", "model.channels=16", "model.hidden_channels=32", "model.blocks=2"]
+BLOCKS = ["model.channels=16", "model.block_kernels=[3]", "model.block_dilations=[[1,2]]"]
+BIGVGAN = ["model.kind=bigvgan", *BLOCKS, "model.strides=[8,4]", "model.upsample_kernels=[16,8]"]
 GENERATORS = {
     "hifigan": [],
     "hifigan type 2": ["model.block_type=2", "model.upsample_kernels=[8,10]"],
@@ -25,7 +27,16 @@ GENERATORS = {
     "vocos": VOCOS,
     "vocos centered": [*VOCOS, "audio.framing=centered", "audio.mel_scale=htk"],
     "vocos with prior": [*VOCOS, "model.amplitude_prior=true", "audio.window=96", "loss.multiscale_mel=15"],
+    "bigvgan": BIGVGAN,
+    "bigvgan snake": [*BIGVGAN, "model.activation=snake", "model.log_scale=false", "model.output_tanh=false"],
+    "apnet centered": ["model.kind=apnet", *BLOCKS, "audio.framing=centered", "audio.window=64"],
 }
+SPECTRAL = [
+    "discriminators.mrd={width: 0.1, resolutions: [[128, 30, 100]]}",
+    "discriminators.band_mrd={width: 0.1, windows: [64, 128], weight: 0.1}",
+    "discriminators.ms_stft={width: 0.1, resolutions: [[128, 32, 128]], weight: 3}",
+    "discriminators.cqt={width: 0.1, resolutions: [[64, 6]]}",
+]
 
 
 def tiny(*overrides):

@@ -5,19 +5,21 @@ import pytest
 import torch
 
 import tenuto
-from helpers import GENERATORS, crops, tiny, train, train_voice
+from helpers import GENERATORS, SPECTRAL, crops, tiny, train, train_voice
 from tenuto.devices import send
 from tenuto.logs import read_metrics
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 
 
-@pytest.mark.parametrize("generator", ["hifigan", "vocos with prior"])
+@pytest.mark.parametrize("generator", ["hifigan", "vocos with prior", "bigvgan", "apnet centered"])
 @pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
 def test_a_run_learns_resumes_and_vocodes(corpus, tmp_path, generator, precision):
     run = tmp_path / "run"
     for steps in (20, 60):
-        train(corpus, run, *GENERATORS[generator], f"train.precision={precision}", steps=steps, device="cuda")
+        train(
+            corpus, run, *GENERATORS[generator], *SPECTRAL, f"train.precision={precision}", steps=steps, device="cuda"
+        )
     errors = [line["val/mel"] for line in read_metrics(run) if "val/mel" in line]
     assert errors[-1] < 0.8 * errors[0]
     wave = crops(1, 6000)[0]

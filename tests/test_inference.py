@@ -38,7 +38,7 @@ def test_chunks_of_a_mel_equal_the_whole(name):
     vocoder, mel = Vocoder(generator, audio), LogMel(audio)(torch.from_numpy(SPEECH)[None])[0]
     for frames in (1, 2, 3, 17, 31, 32, 33, 64, 100, 255, 256, 257, 300, 513, 1000):
         whole = generator(mel[None, :, :frames])[0].numpy()
-        assert len(whole) == (frames - (name == "vocos centered")) * audio.hop
+        assert len(whole) == (frames - (name in ("vocos centered", "apnet centered"))) * audio.hop
         np.testing.assert_allclose(vocoder.vocode(mel[:, :frames]), whole, rtol=0, atol=1e-5)
         for window in (1, 50):
             chunks = vocoder.stream(cut(mel[:, :frames].numpy(), frames), window)

@@ -146,5 +146,6 @@ def test_the_manual_lists_exactly_the_keys_that_exist():
     keys = set(known_keys())
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     leaves = {"model.decoder" if key.startswith("model.decoder.") else key for key in leaves}
+    leaves = {re.sub(r"^discriminators\.\w+\.(?=width|weight)", "discriminators.NAME.", key) for key in leaves}
     manual = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `(\w+\.[\w.]+)` \|", manual, re.MULTILINE)) == leaves

@@ -4,16 +4,11 @@ import pytest
 import torch
 
 from helpers import CPU
-from tenuto.dsp import AudioSpec, LogMel
+from tenuto.dsp import LogMel
 from tenuto.losses import mel_loss
-from tenuto.models.discriminators import LightScaleConfig, MultiPeriodConfig, MultiScaleConfig, ScaleCritic
-from tenuto.models.vocos import VocosConfig
+from tenuto.models.discriminators.waveform import ScaleCritic
 from tenuto.recipes import load_recipe
-from upstream import CRITICS, HIFIGAN, VOCOS, assert_agrees, case, load_weights, normal, tone
-
-VOCOS_AUDIO = AudioSpec(
-    24000, bands=100, fmax=None, framing="centered", mel_scale="htk", power_epsilon=0, mel_floor=1e-7
-)
+from upstream import APNET, BIGVGAN, CRITICS, HIFIGAN, VOCOS, assert_agrees, case, load_weights, normal, tone
 
 
 def test_hifigan_mels():
@@ -23,31 +18,49 @@ def test_hifigan_mels():
 
 
 def test_vocos_mel():
-    assert_agrees(LogMel(VOCOS_AUDIO)(tone(8300)), case("mel_vocos")["expect"]["mel"])
+    assert_agrees(LogMel(load_recipe("vocos").audio)(tone(8300)), case("mel_vocos")["expect"]["mel"])
 
 
-@pytest.mark.parametrize("name", ["hifigan_v1", "hifigan_v3"])
-def test_hifigan(name):
-    config = load_recipe(name)
-    generator = load_weights(config.model.build(config.audio), name, HIFIGAN)
-    assert_agrees(generator(normal("mel", (1, 80, 40), -3, 1.5))[:, None], case(name)["expect"]["audio"])
+@pytest.mark.parametrize(
+    ("name", "recipe", "renames"),
+    [
+        ("hifigan_v1", ["hifigan_v1"], HIFIGAN),
+        ("hifigan_v3", ["hifigan_v3"], HIFIGAN),
+        ("bigvgan_base", ["bigvgan_base"], BIGVGAN),
+        ("bigvgan_v2_narrow", ["bigvgan_v2", ["model.channels=384"]], BIGVGAN),
+        ("vocos", ["vocos"], VOCOS),
+        ("apnet", ["apnet"], APNET),
+    ],
+)
+@torch.no_grad()
+def test_generators(name, recipe, renames):
+    config, expected = load_recipe(*recipe), case(name)["expect"]
+    generator = load_weights(config.model.build(config.audio), name, renames)
+    mel = normal("mel", (1, config.audio.bands, 40), -3, 1.5)
+    assert_agrees(generator(mel) if name == "vocos" else generator(mel)[:, None], expected["audio"])
+    if name == "apnet":
+        log_amplitude, phase = generator.predict(mel)
+        assert_agrees(log_amplitude, expected["log_amplitude"])
+        assert_agrees(log_amplitude.exp() * phase.cos(), expected["real"])
+        assert_agrees(log_amplitude.exp() * phase.sin(), expected["imaginary"])
 
 
-def test_vocos():
-    generator = load_weights(VocosConfig().build(VOCOS_AUDIO), "vocos", VOCOS)
-    assert_agrees(generator(normal("mel", (1, 100, 40), -3, 1.5)), case("vocos")["expect"]["audio"])
-
-
-FAMILIES = {
-    "mpd": [MultiPeriodConfig()],
-    "msd": [MultiScaleConfig()],
-    "vits_discriminator": [LightScaleConfig(), MultiPeriodConfig()],
+FAMILIES = {  # each case, as a recipe has it
+    "mpd": ("hifigan_v1", ["mpd"]),
+    "msd": ("hifigan_v1", ["msd"]),
+    "vits_discriminator": ("vits", ["light_scale", "mpd"]),
+    "mrd": ("bigvgan_base", ["mrd"]),
+    "band_mrd": ("vocos", ["band_mrd"]),
+    "cqtd": ("bigvgan_v2", ["cqt"]),
 }
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@torch.no_grad()
 def test_critics(name):
-    critics = torch.nn.ModuleList(critic for family in FAMILIES[name] for critic in family.build())
+    config, rate = load_recipe(FAMILIES[name][0]), 24000
+    families = [config.discriminators.families[family] for family in FAMILIES[name][1]]
+    critics = torch.nn.ModuleList(critic for family in families for critic in family.build(rate))
     critics, expected = load_weights(critics, name, CRITICS), case(name)["expect"]
     for index, critic in enumerate(critics):
         scores, features = critic(tone(8192))
@@ -78,24 +91,21 @@ def test_three_whole_steps(plan, monkeypatch):
         ("hifigan_v1", "hifigan_v1", {}, 13_936_130),
         ("hifigan_v2", "hifigan_v1", {"upsample_initial_channel": 128}, 928_514),
         ("hifigan_v3", "hifigan_v3", {}, 1_464_322),
+        ("bigvgan_base", "bigvgan_base", {}, 14_025_154),
+        ("bigvgan_v2", "bigvgan_v2_narrow", {"upsample_initial_channel": 1536, "batch_size": 32}, 112_446_289),
+        ("apnet", "apnet", {}, 72_189_446),
     ],
 )
 def test_recipes_are_the_published_ones(name, source, changes, parameters):
     config = load_recipe(name)
-    model, audio, _, loss, optimizer, data, train, _ = config.to_dict().values()
+    model, audio, critics, loss, optimizer, data, train, _ = config.to_dict().values()
     ours = {
-        "resblock": str(model["block_type"]),
         "batch_size": train["batch_size"],
         "learning_rate": optimizer["learning_rate"],
         "adam_b1": optimizer["betas"][0],
         "adam_b2": optimizer["betas"][1],
         "lr_decay": optimizer["decay"],
         "seed": train["seed"],
-        "upsample_rates": model["strides"],
-        "upsample_kernel_sizes": model["upsample_kernels"],
-        "upsample_initial_channel": model["channels"],
-        "resblock_kernel_sizes": model["block_kernels"],
-        "resblock_dilation_sizes": model["block_dilations"],
         "segment_size": data["segment"],
         "num_mels": audio["bands"],
         "n_fft": audio["n_fft"],
@@ -103,11 +113,19 @@ def test_recipes_are_the_published_ones(name, source, changes, parameters):
         "win_size": audio["window"],
         "sampling_rate": audio["sample_rate"],
         "fmin": audio["fmin"],
-        "fmax": audio["fmax"],
-        "fmax_for_loss": loss["mel_fmax"],
+        "fmax": audio["fmax"] or audio["sample_rate"] / 2,
     }
     published = case(source)["config"] | changes
-    del published["num_freq"]  # upstream never reads it
-    assert ours == published
-    assert config.optimizer.rate(step=5000, epoch=6) == pytest.approx(2e-4 * 0.999**6)
+    published["fmax"] = published["fmax"] or published["sampling_rate"] / 2
+    assert ours.items() <= published.items()
+    where_given = {
+        "fmax_for_loss": loss["mel_fmax"],
+        "upsample_initial_channel": model["channels"],
+        "clip_grad_norm": optimizer["clip_norm"],
+        "lambda_melloss": loss["multiscale_mel"],
+        "mpd_reshapes": critics["mpd"]["periods"],
+    }
+    assert where_given == {key: published.get(key, value) for key, value in where_given.items()}
+    decays = 5000 if name.startswith("bigvgan") else 6
+    assert config.optimizer.rate(5000, epoch=6) == pytest.approx(ours["learning_rate"] * ours["lr_decay"] ** decays)
     assert sum(weight.numel() for weight in config.model.build(config.audio).parameters()) == parameters

@@ -19,7 +19,7 @@ TEXT = "The quick brown fox jumps over a lazy dog."
 def voice(voice_run):
     voice = tenuto.load(voice_run, "cpu")
     torch.manual_seed(0)
-    for weight in voice._performer.model.parameters():  # six steps leave the flows near the identity
+    for weight in voice.network.parameters():  # six steps leave the flows near the identity
         weight += 0.1 * torch.randn_like(weight)
     return voice
 
@@ -47,7 +47,7 @@ def test_speed_silence_and_pauses(voice):
 
 
 def test_windows_and_padding_equal_the_whole_sentence(voice):
-    model, ids = voice._performer.model, torch.tensor([voice._vocabulary.ids(TEXT.lower())])
+    model, ids = voice.network, torch.tensor([voice._vocabulary.ids(TEXT.lower())])
     who = model.identify(torch.tensor([1]), torch.tensor([0]))
     text, frames = model.predict(ids, torch.ones(1, 1, ids.shape[1]), who, torch.zeros(1, 2, ids.shape[1]))
     prior = text.mean.repeat_interleave((frames[0, 0] / 0.125).ceil().long(), -1)
@@ -57,7 +57,7 @@ def test_windows_and_padding_equal_the_whole_sentence(voice):
 
 
 def test_conversion_equals_the_whole_clip_and_keeps_its_length(voice):
-    model, wave = voice._performer.model, babble(0, 4, 8000)
+    model, wave = voice.network, babble(0, 4, 8000)
     anna, ben = (model.identify(torch.tensor([row]), torch.tensor([0])).speaker for row in (0, 1))
     mask = torch.ones(1, 1, 1000)
     latent = model.posterior(voice._performer.stft.magnitude(torch.from_numpy(wave)[None]), mask, anna)[0]
@@ -70,7 +70,7 @@ def test_conversion_equals_the_whole_clip_and_keeps_its_length(voice):
 def test_many_sentences_take_few_shapes_and_endless_text_no_more_memory(voice, monkeypatch):
     shapes, inverse = set(), Flow.inverse
     monkeypatch.setattr(Flow, "inverse", lambda flow, x, *a, **k: shapes.add(x.shape) or inverse(flow, x, *a, **k))
-    voice._performer.model.text_encoder.register_forward_pre_hook(lambda _, given: shapes.add(given[0].shape))
+    voice.network.text_encoder.register_forward_pre_hook(lambda _, given: shapes.add(given[0].shape))
     for words in range(1, 60, 3):
         voice.say("dog " * words, speaker="anna")
     assert len(shapes) <= 6

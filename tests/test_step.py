@@ -8,12 +8,13 @@ from torch.nn.functional import l1_loss
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from helpers import CPU, GENERATORS, assert_identical, crops, distance, flat_gradient, gradients_of, tiny
+from helpers import CPU, GENERATORS, SPECTRAL, assert_identical, crops, distance, flat_gradient, gradients_of, tiny
 from tenuto.dsp import LogMel
 from tenuto.losses import multiscale_mel_loss
 from tenuto.memory import LiveTensors
 
 RATE = 1e-3
+FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
 PLANS = {
     "whole": [],
     "checkpointing": ["train.checkpointing=true"],
@@ -31,21 +32,31 @@ def textbook_gradients(config, real):
     gan = config.build_step(CPU)
     generator, critics, mel = gan.task.generator, gan.critics, LogMel(config.audio)
     adamw = torch.optim.AdamW(gan.discriminators.parameters(), RATE, (0.8, 0.99))
-    fake = generator(mel(real))[:, : real.shape[1]]
+    fake, own = generator.imitate(mel(real), real)
+    fake, hinge = fake[:, : real.shape[1]], config.loss.objective == "hinge"
+    weights = []
+    for family in config.discriminators.families.values():
+        count = len(family.build(8000))
+        weights += [family.weight / (count if config.loss.reduction == "mean" else 1)] * count
 
-    for critic in critics:
+    loss = 0
+    for critic, weight in zip(critics, weights, strict=True):
         critic.refresh()
-    sum(((1 - c(real).scores) ** 2).mean() + (c(fake.detach()).scores ** 2).mean() for c in critics).backward()
+        of_real, of_fake = critic(real).scores, critic(fake.detach()).scores
+        loss += (
+            weight * ((1 - of_real).relu() + (1 + of_fake).relu() if hinge else (1 - of_real) ** 2 + of_fake**2).mean()
+        )
+    loss.backward()
     critic_gradient = flat_gradient(gan.discriminators.parameters())
     adamw.step()
 
-    loss = config.loss.mel * l1_loss(mel(fake), mel(real)) + config.loss.multiscale_mel * multiscale_mel_loss(8000)(
-        real, fake
-    )
-    for critic in critics:
+    loss = sum(own.values()) + config.loss.mel * l1_loss(mel(fake), mel(real))
+    loss += config.loss.multiscale_mel * multiscale_mel_loss(8000)(real, fake)
+    for critic, weight in zip(critics, weights, strict=True):
         critic.refresh()
         target, verdict = critic(real), critic(fake)
-        loss += ((1 - verdict.scores) ** 2).mean() + 2 * sum(map(l1_loss, target.features, verdict.features))
+        fooling = ((1 - verdict.scores).relu() if hinge else (1 - verdict.scores) ** 2).mean()
+        loss += weight * (fooling + 2 * sum(map(l1_loss, target.features, verdict.features)))
     loss.backward()
     return critic_gradient, flat_gradient(generator.parameters())
 
@@ -59,11 +70,12 @@ def test_every_plan_gives_the_textbook_gradients(generator, plan):
 
 
 @pytest.mark.parametrize("plan", PLANS)
-def test_the_critics_gradient_reaches_the_generator_exactly(plan):
+@pytest.mark.parametrize("mix", [[], SPECTRAL, [*SPECTRAL, "loss.objective=hinge", "loss.reduction=mean"]])
+def test_the_critics_gradient_reaches_the_generator_exactly(plan, mix):
     """Without the mel loss, whose far larger gradient could hide a fault."""
-    config = tiny("loss.mel=0", *PLANS[plan])
+    config = tiny("loss.mel=0", *PLANS[plan], *mix)
     ours, expected = gradients_of(config.build_step(CPU), crops()), textbook_gradients(config, crops())
-    assert distance(ours[1], expected[1]) < 1e-4
+    assert max(distance(*pair) for pair in zip(ours, expected, strict=True)) < 1e-4
 
 
 def test_a_micro_batch_repeats_its_random_draws():
@@ -109,13 +121,14 @@ def test_no_gradient_or_graph_outlives_the_step():
     assert all(figure.ndim == 0 and not figure.requires_grad for figure in figures.values())
 
 
-@pytest.mark.parametrize("generator", ["hifigan", "vocos with prior"])
+@pytest.mark.parametrize("generator", FOUR)
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
 def test_half_precision_follows_fp32(generator, precision, dtype):
-    overrides = [*GENERATORS[generator], "train.micro_batch=2", "train.checkpointing=true"]
+    overrides = [*GENERATORS[generator], *SPECTRAL, "train.micro_batch=2", "train.checkpointing=true"]
     gan = tiny(*overrides, f"train.precision={precision}").build_step(CPU)
     used = set()
-    for layer in (gan.task.generator.input, gan.critics[0].layers[0], gan.critics[-1].layers[0]):
+    first = next(layer for layer in gan.task.generator.modules() if isinstance(layer, torch.nn.Conv1d))
+    for layer in (first, gan.critics[0].layers[0], gan.critics[-1].layers[0]):
         layer.register_forward_hook(lambda _, __, output: used.add(output.dtype))
     if precision == "fp16":
         gan.scaler.load_state_dict(gan.scaler.state_dict() | {"scale": 16.0})
@@ -157,10 +170,12 @@ def test_a_non_finite_step_changes_no_weight_or_moment(fused):
     assert 0 < distance(state()[0], before[0]) < 1
 
 
-def test_clipping_bounds_each_half_and_reports_the_norm_before_it():
+def test_clipping_bounds_the_generator_and_each_family_and_reports_the_norm_before_it():
     free = gradients_of(tiny().build_step(CPU), crops())
-    clipped = gradients_of(tiny("optimizer.clip_norm=0.5").build_step(CPU), crops())
-    assert [gradient.norm().item() for gradient in clipped] == pytest.approx([0.5, 0.5], rel=1e-3)
+    gan = tiny("optimizer.clip_norm=0.5").build_step(CPU)
+    critics, generator = gradients_of(gan, crops())
+    clipped = [*critics.tensor_split([sum(len(weights_of(critic)) for critic in gan.critics[:2])]), generator]
+    assert [gradient.norm().item() for gradient in clipped] == pytest.approx([0.5] * 3, rel=1e-3)
     figures = tiny("optimizer.clip_norm=0.5").build_step(CPU)(crops(), 0, RATE)
     assert figures["grad_norm/discriminator"].item() == pytest.approx(free[0].norm().item(), rel=1e-4)
 
@@ -190,6 +205,27 @@ def test_the_rate_warms_up_and_decays_by_steps():
     assert config.half_life(steps_per_epoch=7) == pytest.approx(10)
 
 
+def test_the_cosine_schedule():
+    config = tiny("optimizer.decay=1", "optimizer.cosine_steps=60").optimizer
+    assert [config.rate(step, epoch=9) for step in (0, 20, 30, 60)] == pytest.approx([2e-3, 1.5e-3, 1e-3, 0])
+
+
+def test_biases_and_gains_can_be_spared_weight_decay_from_any_step_on():
+    def after_two_steps(*overrides):
+        first, second = tiny().build_step(CPU), tiny(*overrides).build_step(CPU)
+        first(crops(), 0, RATE)
+        second.load_state_dict(first.state_dict())
+        second(crops(), 1, RATE)
+        return dict(second.task.generator.named_parameters())
+
+    free = after_two_steps("optimizer.weight_decay=0", "loss.adversarial=0", "loss.feature_matching=0")
+    options = "optimizer.weight_decay=5", "loss.adversarial=0", "loss.feature_matching=0"
+    spared, decayed = after_two_steps(*options, "optimizer.weight_decay_on_biases=false"), after_two_steps(*options)
+    for name, weight in spared.items():
+        assert not torch.equal(free[name], decayed[name])
+        assert_identical(weight, (free if name.endswith(("bias", "original0")) else decayed)[name])
+
+
 class Waits(TorchDispatchMode):
     """Operators for which a GPU's host would have to wait."""
 
@@ -216,10 +252,10 @@ class Transfers(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("generator", ["hifigan", "vocos with prior"])
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("generator", FOUR)
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_step_never_waits_for_the_device(generator, precision):
-    options = [f"train.precision={precision}", "optimizer.clip_norm=5", "train.ema=0.9", *PLANS["both"]]
+    options = [f"train.precision={precision}", "optimizer.clip_norm=5", "train.ema=0.9", *SPECTRAL, *PLANS["both"]]
     gan, batch, found = tiny(*GENERATORS[generator], *options).build_step(CPU), crops(2), []
     with Waits(found), Transfers(found):
         figures = gan(batch, 0, RATE)

@@ -23,6 +23,17 @@ HIFIGAN = [
     (r"convs2", "plain"),
     (r"convs1?", "dilated"),
 ]
+BIGVGAN = [(r"^ups\.(\d+)\.0", r"ups.\1"), (r"^activation_post", "activation"), (r"\.act\.", "."), *HIFIGAN]
+APNET = [
+    (r"^ASP_output_conv", "amplitude.outputs.0"),
+    (r"^PSP_output_R_conv", "phase.outputs.0"),
+    (r"^PSP_output_I_conv", "phase.outputs.1"),
+    (r"^ASP_", "amplitude."),
+    (r"^PSP_", "phase."),
+    (r"input_conv", "input"),
+    (r"ResNet", "blocks"),
+    *HIFIGAN[4:],
+]
 VOCOS = [
     (r"^backbone\.embed", "input"),
     (r"^backbone\.norm", "input_norm"),
@@ -75,7 +86,12 @@ VITS = [
     (r"^dp", "durations"),
 ]
 STOCHASTIC = [(r"^durations\.output", "durations.text.output")]
-CRITICS = [(r"^discriminators\.", ""), (r"convs", "layers"), (r"conv_post", "output")]
+CRITICS = [
+    (r"^discriminators\.", ""),
+    (r"(band_)?convs", "layers"),
+    (r"conv_post", "output"),
+    (r"conv_pres", "octaves"),
+]
 
 
 def case(name):
@@ -99,6 +115,8 @@ def tone(samples):
 def load_weights(module, name, renames):
     table, state = case(name)["weights"], {}
     for key, (shape, *values) in table.items():
+        if key.endswith(".filter"):  # we compute it
+            continue
         tensor = normal(key, shape, *values) if len(values) == 2 else torch.tensor(values[0]).view(shape)
         if key.endswith("weight_v") and key[:-1] + "orig" in table:
             key = key.replace("weight_v", "parametrizations.weight.0._v")

@@ -1,65 +1,31 @@
-"""Discriminators. Each is a family of critics, and the step runs one critic at a time."""
+"""The critics of HiFi-GAN and VITS, which see the samples themselves."""
 
 import math
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
 
 import torch
 from einops import rearrange
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-SLOPE = 0.1
-
-
-class Verdict(NamedTuple):
-    scores: Tensor  # (B, positions)
-    features: list[Tensor]
-
-
-class Critic(nn.Module):
-    """Waveform (B, T) -> Verdict, through a stack of convolutions over some view of the sound."""
-
-    def __init__(self, layers: list[nn.Module], output: nn.Module) -> None:
-        super().__init__()
-        self.layers = nn.ModuleList(layers)
-        self.output = output
-
-    def view(self, wave: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def refresh(self) -> None:
-        """Update any state that follows the weights. A forward pass must not: their number depends on the plan."""
-
-    def forward(self, wave: Tensor) -> Verdict:
-        x = self.view(wave)
-        features = []
-        for layer in self.layers:
-            x = functional.leaky_relu(layer(x), SLOPE, inplace=True)
-            features.append(x)
-        scores = self.output(x)
-        return Verdict(scores.flatten(1), [*features, scores])
-
-
-def _narrow(channels: int, width: float, multiple: int = 1) -> int:
-    return multiple * max(1, round(channels * width / multiple))
+from tenuto.models.discriminators.critic import Critic, Family, narrow
 
 
 class PeriodCritic(Critic):
     """Sees every `period`-th sample as a column of its own."""
 
-    def __init__(self, period: int, width: float) -> None:
+    def __init__(self, period: int, width: float, first_features: bool) -> None:
         layers: list[nn.Module] = []
         inputs = 1
         for channels, stride in ((32, 3), (128, 3), (512, 3), (1024, 3), (1024, 1)):
-            outputs = _narrow(channels, width)
+            outputs = narrow(channels, width)
             layers.append(weight_norm(nn.Conv2d(inputs, outputs, (5, 1), (stride, 1), (2, 0))))
             inputs = outputs
         super().__init__(layers, weight_norm(nn.Conv2d(inputs, 1, (3, 1), padding=(1, 0))))
-        self.period = period
+        self.period, self.matched = period, slice(0 if first_features else 1, None)
 
     def view(self, wave: Tensor) -> Tensor:
         wave = functional.pad(wave, (0, -wave.shape[-1] % self.period), mode="reflect")
@@ -87,7 +53,7 @@ class ScaleCritic(Critic):
         layers = []
         inputs = 1
         for channels, kernel, stride, groups in self.LAYERS:
-            outputs = _narrow(channels, width, multiple=16)  # so that the groups divide it
+            outputs = narrow(channels, width, multiple=16)  # so that the groups divide it
             layers.append(normed(nn.Conv1d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
             inputs = outputs
         super().__init__(layers, normed(nn.Conv1d(inputs, 1, 3, padding=1)))
@@ -112,7 +78,7 @@ class LightScaleCritic(Critic):
     """VITS's critic of raw audio: a lighter ScaleCritic, whose strided layers have groups of four channels."""
 
     def __init__(self, width: float) -> None:
-        sizes = [_narrow(channels, width, multiple=4) for channels in (16, 64, 256, 1024, 1024)]
+        sizes = [narrow(channels, width, multiple=4) for channels in (16, 64, 256, 1024, 1024)]
         convs = [nn.Conv1d(1, sizes[0], 15, padding=7)]
         for inputs, outputs in pairwise(sizes):
             convs.append(nn.Conv1d(inputs, outputs, 41, 4, 20, groups=math.gcd(inputs // 4, outputs)))
@@ -124,39 +90,27 @@ class LightScaleCritic(Critic):
 
 
 @dataclass(frozen=True)
-class MultiPeriodConfig:
+class MultiPeriodConfig(Family):
     periods: tuple[PositiveInt, ...] = (2, 3, 5, 7, 11)
-    width: PositiveFloat = 1.0
+    first_features: bool = True
 
-    def build(self) -> list[Critic]:
-        return [PeriodCritic(period, self.width) for period in self.periods]
+    def check(self, sample_rate: int, segment: int) -> None:
+        if max(self.periods, default=segment) >= segment:
+            raise ValueError("periods needs one or more periods, all shorter than data.segment")
+
+    def build(self, sample_rate: int) -> list[Critic]:
+        return [PeriodCritic(period, self.width, self.first_features) for period in self.periods]
 
 
 @dataclass(frozen=True)
-class MultiScaleConfig:
+class MultiScaleConfig(Family):
     scales: PositiveInt = 3
-    width: PositiveFloat = 1.0
 
-    def build(self) -> list[Critic]:
+    def build(self, sample_rate: int) -> list[Critic]:
         return [ScaleCritic(halvings, self.width) for halvings in range(self.scales)]
 
 
 @dataclass(frozen=True)
-class LightScaleConfig:
-    width: PositiveFloat = 1.0
-
-    def build(self) -> list[Critic]:
+class LightScaleConfig(Family):
+    def build(self, sample_rate: int) -> list[Critic]:
         return [LightScaleCritic(self.width)]
-
-
-@dataclass(frozen=True)
-class DiscriminatorsConfig:
-    """Any mix of families. One that is null is left out."""
-
-    mpd: MultiPeriodConfig | None = None
-    msd: MultiScaleConfig | None = None
-    light_scale: LightScaleConfig | None = None
-
-    def build(self) -> dict[str, Critic]:
-        families = {name: family.build() for name, family in vars(self).items() if family}
-        return {f"{name}{index}": critic for name, critics in families.items() for index, critic in enumerate(critics)}

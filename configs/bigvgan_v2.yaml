@@ -1,0 +1,27 @@
+# BigVGAN v2 at 24 kHz and the batch of its releases: the large generator, a CQT critic and a multi-scale mel loss.
+base: bigvgan_large
+
+model:
+  output_tanh: false
+  output_bias: false
+
+discriminators:
+  mrd: null
+  cqt:
+    width: 4 # 128 channels
+
+loss:
+  mel: 0
+  multiscale_mel: 15
+
+optimizer:
+  clip_norm: 500
+
+data:
+  segment: 65536
+
+train:
+  steps: 5000000
+  batch_size: 32
+  micro_batch: 4 # these two set the memory, and leave the update as it is
+  checkpointing: false

@@ -1,0 +1,13 @@
+# HiFi-GAN V1 at 16 kHz against the four discriminators of Amphion's recipe (arXiv 2311.14957).
+base: hifigan_v1
+
+audio:
+  sample_rate: 16000
+  fmax: null
+
+discriminators: # besides MPD and MSD
+  ms_stft: {}
+  cqt: {}
+
+train:
+  batch_size: 32

@@ -1,0 +1,88 @@
+"""The BigVGAN generator (Lee et al., 2023; arXiv 2206.04658): HiFi-GAN with periodic, anti-aliased activations."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+from einops import rearrange
+from torch import Tensor, nn
+from torch.nn.functional import conv1d, conv_transpose1d, pad
+from torch.utils.checkpoint import checkpoint
+
+from tenuto.dsp import AudioSpec
+from tenuto.models.base import Generator
+from tenuto.models.hifigan import EDGE_KERNEL, ResidualBlock, Stage, UpsamplerConfig, context_of, normed_conv
+
+TAPS = 12
+KAISER_BETA = 4.6638
+SNAKE_REACH = 5  # positions on each side, through both filters
+
+
+@dataclass(frozen=True)
+class BigVGANConfig(UpsamplerConfig):
+    kind: Literal["bigvgan"] = "bigvgan"
+    activation: Literal["snakebeta", "snake"] = "snakebeta"
+    log_scale: bool = True
+    output_tanh: bool = True
+    output_bias: bool = True
+
+    def build(self, audio: AudioSpec) -> Generator:
+        return BigVGAN(self, audio.bands)
+
+
+class Snake(nn.Module):
+    """x + sin(alpha x)^2 / beta for each channel, taken at twice the rate so that its overtones can be filtered out."""
+
+    def __init__(self, config: BigVGANConfig, channels: int) -> None:
+        super().__init__()
+        self.log_scale, start = config.log_scale, 0.0 if config.log_scale else 1.0
+        self.alpha = nn.Parameter(torch.full((channels,), start))
+        self.beta = nn.Parameter(torch.full((channels,), start)) if config.activation == "snakebeta" else None
+        taps = torch.kaiser_window(TAPS, False, KAISER_BETA) * ((torch.arange(TAPS) - (TAPS - 1) / 2) / 2).sinc()
+        self.taps = nn.Buffer((taps / taps.sum()).repeat(channels, 1, 1), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return self._activate(x)
+        # Always recomputed: autograd would keep eleven times the input's bytes for a few cheap operations.
+        recomputed: Tensor = checkpoint(self._activate, x, use_reentrant=False, preserve_rng_state=False)
+        return recomputed
+
+    def _activate(self, x: Tensor) -> Tensor:
+        alpha, beta = self.alpha[:, None], (self.alpha if self.beta is None else self.beta)[:, None]
+        if self.log_scale:
+            alpha, beta = alpha.exp(), beta.exp()
+        x = conv_transpose1d(pad(x, (5, 5), "replicate"), 2 * self.taps, stride=2, groups=len(alpha))[..., 15:-15]
+        x = x + (alpha * x).sin().square() * (1 / (beta + 1e-9))
+        return conv1d(pad(x, (5, 6), "replicate"), self.taps, stride=2, groups=len(alpha))
+
+
+class SnakeBlock(ResidualBlock):
+    def __init__(self, config: BigVGANConfig, channels: int, kernel: int, dilations: tuple[int, ...]) -> None:
+        super().__init__(channels, kernel, dilations)
+        self.activations = nn.ModuleList(Snake(config, channels) for _ in range(2 * len(dilations)))
+        self.reach += SNAKE_REACH * len(self.activations)
+
+    def compute(self, x: Tensor) -> Tensor:
+        for index, (dilated, plain) in enumerate(zip(self.dilated, self.plain, strict=True)):
+            x = x + plain(self.activations[2 * index + 1](dilated(self.activations[2 * index](x))))
+        return x
+
+
+class BigVGAN(Generator):
+    def __init__(self, config: BigVGANConfig, bands: int) -> None:
+        super().__init__()
+        stages = [Stage(config, index, partial(SnakeBlock, config)) for index in range(len(config.strides))]
+        last = config.channels // 2 ** len(stages)
+        self.input = normed_conv(bands, config.channels, EDGE_KERNEL)
+        self.stages = nn.Sequential(*stages)
+        self.activation = Snake(config, last)
+        self.output = normed_conv(last, 1, EDGE_KERNEL, bias=config.output_bias)
+        self.tanh, self.context = config.output_tanh, context_of(stages, EDGE_KERNEL // 2 + SNAKE_REACH)
+
+    def forward(self, mel: Tensor) -> Tensor:
+        x = self.stages(self.input(mel))
+        with torch.autocast(x.device.type, enabled=False):
+            wave: Tensor = rearrange(self.output(self.activation(x.float())), "b 1 t -> b t")
+        return wave.tanh() if self.tanh else wave.clamp(-1, 1)

@@ -1,0 +1,171 @@
+"""The critics that see a spectrogram.
+
+They come from UnivNet (arXiv 2106.07889), Vocos (2306.00814), EnCodec (2210.13438) and Gu et al. (2311.14957).
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from einops import rearrange
+from pydantic import PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.nn.utils.parametrizations import weight_norm
+
+from tenuto.models.discriminators.cqt import LOWEST, ConstantQ, most_octaves
+from tenuto.models.discriminators.critic import Critic, Family, Verdict, activations, narrow
+
+BAND_EDGES = (0, 0.1, 0.25, 0.5, 0.75, 1)
+OCTAVES = 9  # as published
+Resolution = tuple[PositiveInt, PositiveInt, PositiveInt]  # n_fft, hop, window
+
+
+def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int = 1) -> nn.Module:
+    """Three taps, dilated, down the first axis; `kernel` taps, strided, along the second."""
+    return nn.Conv2d(inputs, outputs, (3, kernel), (1, stride), (dilation, kernel // 2), (dilation, 1))
+
+
+def _stack(inputs: int, channels: int, dilated: bool = False) -> list[nn.Module]:
+    """The dilated form leaves its first layer without weight norm."""
+    first = _conv(inputs, channels, 9)
+    strided = [_conv(channels, channels, 9, 2, dilation) for dilation in ((1, 2, 4) if dilated else (1, 1, 1))]
+    return [first if dilated else weight_norm(first), *map(weight_norm, [*strided, _conv(channels, channels, 3)])]
+
+
+def _spectrum(wave: Tensor, n_fft: int, hop: int, window: Tensor, padding: int) -> Tensor:
+    """Complex (B, bins, F), in fp32."""
+    with torch.autocast(wave.device.type, enabled=False):
+        padded = pad(wave.float(), (padding, padding), mode="reflect")
+        return torch.stft(padded, n_fft, hop, len(window), window, center=False, return_complex=True)
+
+
+def _parts(spectrum: Tensor) -> Tensor:
+    return rearrange(torch.view_as_real(spectrum), "b bins f two -> b two f bins")
+
+
+class ResolutionCritic(Critic):
+    """Sees magnitudes under a rectangular window, and strides along time."""
+
+    def __init__(self, n_fft: int, hop: int, window: int, channels: int) -> None:
+        super().__init__(_stack(1, channels), weight_norm(_conv(channels, 1, 3)))
+        self.n_fft, self.hop, self.window = n_fft, hop, nn.Buffer(torch.ones(window), persistent=False)
+
+    def view(self, wave: Tensor) -> Tensor:
+        return _spectrum(wave, self.n_fft, self.hop, self.window, (self.n_fft - self.hop) // 2).abs()[:, None]
+
+
+class BandCritic(Critic):
+    """Sees the complex spectrum of the sound at a set level. Each of five bands has its own layers."""
+
+    def __init__(self, n_fft: int, channels: int) -> None:
+        bands: list[nn.Module] = [nn.ModuleList(_stack(2, channels)) for _ in pairwise(BAND_EDGES)]
+        super().__init__(bands, weight_norm(_conv(channels, 1, 3)))
+        self.n_fft, self.window = n_fft, nn.Buffer(torch.hann_window(n_fft), persistent=False)
+
+    def view(self, wave: Tensor) -> Tensor:
+        wave = wave - wave.mean(-1, keepdim=True)
+        wave = 0.8 * wave / (wave.abs().amax(-1, keepdim=True) + 1e-9)
+        return _parts(_spectrum(wave, self.n_fft, self.n_fft // 4, self.window, self.n_fft // 2))
+
+    def forward(self, wave: Tensor) -> Verdict:
+        x = self.view(wave)
+        bands = x.tensor_split([int(edge * x.shape[-1]) for edge in BAND_EDGES[1:-1]], -1)
+        stacks = [activations(layers, band, self.slope) for layers, band in zip(self.layers, bands, strict=True)]
+        scores = self.output(torch.cat([stack[-1] for stack in stacks], -1))
+        return Verdict(scores.flatten(1), [*(feature for stack in stacks for feature in stack[1:]), scores])
+
+
+class STFTCritic(Critic):
+    """Sees the complex spectrum of whole frames only."""
+
+    slope, matched = 0.2, slice(-1)
+
+    def __init__(self, n_fft: int, hop: int, window: int, channels: int) -> None:
+        super().__init__(_stack(2, channels, dilated=True), weight_norm(_conv(channels, 1, 3)))
+        hann = torch.hann_window(window)
+        self.n_fft, self.hop, self.window = n_fft, hop, nn.Buffer(hann / hann.norm(), persistent=False)
+
+    def view(self, wave: Tensor) -> Tensor:
+        return _parts(_spectrum(wave, self.n_fft, self.hop, self.window, padding=0))
+
+
+class ConstantQCritic(Critic):
+    """Sees a complex constant-Q transform, each octave through a small layer of its own."""
+
+    matched = slice(-1)
+
+    def __init__(self, transform: ConstantQ, channels: int) -> None:
+        super().__init__(_stack(2, channels, dilated=True), weight_norm(_conv(channels, 1, 3)))
+        self.transform = transform
+        self.octaves = nn.ModuleList(_conv(2, 2, 9) for _ in range(len(transform.gains)))
+
+    def view(self, wave: Tensor) -> Tensor:
+        return torch.cat([conv(octave) for conv, octave in zip(self.octaves, self.transform(wave), strict=True)], -1)
+
+
+def _check_resolutions(resolutions: tuple[Resolution, ...], segment: int) -> None:
+    if not resolutions or not all(hop <= window <= n_fft <= segment for n_fft, hop, window in resolutions):
+        raise ValueError(
+            f"resolutions needs one or more [n_fft, hop, window] with hop <= window <= n_fft <= data.segment, {segment}"
+        )
+
+
+@dataclass(frozen=True)
+class MultiResolutionConfig(Family):
+    resolutions: tuple[Resolution, ...] = ((1024, 120, 600), (2048, 240, 1200), (512, 50, 240))
+
+    def check(self, sample_rate: int, segment: int) -> None:
+        _check_resolutions(self.resolutions, segment)
+
+    def build(self, sample_rate: int) -> list[Critic]:
+        return [ResolutionCritic(*resolution, narrow(32, self.width)) for resolution in self.resolutions]
+
+
+@dataclass(frozen=True)
+class BandConfig(Family):
+    windows: tuple[PositiveInt, ...] = (2048, 1024, 512)
+
+    def check(self, sample_rate: int, segment: int) -> None:
+        if not self.windows or not all(32 <= window <= segment for window in self.windows):
+            raise ValueError(f"windows needs one or more sizes from 32 to data.segment, {segment}")
+
+    def build(self, sample_rate: int) -> list[Critic]:
+        return [BandCritic(window, narrow(32, self.width)) for window in self.windows]
+
+
+@dataclass(frozen=True)
+class MultiSTFTConfig(Family):
+    resolutions: tuple[Resolution, ...] = ((1024, 256, 1024), (2048, 512, 2048), (512, 256, 512))
+
+    def check(self, sample_rate: int, segment: int) -> None:
+        _check_resolutions(self.resolutions, segment)
+
+    def build(self, sample_rate: int) -> list[Critic]:
+        return [STFTCritic(*resolution, narrow(32, self.width)) for resolution in self.resolutions]
+
+
+@dataclass(frozen=True)
+class ConstantQConfig(Family):
+    resolutions: tuple[tuple[PositiveInt, PositiveInt], ...] = ((512, 24), (256, 36), (256, 48))  # hop, bins an octave
+    octaves: PositiveInt | None = None
+
+    def count_octaves(self, sample_rate: int) -> int:
+        return self.octaves or max(1, min(OCTAVES, most_octaves(sample_rate)))
+
+    def check(self, sample_rate: int, segment: int) -> None:
+        octaves = self.count_octaves(sample_rate)
+        if octaves > most_octaves(sample_rate):
+            raise ValueError(
+                f"octaves is {octaves}, but only {most_octaves(sample_rate)} from {LOWEST} Hz fit at {sample_rate:,} "
+                "Hz. Set it to null to take those that fit"
+            )
+        if not self.resolutions or any(hop % 2 ** (octaves - 1) or hop > segment for hop, _ in self.resolutions):
+            raise ValueError(
+                f"resolutions needs one or more [hop, bins]. Each hop is halved for every octave, so it must be a "
+                f"multiple of {2 ** (octaves - 1)}, and at most data.segment"
+            )
+
+    def build(self, sample_rate: int) -> list[Critic]:
+        transforms = (ConstantQ(sample_rate, *sizes, self.count_octaves(sample_rate)) for sizes in self.resolutions)
+        return [ConstantQCritic(transform, narrow(32, self.width)) for transform in transforms]
