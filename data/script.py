@@ -94,4 +94,4 @@ def _parts(sentence: str) -> Iterator[str]:
         length = next((found.end() for found in breaks if found), len(head))
         yield head[:length].strip() or head[:length]
         start += length
-    yield sentence[start:]
+    yield sentence[start:].lstrip() if start else sentence

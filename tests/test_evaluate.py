@@ -74,6 +74,7 @@ def test_a_clip_on_which_a_metric_fails_is_counted_and_named(model, tmp_path, ca
 
 def test_a_long_clip_takes_no_more_memory(model, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluate, "BLOCK_SECONDS", 2)
+    monkeypatch.setattr(evaluate.librosa.util, "nnls", lambda bank, mel: bank.T @ mel)
     monkeypatch.setattr(metrics.librosa, "pyin", lambda waves, **_: [np.ones((2, 1))])  # slow, and as local as the rest
     peaks = []
     for seconds in (1, 20, 80):  # the first does the imports

@@ -55,8 +55,9 @@ def test_audio_keeps_its_length_and_equals_the_whole(name):
         whole = generator(mel)[0, :samples].numpy()
         assert len(whole) == samples
         np.testing.assert_allclose(vocoder.mel(wave), mel[0], rtol=0, atol=1e-5)
-        np.testing.assert_allclose(vocoder.vocode(wave), whole, rtol=0, atol=1e-5)
-        np.testing.assert_allclose(np.concatenate(list(vocoder.stream(cut(wave, 1), 40))), whole, rtol=0, atol=1e-5)
+        full_scale = max(1, np.abs(whole).max())  # a random APNet goes far beyond 1
+        for chunked in (vocoder.vocode(wave), np.concatenate(list(vocoder.stream(cut(wave, 1), 40)))):
+            np.testing.assert_allclose(chunked, whole, rtol=0, atol=1e-5 * full_scale)
     assert len(vocoder.vocode(SPEECH[:0])) == 0
 
 

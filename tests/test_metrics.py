@@ -38,9 +38,10 @@ def test_pitch_and_voicing_of_known_tones():
     def tone(hertz):
         return (0.3 * np.sin(2 * np.pi * hertz * np.arange(2 * RATE) / RATE)).astype(np.float32)
 
-    pair = Pair(np.stack([tone(200), tone(200 * 2 ** (1 / 12)) * (np.arange(2 * RATE) < RATE)]), RATE)
-    assert METRICS["pitch_error"](pair) == pytest.approx(100, abs=10)
-    assert METRICS["voicing_f1"](pair) == pytest.approx(2 / 3, abs=0.03)
+    semitone = Pair(np.stack([tone(200), tone(200 * 2 ** (1 / 12))]), RATE)
+    assert METRICS["pitch_error"](semitone) == pytest.approx(100, abs=5)
+    half = Pair(np.stack([tone(200), tone(200) * (np.arange(2 * RATE) < RATE)]), RATE)
+    assert METRICS["voicing_f1"](half) == pytest.approx(2 / 3, abs=0.03)
 
 
 def test_mel_l1_and_mcd_equal_librosas(pairs):
@@ -57,7 +58,7 @@ def test_the_stft_error_equals_auralosss(pairs):
     auraloss = pytest.importorskip("auraloss", reason="needs the dev extra")
     real, fake = torch.from_numpy(pairs[2].waves)[:, None, None]
     assert METRICS["stft_error"](pairs[2]) == pytest.approx(
-        auraloss.freq.MultiResolutionSTFTLoss()(fake, real), rel=1e-4
+        auraloss.freq.MultiResolutionSTFTLoss()(fake, real).item(), rel=1e-4
     )
 
 

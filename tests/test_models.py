@@ -157,7 +157,8 @@ def test_at_16_khz_the_cqt_puts_a_tone_in_its_bin_and_has_a_gradient(index):
     wave = (2 * torch.pi * LOWEST * 2 ** (index / 24) * torch.arange(32000) / 16000).sin()[None].requires_grad_()
     power = torch.cat(ConstantQ(16000, 512, 24, octaves)(wave), -1).square().sum(1)[0]
     assert power[len(power) // 2].argmax() == index
-    assert torch.cosine_similarity(torch.autograd.grad(power.sum(), wave)[0], wave) > 0.9
+    slope = (torch.autograd.grad(power.sum(), wave)[0] * wave).sum()
+    assert slope.item() == pytest.approx(2 * power.sum().item(), rel=1e-3)  # power goes with the square of the level
 
 
 @pytest.mark.parametrize("rate", [16000, 44100])

@@ -18,8 +18,9 @@ from tenuto.recipes import known_keys, load_recipe
 def test_every_recipe_steps_and_survives_storage(name):
     config = load_recipe(name)
     assert Config.from_dict(config.to_dict()) == config
-    narrow = ["discriminators.mpd.width=0.02", "discriminators.msd.width=0.02", "train.reconstruction_steps=0"]
-    figures = load_recipe(name, narrow).build_step(CPU)(crops(1, 2048), 0, 1e-4)
+    narrow = [f"discriminators.{family}.width=0.02" for family in config.discriminators.families]
+    gan = load_recipe(name, [*narrow, "model.channels=64", "train.reconstruction_steps=0"]).build_step(CPU)
+    figures = gan(crops(1, 2560), 0, 1e-4)
     assert figures["loss/adversarial"] > 0
     assert not figures["skipped"]
 
@@ -30,6 +31,7 @@ def test_later_layers_win(tmp_path):
     config = load_recipe(tmp_path / "b.yaml", ["optimizer.learning_rate=1e-4", "discriminators.msd=null"])
     assert config.differences(load_recipe("hifigan_v3")) == {
         "discriminators.msd.scales": "null -> 3",
+        "discriminators.msd.weight": "null -> 1.0",
         "discriminators.msd.width": "null -> 1.0",
         "optimizer.learning_rate": "0.0001 -> 0.0002",
         "train.seed": "6 -> 1234",
@@ -57,7 +59,7 @@ def test_another_kind_of_generator_starts_from_its_own_defaults():
         ("train: {seed: 1}\ntrain: {steps: 2}", "r.yaml:3: found duplicate key train"),
         ("train: 3", "r.yaml:2: train is 3, but should be a section"),
         ("train.steps: 3", "r.yaml:2: write train.steps"),
-        ("model: {kind: wavenet}", "r.yaml:2: model.kind must be one of hifigan, vocos"),
+        ("model: {kind: wavenet}", "r.yaml:2: model.kind must be one of hifigan, bigvgan, vocos"),
     ],
 )
 def test_a_bad_recipe_names_its_line(tmp_path, text, message):

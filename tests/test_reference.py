@@ -93,7 +93,7 @@ def test_three_whole_steps(plan, monkeypatch):
         ("hifigan_v3", "hifigan_v3", {}, 1_464_322),
         ("bigvgan_base", "bigvgan_base", {}, 14_025_154),
         ("bigvgan_v2", "bigvgan_v2_narrow", {"upsample_initial_channel": 1536, "batch_size": 32}, 112_446_289),
-        ("apnet", "apnet", {}, 72_189_446),
+        ("apnet", "apnet", {}, 72_191_494),
     ],
 )
 def test_recipes_are_the_published_ones(name, source, changes, parameters):

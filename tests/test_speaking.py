@@ -77,7 +77,7 @@ def test_many_sentences_take_few_shapes_and_endless_text_no_more_memory(voice, m
     peaks = []
     for words in (130, 600):
         with LiveTensors() as tensors:
-            voice.say("dog " * words, speaker="anna")
+            assert sum(map(len, voice.stream("dog " * words, speaker="anna")))
         peaks.append(tensors.peak)
     assert peaks[1] <= 1.05 * peaks[0]
 

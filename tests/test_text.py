@@ -83,8 +83,8 @@ def test_known_ids_raw_phonemes_and_a_wrong_language():
     vocabulary = Vocabulary(piper_table(), 256, [], [], [], [])
     assert vocabulary.ids(phonemise("Hi.", "en")) == [1, 0, 20, 0, 120, 0, 14, 0, 74, 0, 10, 0, 2]
     assert " xyz " in phonemise("Say [[ xyz ]] now.", "en")
-    with pytest.raises(TenutoError, match="no language 'klingon'"):
-        phonemise("Hi.", "klingon")
+    with pytest.raises(TenutoError, match="no language 'qq'"):
+        phonemise("Hi.", "qq")
 
 
 @needs_piper
