@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,phonemes,metrics,whisper
+EXTRAS := dev,phonemes,onnx,hub,metrics,whisper
 
 .PHONY: demo test lint gpu
 

@@ -8,7 +8,7 @@ from tenuto.data.audio import AudioError
 from tenuto.data.corpus import Clip, Corpus, Split
 from tenuto.data.lists import Entry
 from tenuto.data.phonemes import PIPER_ROWS, PhonemeCache, piper_table
-from tenuto.data.text import TextConfig, Vocabulary, count_tokens, list_symbols, spell, tidy
+from tenuto.data.text import PIPER_FRAME, TextConfig, Vocabulary, count_tokens, list_symbols, spell, tidy
 from tenuto.data.transcripts import Source, find_utterances
 from tenuto.data.utterances import count_frames
 from tenuto.messages import TenutoError, note, warn
@@ -20,6 +20,7 @@ class Admission:
     max_seconds: float
     sample_rate: int
     hop: int
+    known: Vocabulary | None = None  # that of the run so far, or of the model that it starts from
 
     @contextmanager
     def transcribing(self) -> Iterator[Callable[[Clip], Clip]]:
@@ -31,7 +32,7 @@ class Admission:
                 if clip.seconds > self.max_seconds:
                     limit = f"data.max_seconds is {self.max_seconds:g}"
                     raise AudioError(clip.path, f"it lasts {clip.seconds:.1f} s and {limit}; split it or raise that")
-                symbols = cache(clip.text, clip.language) if cache else spell(clip.text, self.config)
+                symbols = spell(cache(clip.text, clip.language) if cache else clip.text, self.config)
                 if cache and (unknown := set(symbols) - table.keys() - {"\n"}):
                     warn(f"{clip.path}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
                     symbols = "".join(symbol for symbol in symbols if symbol not in unknown)
@@ -42,7 +43,8 @@ class Admission:
     def _fitted(self, clip: Clip) -> Clip:
         if not any(map(str.isalnum, clip.symbols)):
             raise AudioError(clip.path, "its transcript has no words")
-        tokens, frames = count_tokens(clip.symbols), count_frames(clip, self.sample_rate, self.hop)
+        tokens = count_tokens(clip.symbols, self.known.frame if self.known else PIPER_FRAME)
+        frames = count_frames(clip, self.sample_rate, self.hop)
         if tokens > frames:
             raise AudioError(
                 clip.path,
@@ -56,7 +58,7 @@ class Admission:
             language = tidy(entry.language or self.config.language or "").lower().replace("_", "-")
             yield entry._replace(text=tidy(entry.text), speaker=tidy(entry.speaker), language=language)
 
-    def vocabulary(self, training: Corpus, saved: Vocabulary | None) -> Vocabulary:
+    def vocabulary(self, training: Corpus, resuming: bool) -> Vocabulary:
         """That of the training clips, or the one that a resumed run began with."""
         found = Vocabulary.of(training, *((piper_table(), PIPER_ROWS) if self.config.symbols == "espeak" else ()))
         for kind, names, cure in (
@@ -68,12 +70,14 @@ class Admission:
                 raise TenutoError(
                     f"{path} has no {kind}, though other clips do. Give it one in its list, or by {cure}."
                 )
-        if saved and (new := saved.lacks(found)):
+        if not self.known or not resuming:
+            return found.upon(self.known) if self.known else found
+        if new := self.known.lacks(found):
             raise TenutoError(
                 f"The run cannot resume on these clips, since its voice has no place for their {new}. Take them out "
                 "again, or name a new --out."
             )
-        return saved or found
+        return self.known
 
 
 def with_known_speakers(split: Split, speakers: Sequence[str]) -> Split:

@@ -80,20 +80,24 @@ def probe(path: Path) -> tuple[int, int]:
         return file.frames, file.samplerate
 
 
-def read_crop(path: Path, sample_rate: int, samples: int, position: float) -> Wave:
-    """Read only the crop, at `position` in [0, 1) of the possible starts. A short clip gets trailing zeros."""
+def read_crop(path: Path, sample_rate: int, samples: int, position: float, start: int | None = None) -> Wave:
+    """Read only the crop, at `position` in [0, 1) of the possible starts or else from the sample `start`.
+
+    A short clip gets trailing zeros.
+    """
     with _opened(path) as file:
         ratio = file.samplerate / sample_rate
         needed = math.ceil(samples * ratio)
-        start = int(position * (max(file.frames - needed, 0) + 1))
+        chosen = start is not None
+        start = int(position * (max(file.frames - needed, 0) + 1)) if start is None else round(start * ratio)
         margin = 0 if ratio == 1 else math.ceil(SETTLE * max(ratio, 1))
         mp3 = file.format == "MP3"
         lead = min(margin + MP3_WARM_UP * mp3, start)
         with _muted() if mp3 else nullcontext():  # the decoder complains about each warm-up frame
             file.seek(start - lead)
             wave = _read(file, path, lead + needed + margin)
-        if len(wave) < lead + min(needed, file.frames):
-            if mp3 and start:  # many an MP3 states no length, and the decoder's estimate runs long
+        if len(wave) < lead + min(needed, file.frames - start):
+            if mp3 and start and not chosen:  # many an MP3 states no length, and the decoder's estimate runs long
                 return read_crop(path, sample_rate, samples, position / 2)
             if not (mp3 and len(wave)):
                 raise AudioError(path, "it ends before its header says it does")

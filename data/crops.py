@@ -4,13 +4,14 @@ from collections.abc import Generator, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tenuto.data.audio import AudioError, read_crop
 from tenuto.data.corpus import Corpus
 from tenuto.data.loader import Batch, load_batches
+from tenuto.data.mels import GivenMels, Pairing
 
 SECONDS_PER_CROP = 10
 
@@ -18,6 +19,7 @@ SECONDS_PER_CROP = 10
 class Crop(NamedTuple):
     path: Path
     position: float
+    mel: Path | None = None
 
 
 class Crops:
@@ -26,9 +28,13 @@ class Crops:
     Its last batch is filled up with further crops, so no clip is dropped and the batch size never changes.
     """
 
-    def __init__(self, corpus: Corpus, batch_size: int, seed: int, sample_rate: int, segment: int) -> None:
-        self.corpus, self.batch_size, self.seed, self.segment = corpus, batch_size, seed, segment
-        self._read = partial(read_crops, sample_rate=sample_rate, segment=segment)
+    def __init__(
+        self, corpus: Corpus, batch_size: int, seed: int, sample_rate: int, segment: int, mels: GivenMels | None = None
+    ) -> None:
+        self.corpus, self.batch_size, self.seed, self.segment, self.mels = corpus, batch_size, seed, segment, mels
+        self._read = partial(
+            read_crops, sample_rate=sample_rate, segment=segment, pairing=mels.pairing if mels else None
+        )
         crops = np.asarray(corpus.samples) // (SECONDS_PER_CROP * np.asarray(corpus.sample_rates))
         self.clips = np.repeat(np.arange(len(corpus)), np.maximum(crops, 1))
         self.steps_per_epoch = -(-len(self.clips) // batch_size)
@@ -40,8 +46,8 @@ class Crops:
             random = np.random.default_rng([self.seed, epoch])
             order, positions = np.resize(random.permutation(self.clips), shape), random.random(shape)
             for batch in range(first_batch if epoch == first_epoch else 0, self.steps_per_epoch):
-                pairs = zip(order[batch].tolist(), positions[batch].tolist(), strict=True)
-                yield [Crop(self.corpus[index].path, position) for index, position in pairs]
+                pairs = zip(map(self.corpus.__getitem__, order[batch].tolist()), positions[batch].tolist(), strict=True)
+                yield [Crop(clip.path, at, self.mels.folder.of(clip) if self.mels else None) for clip, at in pairs]
 
     def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
         return load_batches(self._read, self.plans(first_epoch, first_batch), workers)
@@ -52,15 +58,18 @@ class Crops:
         yield Batch(np.zeros((rows, self.segment), np.float32), [], {})
 
 
-def read_crops(plan: list[Crop], sample_rate: int, segment: int) -> Batch:
-    """Crops (B, T). One that cannot be read is replaced by another of its batch."""
-    good, problems = [], {}
-    for path, position in plan:
+def read_crops(plan: list[Crop], sample_rate: int, segment: int, pairing: Pairing | None) -> Batch:
+    """Crops (B, T), with any given mels. One that cannot be read is replaced by another of its batch."""
+    good, problems = list[tuple[Any, ...]](), {}
+    for path, position, mel in plan:
         try:
-            good.append((path, read_crop(path, sample_rate, segment, position)))
+            if pairing and mel:
+                good.append((path, *pairing.read(path, mel, segment, position)))
+            else:
+                good.append((path, read_crop(path, sample_rate, segment, position)))
         except AudioError as error:
             problems[path] = str(error)
     # With nothing to read, NaN makes the step skip this batch, and stops the run if it goes on.
-    good = good or [(path, np.full(segment, np.nan, np.float32)) for path, _ in plan]
-    paths, waves = zip(*(good[row % len(good)] for row in range(len(plan))), strict=True)
-    return Batch(np.stack(waves), list(paths), problems)
+    good = good or [(crop.path, np.full(segment, np.nan, np.float32)) for crop in plan]
+    paths, waves, *mels = zip(*(good[row % len(good)] for row in range(len(plan))), strict=True)
+    return Batch([np.stack(waves), np.stack(mels[0])] if mels else np.stack(waves), list(paths), problems)

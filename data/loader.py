@@ -32,6 +32,7 @@ class DataConfig:
     workers: NonNegativeInt | None = None
     max_seconds: PositiveFloat = 90.0
     balance: Literal["speaker", "language", "both"] | None = None
+    mels: str | None = None
 
 
 class Batch(NamedTuple):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tenuto.data.phonemes import phonemise
@@ -12,6 +13,23 @@ MAX_SYMBOLS = 254  # 511 tokens, about 15 s of speech. Attention's memory goes w
 SENTENCE = re.compile(r"""\S.*?(?:[.!?…؟۔।]+["'”’»«)\]]*(?= |$)|[。！？]+[」』”]*|$)""")  # noqa: RUF001
 TITLE = re.compile(r"(?:^|\W)(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Nr|vs|e\.g|i\.e|z\. ?B)\.$")  # its point ends nothing
 CLAUSE_END = r"[,;:،؛、，；] ?"  # noqa: RUF001
+
+
+@dataclass(frozen=True)
+class Delivery:
+    speed: float = 1.0
+    noise: float = 0.667
+    duration_noise: float = 0.8
+    pause: float = 0.25
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        ranges = {"speed": (0.1, 10), "noise": (0, 10), "duration_noise": (0, 10), "pause": (0, 60), "seed": (0, 2**63)}
+        for name, (low, high) in ranges.items():
+            if not low <= getattr(self, name) <= high:
+                raise TenutoError(
+                    f"The {name.replace('_', ' ')} is {getattr(self, name)}; it goes from {low} to {high}."
+                )
 
 
 class Line(NamedTuple):
@@ -49,7 +67,7 @@ def prepare(text: str, speaker: str | None, language: str | None, vocabulary: Vo
         for sentence in written:
             _check_script(sentence, vocabulary)
         if config.symbols == "espeak":
-            sentences = phonemise(paragraph, vocabulary.languages[tongue]).split("\n")
+            sentences = spell(phonemise(paragraph, vocabulary.languages[tongue]), config).split("\n")
         else:
             sentences = [spell(sentence, config) for sentence in written]
         for sentence in sentences:
@@ -77,7 +95,7 @@ def _sentences(paragraph: str) -> Iterator[str]:
 def _check_script(sentence: str, vocabulary: Vocabulary) -> None:
     letters = [letter for letter in re.sub(r"\[\[.*?\]\]", "", sentence) if letter.isalpha()]
     foreign = [letter for letter in letters if script_of(letter) not in vocabulary.scripts]
-    if 2 * len(foreign) > len(letters):
+    if vocabulary.scripts and 2 * len(foreign) > len(letters):
         raise TenutoError(
             f"This voice never saw the script of {sentence[:60]!r}: {list_symbols(foreign)}. "
             f"It reads {', '.join(vocabulary.scripts).title()}."

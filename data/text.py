@@ -5,8 +5,8 @@ A transcript first becomes a string of symbols, one code point each, with a line
 
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
@@ -14,7 +14,11 @@ from pydantic import BeforeValidator
 from tenuto.data.corpus import Clip
 from tenuto.messages import shorten
 
-PAD, START, END = 0, 1, 2  # as in Piper
+Frame = Sequence[Sequence[int]]
+"""The ids that open a sentence, that stand around each symbol, and that close it. Any may be empty."""
+
+PIPER_FRAME: Frame = ((1,), (0,), (2,))
+FIRST_SYMBOL = 3
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,7 @@ class TextConfig:
     # YAML reads the code for Norwegian as false.
     language: Annotated[str | None, BeforeValidator(lambda code: "no" if code is False else code)] = None
     lowercase: bool = True
+    composed: bool = False
     test_sentences: tuple[str, ...] = ()
 
 
@@ -33,12 +38,16 @@ def tidy(text: str) -> str:
 
 
 def spell(text: str, config: TextConfig) -> str:
-    """The symbols of characters or of ready-made phonemes. Accents are symbols of their own, as in Piper."""
-    return unicodedata.normalize("NFD", text.lower() if config.lowercase and config.symbols == "characters" else text)
+    """The symbols of characters or phonemes. Accents are symbols of their own, unless `composed`."""
+    if config.symbols == "espeak":  # the one letter that it gives composed, before Piper splits it
+        return text.replace("c\u0327", "\u00e7") if config.composed else text
+    text = text.lower() if config.lowercase and config.symbols == "characters" else text
+    return unicodedata.normalize("NFC" if config.composed else "NFD", text)
 
 
-def count_tokens(symbols: str) -> int:
-    return sum(2 * len(sentence) + 3 for sentence in symbols.split("\n"))
+def count_tokens(symbols: str, frame: Frame = PIPER_FRAME) -> int:
+    start, pad, end = map(len, frame)
+    return sum(start + pad + len(sentence) * (1 + pad) + end for sentence in symbols.split("\n"))
 
 
 def script_of(letter: str) -> str:
@@ -56,10 +65,11 @@ class Vocabulary:
 
     symbols: dict[str, int]
     rows: int  # of the embedding table
-    scripts: list[str]
+    scripts: list[str]  # none if they are unknown
     speakers: list[str]
     languages: list[str]
     usual_languages: list[str]  # each speaker's most frequent
+    frame: Frame = PIPER_FRAME
 
     @staticmethod
     def of(clips: Iterable[Clip], table: Mapping[str, int] | None = None, rows: int = 0) -> "Vocabulary":
@@ -71,7 +81,7 @@ class Vocabulary:
             written.update(clip.text)
             spoken[clip.speaker][clip.language] += 1
         ordered = sorted(symbols - {"\n"})
-        ids = {symbol: table[symbol] if table else index for index, symbol in enumerate(ordered, END + 1)}
+        ids = {symbol: table[symbol] if table else index for index, symbol in enumerate(ordered, FIRST_SYMBOL)}
         # Speakers that are numbers keep their order, so that 0, 1, 2 ... are also their rows.
         speakers = sorted(spoken, key=lambda name: (0, len(name), name) if name.isdigit() else (1, 0, name))
         return Vocabulary(
@@ -84,11 +94,20 @@ class Vocabulary:
         )
 
     def ids(self, symbols: str) -> list[int]:
-        """Piper's framing: each sentence is START, PAD, every symbol followed by PAD, and END."""
-        ids = []
+        (start, pad, end), ids = self.frame, []
         for sentence in symbols.split("\n"):
-            ids += [START, PAD, *(id for symbol in sentence for id in (self.symbols[symbol], PAD)), END]
+            ids += [*start, *pad, *(id for symbol in sentence for id in (self.symbols[symbol], *pad)), *end]
         return ids
+
+    def upon(self, base: "Vocabulary") -> "Vocabulary":
+        """These speakers and languages, with all of the base's symbols at their ids. New ones take unused rows."""
+        symbols, used = dict(base.symbols), {*base.symbols.values(), *(id for ids in base.frame for id in ids)}
+        for symbol, own in self.symbols.items():
+            if symbol not in symbols:
+                symbols[symbol] = max(used) + 1 if own in used else own
+                used.add(symbols[symbol])
+        scripts = sorted({*self.scripts, *base.scripts})
+        return replace(self, symbols=symbols, rows=max(base.rows, max(used) + 1), scripts=scripts, frame=base.frame)
 
     def lacks(self, other: "Vocabulary") -> str:
         """What `other` has beyond this one, in words."""

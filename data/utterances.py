@@ -53,7 +53,7 @@ class Utterances:
         self._read = partial(read_utterances, sample_rate=rate, hop=hop, segment=data.segment // hop)
         self._speakers = {name: row for row, name in enumerate(vocabulary.speakers)}
         frames = np.array([max(count_frames(clip, rate, hop), data.segment // hop) for clip in corpus])
-        tokens = np.array([count_tokens(clip.symbols) for clip in corpus])
+        tokens = np.array([count_tokens(clip.symbols, vocabulary.frame) for clip in corpus])
         self.buckets = Buckets(frames, tokens, np.array(_weights(corpus, data.balance)), batch_size)
         self.steps_per_epoch = self.buckets.steps_per_epoch
 

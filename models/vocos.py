@@ -6,11 +6,11 @@ from typing import Literal
 
 import torch
 from einops import rearrange
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
-from tenuto.dsp import AudioSpec, InverseSTFT, mel_bank
+from tenuto.dsp import STFT, AudioSpec, InverseSTFT, mel_bank
 from tenuto.models.base import Block, Generator
 
 KERNEL = 7
@@ -27,9 +27,12 @@ class VocosConfig:
     hidden_channels: PositiveInt = 1536
     blocks: PositiveInt = 8
     amplitude_prior: bool = False
+    refinements: NonNegativeInt = 0
 
     def check(self, audio: AudioSpec) -> None:
         """The inverse STFT follows the audio specification, so any of them works."""
+        if (self.amplitude_prior or self.refinements) and audio != audio.for_errors(audio.fmax):
+            raise ValueError("model.amplitude_prior and model.refinements need an unscaled mel, with no audio.mel_gain")
 
     def build(self, audio: AudioSpec) -> Generator:
         return Vocos(self, audio)
@@ -63,6 +66,26 @@ class AmplitudePrior(nn.Module):
         return (self.inverse @ mel.exp()).abs().clamp(min=1e-5).log()
 
 
+class Refinement(nn.Module):
+    """Rescale a sound's spectrum, band by band, towards the mel that it was made from. It has no weights.
+
+    This is a step of Griffin-Lim that starts from the network's phases and keeps its harmonics.
+    """
+
+    def __init__(self, audio: AudioSpec) -> None:
+        super().__init__()
+        self.stft, self.inverse_stft, self.floor = STFT(audio), InverseSTFT(audio), audio.mel_floor
+        bank = mel_bank(audio)
+        self.bank = nn.Buffer(bank, persistent=False)
+        self.spread = nn.Buffer(bank.T / bank.sum(0)[:, None].clamp(min=1e-12), persistent=False)
+
+    def forward(self, wave: Tensor, mel: Tensor) -> Tensor:
+        magnitude, phase = self.stft.polar(wave)
+        shortfall = mel - (self.bank @ magnitude).clamp(min=self.floor).log()
+        refined: Tensor = self.inverse_stft(magnitude * (self.spread @ shortfall).exp(), phase)
+        return refined
+
+
 class Vocos(Generator):
     def __init__(self, config: VocosConfig, audio: AudioSpec) -> None:
         super().__init__()
@@ -79,7 +102,12 @@ class Vocos(Generator):
         self.head = nn.Linear(config.channels, audio.n_fft + 2)
         self.prior = AmplitudePrior(audio) if config.amplitude_prior else None
         self.inverse_stft = InverseSTFT(audio)
-        self.context = (1 + config.blocks) * (KERNEL // 2) + audio.overlap
+        self.refinements, self.refine = config.refinements, Refinement(audio)
+        self.context = (
+            (1 + config.blocks) * (KERNEL // 2)
+            + audio.overlap
+            + config.refinements * (-(-audio.window // audio.hop) - 1)
+        )
 
     def forward(self, mel: Tensor) -> Tensor:
         x = self.output_norm(self.blocks(self.input_norm(self.input(mel).mT)))
@@ -89,4 +117,6 @@ class Vocos(Generator):
                 log_magnitude = log_magnitude + self.prior(mel)
             # Capped before the exponential, whose overflow would make the gradient NaN.
             wave: Tensor = self.inverse_stft(log_magnitude.clamp(max=math.log(MAX_MAGNITUDE)).exp(), phase)
+            for _ in range(0 if self.training else self.refinements):
+                wave = self.refine(wave, mel)
         return wave

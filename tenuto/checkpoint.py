@@ -34,6 +34,9 @@ class Progress:
     held_out: list[str] = field(default_factory=list)
     training_data: str = ""  # fingerprints, to notice a change on resume
     validation_data: str = ""
+    base: str | None = None  # the model that the run started from
+    new_weights: list[str] = field(default_factory=list)  # the generator's that it did not have
+    warm_up: bool = False  # whether it lacked some of the critics
 
     def advance(self, steps_per_epoch: int) -> None:
         self.step += 1
@@ -101,9 +104,13 @@ def read(path: Path, lazy: bool = False) -> Checkpoint:
             if isinstance(error, MemoryError):
                 raise
             version = 0
+    refuse_later(path, version)
+    raise UnreadableError(f"{path} is damaged or is not a tenuto checkpoint.")
+
+
+def refuse_later(path: Path, version: int) -> None:
     if version > VERSION:
         raise TenutoError(f"{path} has format version {version}, and this tenuto reads up to {VERSION}. Upgrade it.")
-    raise UnreadableError(f"{path} is damaged or is not a tenuto checkpoint.")
 
 
 def numbered(run_folder: Path) -> dict[int, Path]:

@@ -15,6 +15,7 @@ from tenuto.messages import TenutoError, note, warn
 
 DEVICE_HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is present)"
 DATA_HELP = "a folder or a list; may repeat. For a voice, add ,speaker=NAME or ,language=CODE if it does not say"
+MODEL_HELP = "a run folder, a file of ours or of another trainer, a Piper .onnx, or hf://owner/repo/path"
 WHISPER = "openai/whisper-small"
 OUTPUT_HELP = "a .wav, .flac, .mp3 or .ogg file"
 
@@ -55,6 +56,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.precision=bf16")
     train.add_argument("--data", action="append", required=True, metavar="PATH", help=DATA_HELP)
     train.add_argument("--out", required=True, metavar="DIR", help="the run folder")
+    train.add_argument("--from", dest="base", metavar="MODEL", help=f"start from its weights: {MODEL_HELP}")
     train.add_argument("--validation", metavar="PATH", help="a folder or a list (default: hold out 5%% of --data)")
     train.add_argument("--steps", type=int, metavar="N", help="stop when the run has taken N steps in all")
     train.add_argument("--time", help="stop when this command has trained that long: 90s, 10m, 8h")
@@ -62,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--device", help=DEVICE_HELP)
 
     vocode = command("vocode", _vocode, "Turn audio or a mel into audio with a trained model.")
-    vocode.add_argument("model", type=Path, metavar="MODEL", help="a run folder or a checkpoint")
+    vocode.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     vocode.add_argument("input", type=Path, metavar="INPUT", help="audio, a .npy log-mel, or a folder of them")
     vocode.add_argument("-o", "--output", type=Path, required=True, help=f"{OUTPUT_HELP}, or a folder")
     vocode.add_argument("--source-speaker", metavar="S", help="for a voice with several: who speaks in INPUT")
@@ -70,21 +72,21 @@ def _parser() -> argparse.ArgumentParser:
     vocode.add_argument("--device", help=DEVICE_HELP)
 
     say = command("say", _say, "Speak text of any length with a trained voice.")
-    say.add_argument("model", type=Path, metavar="MODEL", help="a run folder or a checkpoint")
+    say.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     say.add_argument("text", nargs="?", metavar="TEXT", help="what to say")
     say.add_argument("-f", "--file", type=Path, help="read the text from this file, or with - from standard input")
     say.add_argument("-o", "--output", type=Path, required=True, help=OUTPUT_HELP)
     say.add_argument("--speaker", metavar="S", help="default: the first")
     say.add_argument("--language", metavar="L", help="default: the speaker's own")
-    say.add_argument("--speed", type=float, metavar="X", help="2 is twice as fast (default: 1)")
-    say.add_argument("--noise", type=float, metavar="X", help="how much the sound varies (default: 0.667)")
-    say.add_argument("--duration-noise", type=float, metavar="X", help="how much the rhythm varies (default: 0.8)")
+    say.add_argument("--speed", type=float, metavar="X", help="2 is twice as fast (default: the voice's, often 1)")
+    say.add_argument("--noise", type=float, metavar="X", help="how much the sound varies (often 0.667)")
+    say.add_argument("--duration-noise", type=float, metavar="X", help="how much the rhythm varies (often 0.8)")
     say.add_argument("--pause", type=float, metavar="S", help="seconds between sentences (default: 0.25)")
     say.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same sound (default: 0)")
     say.add_argument("--device", help=DEVICE_HELP)
 
     compare = command("eval", _eval, "Score models on the same clips, with Griffin-Lim as the floor.")
-    compare.add_argument("models", nargs="+", metavar="MODEL", help="run folders or checkpoints")
+    compare.add_argument("models", nargs="+", metavar="MODEL", help=MODEL_HELP)
     compare.add_argument("--data", action="append", required=True, metavar="PATH", help=DATA_HELP)
     compare.add_argument("--json", action="store_true", help="print JSON, with every clip's scores")
     compare.add_argument("--report", type=Path, metavar="DIR", help="write index.html there, with players and pictures")
@@ -93,6 +95,12 @@ def _parser() -> argparse.ArgumentParser:
         "--whisper", default=WHISPER, metavar="NAME", help=f"or a folder, or none (default: {WHISPER})"
     )
     compare.add_argument("--device", help=DEVICE_HELP)
+
+    export = command("export", _export, "Write a model as safetensors or ONNX; a voice's ONNX is Piper's.")
+    export.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    export.add_argument("-o", "--output", type=Path, required=True, metavar="FILE", help=".onnx or .safetensors")
+    for each in (train, vocode, say, compare, export):
+        each.add_argument("--config", type=Path, metavar="FILE", help="another trainer's, if it is not beside MODEL")
     return parser
 
 
@@ -105,25 +113,24 @@ def _demo(args: argparse.Namespace) -> None:
 def _train(args: argparse.Namespace) -> None:
     from tenuto.trainer import train
 
-    options = ("validation", "steps", "time", "batch_size", "device", "overrides")
-    train(args.recipe, args.data, args.out, **{name: getattr(args, name) for name in options})
+    options = ("base", "validation", "steps", "time", "batch_size", "device", "overrides")
+    train(args.recipe, args.data, args.out, base_config=args.config, **{name: getattr(args, name) for name in options})
 
 
 def _vocode(args: argparse.Namespace) -> None:
     from tenuto.vocode import vocode
 
-    vocode(args.model, args.input, args.output, args.device, args.source_speaker, args.speaker)
+    vocode(args.model, args.input, args.output, args.device, args.source_speaker, args.speaker, args.config)
 
 
 def _say(args: argparse.Namespace) -> None:
     if (args.text is None) == (args.file is None):
         raise TenutoError("Give either the text itself, in quotes, or -f FILE. See `tenuto say --help`.")
     from tenuto.say import say
-    from tenuto.voice import Delivery
 
-    options = ("speed", "noise", "duration_noise", "pause", "seed")
-    delivery = Delivery(**{name: getattr(args, name) for name in options if getattr(args, name) is not None})
-    say(args.model, args.file or args.text, args.output, args.speaker, args.language, delivery, args.device)
+    names = ("speaker", "language", "speed", "noise", "duration_noise", "pause", "seed")
+    options = {name: getattr(args, name) for name in names}
+    say(args.model, args.file or args.text, args.output, options, args.device, args.config)
 
 
 def _eval(args: argparse.Namespace) -> None:
@@ -132,7 +139,7 @@ def _eval(args: argparse.Namespace) -> None:
 
     page = args.report and report.page_in(args.report)
     with redirect_stdout(sys.stderr) if args.json else nullcontext():
-        results = evaluate(args.models, args.data, args.rate, args.whisper, args.device, keep_sounds=bool(page))
+        results = evaluate(args.models, args.data, args.rate, args.whisper, args.device, bool(page), args.config)
         if page:
             report.write_page(results, page)
             note(f"Wrote {page}.")
@@ -140,6 +147,12 @@ def _eval(args: argparse.Namespace) -> None:
         print(json.dumps(results.to_dict(), indent=1))
     else:
         report.print_table(results)
+
+
+def _export(args: argparse.Namespace) -> None:
+    from tenuto.export import export
+
+    export(args.model, args.output, args.config)
 
 
 def _dispatch(argv: Sequence[str] | None) -> None:

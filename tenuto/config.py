@@ -9,6 +9,7 @@ import torch
 from pydantic import ConfigDict, Field, PositiveInt, TypeAdapter, with_config
 
 from tenuto.data.loader import DataConfig
+from tenuto.data.script import Delivery
 from tenuto.data.text import TextConfig, Vocabulary
 from tenuto.dsp import AudioSpec
 from tenuto.losses import LossConfig
@@ -19,7 +20,16 @@ from tenuto.optimizer import OptimizerConfig
 from tenuto.step import GANStep, StepConfig
 from tenuto.tasks import Task, VocoderTask, VoiceTask
 
-VOICE_KEYS = ("text.", "loss.kl", "loss.duration", "data.max_seconds", "data.balance", "train.micro_batch_frames")
+VOICE_KEYS = (
+    "text.",
+    "loss.kl",
+    "loss.duration",
+    "data.max_seconds",
+    "data.balance",
+    "train.micro_batch_frames",
+    "train.rebuild_steps",
+    "delivery.",
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +41,7 @@ class TrainConfig(StepConfig):
     save_every: PositiveInt = 5000
     keep_checkpoints: PositiveInt = 3
     max_skipped_steps: PositiveInt = 20
+    rebuild_steps: PositiveInt = 1000
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -44,6 +55,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     text: TextConfig = field(default_factory=TextConfig)
+    delivery: Delivery = field(default_factory=Delivery)
 
     def __post_init__(self) -> None:
         audio, segment = self.audio, self.data.segment
@@ -55,7 +67,9 @@ class Config:
         self.discriminators.check(audio.sample_rate, segment)
         if self.train.steps > (self.optimizer.cosine_steps or self.train.steps):
             raise ValueError("train.steps lies beyond optimizer.cosine_steps, where the rate is zero. Raise that too")
-        for name in () if self.is_voice else ("text", "loss", "data", "train"):
+        if self.is_voice and self.data.mels:
+            raise ValueError("data.mels is for vocoders, and a voice would ignore it. Leave it out")
+        for name in () if self.is_voice else ("text", "loss", "data", "train", "delivery"):
             section = getattr(self, name)
             for option in fields(section):
                 if f"{name}.{option.name}".startswith(VOICE_KEYS) and getattr(section, option.name) != option.default:

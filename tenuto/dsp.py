@@ -4,7 +4,7 @@ Shapes, here and everywhere: B batch, C channels, F frames, T samples, L tokens.
 """
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import librosa
@@ -30,6 +30,9 @@ class AudioSpec:
     mel_scale: Literal["slaney", "htk"] = "slaney"
     power_epsilon: NonNegativeFloat = 1e-9
     mel_floor: PositiveFloat = 1e-5
+    mel_gain: PositiveFloat = 1.0
+    mel_offset: float = 0.0
+    mel_limits: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         nyquist = self.sample_rate / 2
@@ -42,6 +45,10 @@ class AudioSpec:
                 f"fmin < fmax <= {nyquist:g}, half the sample rate, must hold, but they are {self.fmin:g} and "
                 f"{self.fmax or nyquist:g}. Set audio.fmax=null to take the whole band"
             )
+
+    def for_errors(self, fmax: float | None) -> "AudioSpec":
+        """Losses and validation take plain natural logarithms, on whatever scale the model reads them."""
+        return replace(self, fmax=fmax, mel_gain=1.0, mel_offset=0.0, mel_limits=None)
 
     @property
     def padding(self) -> int:
@@ -100,6 +107,10 @@ class STFT(nn.Module):
             padded = _reflect(wave.float(), audio.padding)
             return torch.stft(padded, audio.n_fft, audio.hop, window=self.window, center=False, return_complex=True)
 
+    def polar(self, wave: Tensor) -> tuple[Tensor, Tensor]:
+        spectrum: Tensor = self(wave)
+        return spectrum.abs(), spectrum.angle()
+
     def magnitude(self, wave: Tensor) -> Tensor:
         spectrum: Tensor = self(wave)
         # Some epsilon is always added: the root has no finite gradient in digital silence.
@@ -107,19 +118,23 @@ class STFT(nn.Module):
 
 
 class LogMel(nn.Module):
-    """(B, T) -> (B, bands, F), natural logarithms."""
+    """(B, T) -> (B, bands, F): natural logarithms, unless the specification scales them."""
 
     def __init__(self, audio: AudioSpec) -> None:
         super().__init__()
-        self.stft, self.floor = STFT(audio), audio.mel_floor
+        self.stft, self.audio = STFT(audio), audio
         self.bank = nn.Buffer(mel_bank(audio), persistent=False)
 
     def forward(self, wave: Tensor) -> Tensor:
         return self.compress(self.stft.magnitude(wave))
 
     def compress(self, magnitude: Tensor) -> Tensor:
+        audio = self.audio
         with torch.autocast(magnitude.device.type, enabled=False):
-            return (self.bank @ magnitude).clamp(min=self.floor).log()
+            mel = (self.bank @ magnitude).clamp(min=audio.mel_floor).log()
+        if (audio.mel_gain, audio.mel_offset) != (1, 0):
+            mel = audio.mel_gain * mel + audio.mel_offset
+        return mel.clamp(*audio.mel_limits) if audio.mel_limits else mel
 
 
 class InverseSTFT(nn.Module):

@@ -32,11 +32,19 @@ Copier = Callable[[Iterator[Wave], Clip], Iterator[Wave]]
 
 
 def evaluate(
-    models: Sequence[str], data: Sequence[str], rate: int | None, whisper: str, device: str | None, keep_sounds: bool
+    models: Sequence[str],
+    data: Sequence[str],
+    rate: int | None,
+    whisper: str,
+    device: str | None,
+    keep_sounds: bool,
+    config: Path | None = None,
 ) -> Results:
+    if config and len(models) > 1:
+        raise TenutoError("--config is for one model. With several, put each one's config beside it.")
     target, rates, voices = pick_device(device), [], False
     for name in models:  # a bad one is refused before any work
-        model = load(name, "cpu")
+        model = load(name, "cpu", config=config)
         rates, voices = [*rates, model.sample_rate], voices or isinstance(model, Voice)
         del model
     recogniser = None
@@ -54,7 +62,11 @@ def evaluate(
         raise TenutoError(f"--rate {rate} is no sample rate. Give one in Hz, such as 16000.")
 
     judge = Judge(clips, rate or min(*rates, *clips.sample_rates), recogniser, SHOWN_CLIPS if keep_sounds else 0)
-    rows = [judge.recordings(), *(judge.model(name, load(name, device)) for name in models), judge.floor()]
+    rows = [
+        judge.recordings(),
+        *(judge.model(name, load(name, device, config=config)) for name in models),
+        judge.floor(),
+    ]
     return Results(rows, clips, judge.rate, describe_device(target), whisper if recogniser else None)
 
 
@@ -101,6 +113,11 @@ class Judge:
             return model.convert_stream(pieces, _among(clip.speaker, model.speakers, "speaker"))
 
         rate, weights = model.sample_rate, list(model.network.parameters())
+        if isinstance(model, Voice) and not model.converts:
+            warn(f"{name} only speaks: an ONNX file lacks the part that copies a recording, so no copy is scored.")
+            row = Row(name, rate)
+            self._speech(row, model)
+            return row
         with LiveTensors() as tensors:  # on enough sound to fill a window; it warms the device up, too
             first = Clip(
                 Path(), "", 0, rate, speaker=model.speakers[0] if isinstance(model, Voice) and model.speakers else ""

@@ -1,28 +1,87 @@
-"""From a MODEL argument to something that vocodes or speaks."""
+"""From a MODEL argument to its weights, and on to something that vocodes or speaks."""
 
+import json
+from dataclasses import asdict
 from pathlib import Path
 
-from tenuto import checkpoint
+from safetensors import safe_open
+
+from tenuto import checkpoint, upstream
+from tenuto.config import Config
+from tenuto.data.text import Vocabulary
 from tenuto.devices import pick_device
 from tenuto.inference import Vocoder
-from tenuto.messages import TenutoError
+from tenuto.messages import TenutoError, extra
 from tenuto.models.base import Generator
+from tenuto.upstream.piper_onnx import constants
+from tenuto.upstream.place import Place, read_tensors, under
 from tenuto.voice import Voice
+from tenuto.weights import State, Trained
 
 
-def load(model: str | Path, device: str | None = None) -> Vocoder | Voice:
-    """Open a checkpoint file, or the newest checkpoint of a run folder."""
-    path = Path(model)
-    if not path.exists():
-        raise TenutoError(f"{path} does not exist. Give a run folder or a checkpoint file.")
-    found = checkpoint.newest(path, lazy=True) if path.is_dir() else (path, checkpoint.read(path, lazy=True))
-    if found is None:
-        raise TenutoError(f"{path} holds no checkpoints/. Give the folder that was train's --out, or a checkpoint.")
-    config, state, vocabulary = found[1].config, found[1].state, found[1].vocabulary
-    generator = config.build_task(vocabulary).generator
-    generator.load_state_dict(state.get("average", state["generator"]))
-    generator.requires_grad_(False).eval().to(pick_device(device))
-    if isinstance(generator, Generator):
-        return Vocoder(generator, config.audio)
-    assert vocabulary
-    return Voice(generator, config.audio, config.text, vocabulary)
+def load(model: str | Path, device: str | None = None, *, config: str | Path | None = None) -> Vocoder | Voice:
+    """Open a run folder, one of our files, another trainer's checkpoint, a Piper voice or an hf:// name."""
+    target, trained = pick_device(device), open_model(model, config)
+    network, missing = trained.network()
+    if isinstance(network, Generator):
+        return Vocoder(network.to(target), trained.config.audio)
+    assert trained.vocabulary
+    listens = not any(name.startswith("posterior.") for name in missing)
+    return Voice(network.to(target), trained.config, trained.vocabulary, listens)
+
+
+def open_model(model: str | Path, config: str | Path | None = None, with_critics: bool = False) -> Trained:
+    name = str(model)
+    if Path(name).is_dir() and (newest := checkpoint.newest(Path(name), lazy=True)):
+        trained = _of_checkpoint(name, newest[1])
+    else:
+        trained = _of_file(Place.of(name, config, with_critics))
+    if config and trained.format == checkpoint.FORMAT:
+        raise TenutoError(f"{name} is tenuto's own and holds its configuration. Leave out --config.")
+    return trained
+
+
+def _of_file(place: Place) -> Trained:
+    if place.path.suffix == ".onnx":
+        onnx, content = extra("onnx", "onnx"), place.path.read_bytes()
+        try:
+            model = onnx.load_model_from_string(content)
+        except Exception:  # protobuf's own
+            raise TenutoError(f"{place.path} is damaged or is no ONNX file. Copy it again.") from None
+        if label := {each.key: each.value for each in model.metadata_props}.get(checkpoint.FORMAT):
+            return _of_export(place, label, under("network.", constants(model)))
+        return upstream.recognise(place, model)
+    tensors = read_tensors(place.path)
+    if place.path.suffix == ".safetensors":
+        with safe_open(place.path, "pt") as file:
+            if label := (file.metadata() or {}).get(checkpoint.FORMAT):
+                return _of_export(place, label, tensors)
+    if tensors.get("format") == checkpoint.FORMAT:
+        return _of_checkpoint(place.name, checkpoint.read(place.path, lazy=True))
+    return upstream.recognise(place, tensors)
+
+
+def _of_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Trained:
+    generator = saved.state.get("average", saved.state["generator"])
+    # Critics that never had a step of their own are no better than new ones.
+    critics = saved.state["discriminators"] if saved.progress.step > saved.config.train.reconstruction_steps else {}
+    return Trained(name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, critics)
+
+
+def label_of(trained: Trained) -> str:
+    """What an exported file says of itself."""
+    vocabulary = trained.vocabulary and asdict(trained.vocabulary)
+    return json.dumps(
+        {"format_version": checkpoint.VERSION, "config": trained.config.to_dict(), "vocabulary": vocabulary}
+    )
+
+
+def _of_export(place: Place, label: str, state: State) -> Trained:
+    try:
+        content = json.loads(label)
+        checkpoint.refuse_later(place.path, content["format_version"])
+        config = Config.from_dict(content["config"])
+        vocabulary = Vocabulary(**content["vocabulary"]) if config.is_voice else None
+    except (ValueError, LookupError, TypeError):
+        raise TenutoError(f"{place.path} is damaged. Export it again.") from None
+    return Trained(place.name, checkpoint.FORMAT, config, state, vocabulary)

@@ -1,7 +1,7 @@
 """The losses, all in fp32. Each is a mean over the batch, so micro-batches add up by their share of it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 import torch
@@ -52,7 +52,7 @@ class MelLoss(nn.Module):
 
 
 def mel_loss(audio: AudioSpec, fmax: float | None) -> MelLoss:
-    return MelLoss([replace(audio, fmax=fmax)])
+    return MelLoss([audio.for_errors(fmax)])
 
 
 def multiscale_mel_loss(sample_rate: int) -> MelLoss:

@@ -8,16 +8,19 @@ from tenuto.config import Config
 from tenuto.data.admission import Admission, with_known_speakers
 from tenuto.data.corpus import Listing, Split, load_split, recordings
 from tenuto.data.crops import Crops
+from tenuto.data.mels import GivenMels, MelFolder
 from tenuto.data.text import Vocabulary
 from tenuto.data.transcripts import Source
 from tenuto.data.utterances import Utterances
 from tenuto.messages import TenutoError
+from tenuto.pairing import pair
 
 
 class Material(NamedTuple):
     split: Split
     feed: Crops | Utterances
     vocabulary: Vocabulary | None
+    mels: GivenMels | None = None
 
 
 def gather(
@@ -27,10 +30,11 @@ def gather(
     run_folder: Path,
     held_out: Sequence[str] = (),
     vocabulary: Vocabulary | None = None,
+    resuming: bool = False,
 ) -> Material:
-    """A resumed run gives the `held_out` names and the `vocabulary` that it began with."""
+    """A resumed run gives the `held_out` names and the `vocabulary` that it began with; a new one, its base's."""
     audio, batch_size, seed = config.audio, config.train.batch_size, config.train.seed
-    admission = Admission(config.text, config.data.max_seconds, audio.sample_rate, audio.hop)
+    admission = Admission(config.text, config.data.max_seconds, audio.sample_rate, audio.hop, vocabulary)
 
     def listing(argument: str | Path) -> Listing:
         source = Source.parse(argument)
@@ -43,10 +47,12 @@ def gather(
     sources, chosen = [listing(argument) for argument in data], listing(validation) if validation else None
     if not config.is_voice:
         split = load_split(sources, chosen, config.data.held_out, held_out, run_folder)
-        return Material(split, Crops(split.training, batch_size, seed, audio.sample_rate, config.data.segment), None)
+        mels = pair(split, MelFolder(Path(config.data.mels).expanduser()), audio) if config.data.mels else None
+        crops = Crops(split.training, batch_size, seed, audio.sample_rate, config.data.segment, mels)
+        return Material(split, crops, None, mels)
 
     with admission.transcribing() as admit:
         split = load_split(sources, chosen, config.data.held_out, held_out, run_folder, admit)
-    vocabulary = admission.vocabulary(split.training, vocabulary)
+    vocabulary = admission.vocabulary(split.training, resuming)
     feed = Utterances(split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop)
     return Material(with_known_speakers(split, vocabulary.speakers), feed, vocabulary)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 from rich.console import Console
 
@@ -40,6 +42,16 @@ def warn(text: str, label: str = "warning") -> None:
 def _printable(text: str, console: Console) -> str:
     """File names may hold characters that the terminal's encoding lacks."""
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
+
+
+def extra(module: str, name: str) -> Any:
+    """A module that comes with the extra of that name."""
+    try:
+        return import_module(module)
+    except ImportError:
+        raise TenutoError(
+            f"This needs the {name} extra: run `pip install {module}`, or `pip install '.[{name}]'` in tenuto's folder."
+        ) from None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -1,7 +1,8 @@
 """From a recipe and `key=value` overrides to a Config, with errors that name the file and the line."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args, get_type_hints
 
@@ -18,22 +19,31 @@ from tenuto.messages import TenutoError, nearest
 from tenuto.models import ModelConfig
 
 MODELS = {config.kind: config for config in get_args(ModelConfig)}
+Inherit = Callable[[dict[str, Any]], dict[str, Any]]  # from the keys as they are written, not yet validated
 
 
 class Layer(NamedTuple):
     values: dict[str, Any]
     origins: dict[str, str]  # where each dotted key was written
+    built_in: bool = False
 
 
-def load_recipe(recipe: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """`recipe` is a built-in name or a YAML file. Later layers win: its bases, itself, then the overrides."""
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), inherit: Inherit | None = None) -> Config:
+    """`recipe` is a built-in name or a YAML file. Later layers win: its bases, itself, then the overrides.
+
+    What `inherit` gives goes over the built-in recipes, and under all that the user wrote.
+    """
+    layers = [*_read_recipe(_find(str(recipe), Path())), *_read_overrides(overrides)]
+    if inherit:
+        inherited = inherit(reduce(merge, (layer.values for layer in layers)))
+        layers.insert(sum(layer.built_in for layer in layers), Layer(inherited, {}))
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
-    for layer in [*_read_recipe(_find(str(recipe), Path())), *_read_overrides(overrides)]:
+    for layer in layers:
         kind = _kind(layer.values)
         if kind and _kind(values) not in (None, kind):
             del values["model"]  # another generator's sizes mean nothing to this one
-        values = _merge(values, layer.values)
+        values = merge(values, layer.values)
         origins |= layer.origins
     try:
         return Config.from_dict(values)
@@ -70,7 +80,7 @@ def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise TenutoError(f"{path}:1: a recipe is a YAML mapping. Start it with a line such as `base: hifigan_v1`.")
-        layer = Layer(_plain(OmegaConf.create(text)), dict(_lines(root, path)))
+        layer = Layer(_plain(OmegaConf.create(text)), dict(_lines(root, path)), path in BUILT_IN.values())
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise TenutoError(f"{path}:{line}: {error.problem}. Correct the YAML there; indent with spaces.") from None
@@ -110,12 +120,12 @@ def _plain(config: Any) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=False))
 
 
-def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+def merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """Unlike OmegaConf.merge, this never resolves an interpolation, and leaves every wrong type to the validator."""
     merged = dict(old)
     for key, value in new.items():
         both = isinstance(value, dict) and isinstance(old.get(key), dict)
-        merged[key] = _merge(old[key], value) if both else value
+        merged[key] = merge(old[key], value) if both else value
     return merged
 
 

@@ -15,7 +15,8 @@ from tenuto.messages import TenutoError, note
 
 HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
 LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # a shell may have put one there before we start
-FIXED_SECTIONS = ("audio.", "model.", "discriminators.", "text.symbols", "text.lowercase")  # the weights depend on them
+# The weights depend on these.
+FIXED_SECTIONS = ("audio.", "model.", "discriminators.", "text.symbols", "text.lowercase", "text.composed")
 
 
 class Run:
@@ -46,26 +47,35 @@ class Run:
                 f"Another process is training in {self.folder}. Stop it, or name another --out."
             ) from None
 
-    def resume(self, config: Config) -> Checkpoint | None:
-        """The checkpoint to go on from, if `config` allows that."""
+    def saved(self, base: str | None) -> Checkpoint | None:
+        """The checkpoint to go on from. `base` is what --from names."""
         found = checkpoint.newest(self.folder)
         if found is None:
             if self._lock.is_locked:
                 note(f"{self.folder} has no checkpoint yet, so the run starts again at step 0.")
             return None
         path, saved = found
+        if base and base != saved.progress.base:
+            raise TenutoError(
+                f"{self.folder} already holds a run, which started from {saved.progress.base or 'scratch'}. Leave out "
+                "--from to resume it, or name a new --out."
+            )
+        self._path = path
+        return saved
+
+    def resume(self, saved: Checkpoint, config: Config) -> None:
+        """Report how `config` differs, or refuse it."""
         changes = saved.config.differences(config)
         if fixed := [f"{key}: {change}" for key, change in changes.items() if key.startswith(FIXED_SECTIONS)]:
             raise TenutoError(
                 f"{self.folder} cannot resume with other networks, audio or text settings ({'; '.join(fixed)}). "
                 f"Give {self.folder / 'config.yaml'} as the recipe to go on as it was, or name a new --out."
             )
-        note(f"Resuming at step {saved.progress.step:,} from {path}.")
+        note(f"Resuming at step {saved.progress.step:,} from {self._path}.")
         for key, change in changes.items():
             note(f"Changed {key}: {change}")
         if changes.keys() & {"train.batch_size", "train.seed", "data.balance"}:
             _end_epoch(saved.progress)
-        return saved
 
     def begin(self, config: Config, progress: Progress, split: Split) -> None:
         """Take the folder, and bring `progress` into line with the data as it is now."""

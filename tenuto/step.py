@@ -2,6 +2,7 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from tenuto.devices import DTYPES, Precision, pick_precision
 from tenuto.losses import LossConfig, feature_matching_loss
+from tenuto.messages import TenutoError, nearest
 from tenuto.models.base import Generator, set_checkpointing
 from tenuto.models.discriminators.critic import Critic
 from tenuto.models.vits.model import VITS
@@ -31,6 +33,8 @@ class StepConfig:
     micro_batch_frames: PositiveInt | None = 8192
     checkpointing: bool = False
     reconstruction_steps: NonNegativeInt = 0
+    critic_warmup_steps: NonNegativeInt = 500
+    freeze: tuple[str, ...] = ()
     ema: Fraction | None = None
 
 
@@ -58,9 +62,19 @@ class GANStep:
         networks = [nn.ModuleList(family) for family in families.values()]
         self.critic_optimizer = Optimizer(networks, optimizer, self.scaler) if critics else None
         set_checkpointing(task, config.checkpointing)
+        self.warm_up, self.new_weights = range(0), set[str]()
+        self._frozen, self._warming = _weights_in(task.generator, config.freeze), False
+        self._set_learners(False)
+
+    def plan_warm_up(self, new_weights: Iterable[str]) -> None:
+        """New critics first learn with no say in the generator, of which only the new weights move meanwhile."""
+        first = self.config.reconstruction_steps
+        self.warm_up, self.new_weights = range(first, first + self.config.critic_warmup_steps), set(new_weights)
 
     def __call__(self, batch: Any, step: int, rate: float) -> Figures:
         """Take the step that follows `step` earlier ones."""
+        if self._warming != (step in self.warm_up):
+            self._set_learners(step in self.warm_up)
         figures = self._update(batch, step, rate, adversarial=step >= self.config.reconstruction_steps, apply=True)
         self._update_average(step)
         return figures
@@ -69,6 +83,7 @@ class GANStep:
         """Take all the memory that a step with critics would take on this batch, and change nothing."""
         buffers = [*self.task.buffers(), *self.discriminators.buffers()]
         values, scale = [buffer.clone() for buffer in buffers], self.scaler.state_dict()
+        self._set_learners(False)
         self._update(batch, 0, 0, adversarial=True, apply=False)
         self.scaler.load_state_dict(scale)
         for buffer, value in zip(buffers, values, strict=True):
@@ -97,11 +112,14 @@ class GANStep:
             real, fake, share, losses = whole or self._generate(part, (step, index), scored=True)
             # The critics' gradients gather on a copy, so the generator's graph is walked only once.
             wave = fake.detach().requires_grad_()
-            for critic in self.critics if adversarial else ():
+            for critic in self.critics if adversarial and not self._warming else ():
                 self._consult(critic, real, wave, share * critic.importance, figures)
             total = self._record(losses, figures)
-            (total if wave.grad is None else total + (fake * wave.grad).sum()).backward()
-        figures["grad_norm/generator"], healthy = self.generator_optimizer.update(rate, healthy & _finite(figures))
+            total = total if wave.grad is None else total + (fake * wave.grad).sum()
+            if total.requires_grad:
+                total.backward()
+        if total.requires_grad:
+            figures["grad_norm/generator"], healthy = self.generator_optimizer.update(rate, healthy & _finite(figures))
 
         figures["skipped"] = (~healthy).float()
         figures["loss_scale"] = self.scaler.scale(torch.ones((), device=self.device))
@@ -138,6 +156,11 @@ class GANStep:
         for name, loss in losses.items():
             figures[f"loss/{name}"] += loss.detach()
         return self.scaler.scale(torch.stack(list(losses.values())).sum())
+
+    def _set_learners(self, warming: bool) -> None:
+        self._warming = warming
+        for name, weight in self.task.generator.named_parameters():
+            weight.requires_grad_(name not in self._frozen and (not warming or name in self.new_weights))
 
     def _prepare_critics(self, learning: bool) -> None:
         for critic in self.critics:
@@ -177,6 +200,21 @@ class GANStep:
         state = {"average": state["generator"], "scaler": self.scaler.state_dict(), **state}
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
+
+
+def _weights_in(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
+    modules = [name for name, module in generator.named_modules() if name and list(module.parameters())]
+    for part in parts:
+        if part not in modules:
+            raise TenutoError(
+                f"train.freeze: there is no part {part}. Did you mean {nearest(part, modules)}? The main ones are "
+                f"{', '.join(name for name in modules if '.' not in name)}."
+            )
+    names = {name for name, _ in generator.named_parameters()}
+    frozen = {name for name in names if name.startswith(tuple(f"{part}." for part in parts))}
+    if frozen == names:
+        raise TenutoError("train.freeze leaves nothing of the generator to train. Take a part out of it.")
+    return frozen
 
 
 def _finite(figures: Figures) -> Tensor:

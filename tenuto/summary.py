@@ -20,6 +20,8 @@ def summarise(config: Config, material: Material, gan: GANStep, workers: int, li
     audio, train, optimizer = config.audio, config.train, config.optimizer
     families = " + ".join(config.discriminators.families)
     joining = f", from step {train.reconstruction_steps + 1:,}" if train.reconstruction_steps else ""
+    if gan.warm_up:
+        joining += f"; up to step {gan.warm_up.stop:,} they warm up, and only new parts of the generator learn"
     half_life = optimizer.half_life(steps_per_epoch)
     rows = {
         "data": _describe(split.training, config),
@@ -27,7 +29,8 @@ def summarise(config: Config, material: Material, gan: GANStep, workers: int, li
         **(_describe_voice(feed, config) if isinstance(feed, Utterances) else {}),
         "audio": f"{audio.sample_rate:,} Hz, {audio.bands} mel bands, hop {audio.hop}",
         "generator": f"{config.model.kind}, {_size(gan.task.generator)}"
-        + (f", moving average {train.ema}" if train.ema else ""),
+        + (f", moving average {train.ema}" if train.ema else "")
+        + (f"; frozen: {', '.join(train.freeze)}" if train.freeze else ""),
         "critics": f"{families}, {_size(gan.discriminators)}{joining}" if families else "none",
         "device": f"{describe_device(gan.device)}, {gan.precision}, {plural(workers, 'loader worker')}",
         "batch": _describe_batch(feed, config)

@@ -1,7 +1,6 @@
 """A task turns a batch into what the GAN step needs, so that the step knows no model."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -30,7 +29,7 @@ Part = Callable[[bool], Generated]
 
 
 class VocoderTask(nn.Module):
-    """Rebuild each crop from its own mel."""
+    """Rebuild each crop from its own mel, or from an acoustic model's."""
 
     def __init__(self, generator: Generator, audio: AudioSpec, loss: LossConfig) -> None:
         super().__init__()
@@ -43,12 +42,15 @@ class VocoderTask(nn.Module):
         if loss.multiscale_mel:
             self.distances["multiscale_mel"] = multiscale_mel_loss(audio.sample_rate)
 
-    def split(self, batch: Tensor, max_rows: int | None, max_frames: int | None) -> Iterator[Part]:
-        """The batch is crops (B, T)."""
-        return (partial(self, crops, len(crops) / len(batch)) for crops in batch.split(max_rows or len(batch)))
+    def split(self, batch: Tensor | list[Tensor], max_rows: int | None, max_frames: int | None) -> Iterator[Part]:
+        """The batch is crops (B, T), or those and the mels that were given for them."""
+        fields = [batch] if isinstance(batch, Tensor) else batch
+        rows = len(fields[0])
+        for real, *mel in zip(*(field.split(max_rows or rows) for field in fields), strict=True):
+            yield partial(self, real, mel[0] if mel else None, len(real) / rows)
 
-    def forward(self, real: Tensor, share: float, scored: bool) -> Generated:
-        mel = self.mel(real)
+    def forward(self, real: Tensor, given: Tensor | None, share: float, scored: bool) -> Generated:
+        mel = self.mel(real) if given is None else given
         fake, losses = self.generator.imitate(mel, real) if scored else (self.generator(mel), {})
         fake = fake[:, : real.shape[1]]  # upsampling centred frames gives a hop too many
         for name, distance in self.distances.items() if scored else ():
@@ -70,7 +72,7 @@ class VoiceTask(nn.Module):
     def __init__(self, generator: VITS, audio: AudioSpec, loss: LossConfig, segment: int) -> None:
         super().__init__()
         self.generator, self.weights, self.hop, self.segment = generator, loss, audio.hop, segment
-        self.mel = LogMel(replace(audio, fmax=loss.mel_fmax))
+        self.mel = LogMel(audio.for_errors(loss.mel_fmax))
         self.multiscale = multiscale_mel_loss(audio.sample_rate) if loss.multiscale_mel else None
 
     def split(self, batch: list[Speech[Tensor]], max_rows: int | None, max_frames: int | None) -> Iterator[Part]:

@@ -11,20 +11,22 @@ from time import monotonic
 
 import torch
 
+from tenuto import finetune
 from tenuto.checkpoint import Checkpoint, Progress
 from tenuto.config import Config
 from tenuto.data.loader import Batch
 from tenuto.data.text import Vocabulary
 from tenuto.devices import pick_device, pick_precision, send
+from tenuto.loading import open_model
 from tenuto.logs import Logs
 from tenuto.material import gather
 from tenuto.messages import RunError, TenutoError, note
 from tenuto.monitor import Monitor
-from tenuto.recipes import load_recipe
 from tenuto.run import Run
 from tenuto.signals import StopRequest
 from tenuto.step import GANStep
 from tenuto.summary import summarise
+from tenuto.upstream.place import HUB
 from tenuto.validation import Validator
 
 
@@ -33,6 +35,8 @@ def train(
     data: str | Path | Sequence[str | Path],
     out: str | Path,
     *,
+    base: str | Path | None = None,
+    base_config: str | Path | None = None,
     validation: str | Path | None = None,
     steps: int | None = None,
     time: str | float | None = None,
@@ -40,25 +44,35 @@ def train(
     device: str | None = None,
     overrides: Sequence[str] = (),
 ) -> Path:
-    """Train, or resume the run in `out`, as `tenuto train` does. Returns the final checkpoint."""
+    """Train, or resume the run in `out`, as `tenuto train` does. `base` is --from. Returns the final checkpoint."""
     flags = {"train.steps": steps, "train.batch_size": batch_size}
-    config = load_recipe(recipe, [*overrides, *(f"{key}={value}" for key, value in flags.items() if value is not None)])
+    overrides = [*overrides, *(f"{key}={value}" for key, value in flags.items() if value is not None)]
     limit, target = _seconds(time), pick_device(device)
-    pick_precision(config.train.precision, target)  # refuse it before the scan, which can be long
     sources = [data] if isinstance(data, str | Path) else data
+    if base_config and not base:
+        raise TenutoError("--config describes the model of --from. Give both, or neither.")
 
     with Run(Path(out)) as run:
-        saved = run.resume(config)
-        progress = saved.progress if saved else Progress()
-        material = gather(
-            config, sources, validation, run.folder, progress.held_out, saved.vocabulary if saved else None
-        )
-        split, feed, vocabulary = material
+        address = None if base is None else str(base if str(base).startswith(HUB) else Path(base).resolve())
+        saved = run.saved(address)
+        trained = open_model(base, base_config, with_critics=True) if base and not saved else None
+        config = finetune.configure(recipe, overrides, trained, saved)
+        pick_precision(config.train.precision, target)  # refuse it before the scan, which can be long
+        if saved:
+            run.resume(saved, config)
+        progress, origin = saved.progress if saved else Progress(base=address), saved or trained
+        known = origin.vocabulary if origin else None
+        material = gather(config, sources, validation, run.folder, progress.held_out, known, resuming=bool(saved))
+        split, feed, vocabulary, mels = material
         gan = config.build_step(target, vocabulary)
+        validator = Validator(gan.result, config, split.validation, vocabulary, mels)
         if saved:
             gan.load_state_dict(saved.state)
-        del saved  # a second copy of every weight
-        validator = Validator(gan.result, config, split.validation, vocabulary)
+        elif trained:
+            finetune.start_from(trained, gan, config, material, progress)
+        if progress.warm_up:
+            gan.plan_warm_up(progress.new_weights)
+        del saved, trained, origin  # a second copy of every weight
         workers = _workers(config, target)
         summarise(config, material, gan, workers, limit)
         if progress.step < config.train.steps:

@@ -1,7 +1,6 @@
 """Scoring held-out clips of any length, a window at a time."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +11,15 @@ from tenuto.chunks import in_windows
 from tenuto.config import Config
 from tenuto.data.audio import AudioError, Wave, read_pieces
 from tenuto.data.corpus import Clip, Corpus
-from tenuto.data.script import Script, prepare
+from tenuto.data.mels import GivenMels, read_mel_pieces
+from tenuto.data.script import Delivery, Script, prepare
 from tenuto.data.text import TextConfig, Vocabulary
 from tenuto.dsp import LogMel
 from tenuto.inference import Vocoder
 from tenuto.messages import TenutoError, warn
 from tenuto.models.base import Generator
 from tenuto.models.vits.model import VITS
-from tenuto.voice import Delivery, Performer
+from tenuto.voice import Performer
 
 SAMPLE_CLIPS = 4
 SAMPLE_SECONDS = 10
@@ -61,9 +61,16 @@ class _Opening:
 class Validator:
     """Scores the model's copies of held-out clips. A voice also speaks its test sentences."""
 
-    def __init__(self, model: Generator | VITS, config: Config, clips: Corpus, vocabulary: Vocabulary | None) -> None:
-        self.model, self.audio, self.clips = model, config.audio, clips
-        self.mel = LogMel(replace(config.audio, fmax=None))  # the whole band, whatever the model is given
+    def __init__(
+        self,
+        model: Generator | VITS,
+        config: Config,
+        clips: Corpus,
+        vocabulary: Vocabulary | None,
+        mels: GivenMels | None = None,
+    ) -> None:
+        self.model, self.audio, self.clips, self.mels, self.delivery = model, config.audio, clips, mels, config.delivery
+        self.mel = LogMel(config.audio.for_errors(None))  # the whole band, whatever the model is given
         self.player: Vocoder | Performer
         if isinstance(model, Generator):
             self.player, self.scripts = Vocoder(model, config.audio), []
@@ -79,7 +86,7 @@ class Validator:
         try:
             for index, script in enumerate(self.scripts):
                 if isinstance(self.player, Performer) and not interrupted():
-                    show(_speak(self.player, script, f"sentence_{index}"))
+                    show(_speak(self.player, script, self.delivery, f"sentence_{index}"))
             return self._score(show, interrupted)
         finally:
             self.model.train(training)
@@ -108,22 +115,21 @@ class Validator:
 
     def _pairs(self, clip: Clip) -> Iterator[Tensor]:
         """Consecutive pieces (2, T) of the recording over its copy."""
-        waiting = np.empty(0, np.float32)  # read, but not yet vocoded
-
-        def remembered() -> Iterator[Wave]:
-            nonlocal waiting
-            for piece in read_pieces(clip.path, self.audio.sample_rate):
-                waiting = np.concatenate([waiting, piece])
-                yield piece
-
+        recording, source = (read_pieces(clip.path, self.audio.sample_rate) for _ in range(2))
+        if self.mels:
+            recording = self.mels.pairing.aligned(recording)
+            source = read_mel_pieces(self.mels.folder.of(clip), self.audio.bands)
         if isinstance(self.player, Performer):
             speaker = self.player.vocabulary.speakers.index(clip.speaker)
-            copy = self.player.convert(map(torch.from_numpy, remembered()), speaker, speaker)
+            copy = self.player.convert(map(torch.from_numpy, source), speaker, speaker)
         else:
-            copy = self.player.stream(remembered())
+            copy = self.player.stream(source)
+        waiting = np.empty(0, np.float32)
         for fake in copy:
+            while len(waiting) < len(fake) and (piece := next(recording, None)) is not None:
+                waiting = np.concatenate([waiting, piece])
             real, waiting = np.split(waiting, [len(fake)])
-            yield torch.from_numpy(np.stack([real, fake]))
+            yield torch.from_numpy(np.stack([real, fake[: len(real)]]))
 
 
 def _test_scripts(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> list[Script]:
@@ -146,9 +152,9 @@ def _test_scripts(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> 
     return scripts
 
 
-def _speak(performer: Performer, script: Script, name: str) -> Spoken:
+def _speak(performer: Performer, script: Script, delivery: Delivery, name: str) -> Spoken:
     wave, frames = _Opening(SPOKEN_SECONDS * performer.audio.sample_rate), []
-    for take in performer.speak(script, Delivery()):
+    for take in performer.speak(script, delivery):
         frames += take.frames.tolist()
         for chunk in take.sound:
             wave.add(torch.from_numpy(chunk))

@@ -3,29 +3,27 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-
 from tenuto.data.audio import SUFFIXES, AudioError, Wave, probe, read_pieces, write_pieces
 from tenuto.data.lists import walk
+from tenuto.data.mels import read_mel_pieces
 from tenuto.inference import Vocoder
 from tenuto.loading import load
 from tenuto.messages import TenutoError, duration, note, plural, shorten, warn
 from tenuto.voice import Voice
 
-MEL_PIECE = 1024  # frames read at a time
-
 
 def vocode(
-    model: Path,
+    model: str,
     source: Path,
     output: Path,
     device: str | None = None,
     source_speaker: str | None = None,
     speaker: str | None = None,
+    config: Path | None = None,
 ) -> None:
     """Vocode a file, or every file of a folder. One bad file in a folder does not stop the others."""
     jobs = _jobs(source, output)
-    loaded = load(model, device)
+    loaded = load(model, device, config=config)
     if isinstance(loaded, Vocoder) and (speaker or source_speaker):
         raise TenutoError(f"{model} is a vocoder and has no speakers. Leave out --speaker and --source-speaker.")
     if isinstance(loaded, Voice) and len(loaded.speakers) > 1 and not source_speaker:
@@ -82,7 +80,7 @@ def _vocode_file(model: Vocoder | Voice, path: Path, target: Path, before: str |
     elif isinstance(model, Voice):
         raise AudioError(path, "a voice takes audio, not a mel")
     else:
-        pieces = _read_mel(path, model.audio.bands)
+        pieces = read_mel_pieces(path, model.audio.bands)
     sound = model.convert_stream(pieces, before, after) if isinstance(model, Voice) else model.stream(pieces)
     write_sound(target, sound, rate, remark)
 
@@ -92,24 +90,3 @@ def write_sound(target: Path, pieces: Iterator[Wave], rate: int, remark: str = "
     note(f"{target}: {duration(written / rate)} at {rate:,} Hz{remark}")
     if clipped:
         warn(f"{target}: clipped {plural(clipped, 'sample')} beyond full scale.")
-
-
-def _read_mel(path: Path, bands: int) -> Iterator[Wave]:
-    """Pieces (bands, F) of an array that is bands by frames or frames by bands, with or without a batch axis."""
-
-    def mapped() -> Wave:
-        try:
-            mel: Wave = np.lib.format.open_memmap(path, "r")
-        except ValueError as error:
-            raise AudioError(path, f"it is not a plain NumPy array ({error})") from None
-        mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel
-        if mel.ndim != 2 or bands not in mel.shape or not mel.size or mel.dtype.kind != "f":
-            raise AudioError(path, f"it is {mel.dtype} {mel.shape}, but this model takes floats ({bands}, frames)")
-        return mel if len(mel) == bands else mel.T
-
-    for start in range(0, mapped().shape[1], MEL_PIECE):
-        # Mapped anew each time, since the pages of a lasting map would stay resident.
-        piece = np.array(mapped()[:, start : start + MEL_PIECE], np.float32)
-        if not np.isfinite(piece).all():
-            raise AudioError(path, "it holds values that are NaN or infinite")
-        yield piece

@@ -1,10 +1,10 @@
 """The one path from text to sound, and from one speaker's sound to another's: for validation, `say` and streaming."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tenuto.chunks import WINDOW, in_windows, keeping_length
+from tenuto.config import Config
 from tenuto.data.audio import Wave
-from tenuto.data.script import Script, choose, prepare
-from tenuto.data.text import TextConfig, Vocabulary
+from tenuto.data.script import Delivery, Script, choose, prepare
+from tenuto.data.text import Vocabulary
 from tenuto.dsp import STFT, AudioSpec
 from tenuto.inference import Array, checked, join
 from tenuto.messages import TenutoError
@@ -23,23 +24,6 @@ from tenuto.models.vits.model import VITS
 
 TOKEN_SIZES = (64, 128, 256, 512)  # the only lengths that the text encoder sees
 MAX_TOKEN_SECONDS = 5.0  # at speed 1. An untrained or diverged voice can ask for hours
-
-
-@dataclass(frozen=True)
-class Delivery:
-    speed: float = 1.0
-    noise: float = 0.667
-    duration_noise: float = 0.8
-    pause: float = 0.25
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        ranges = {"speed": (0.1, 10), "noise": (0, 10), "duration_noise": (0, 10), "pause": (0, 60), "seed": (0, 2**63)}
-        for name, (low, high) in ranges.items():
-            if not low <= getattr(self, name) <= high:
-                raise TenutoError(
-                    f"The {name.replace('_', ' ')} is {getattr(self, name)}; it goes from {low} to {high}."
-                )
 
 
 class Take(NamedTuple):
@@ -59,12 +43,18 @@ class Performer:
 
     def speak(self, script: Script, delivery: Delivery) -> Iterator[Take]:
         random = torch.Generator().manual_seed(delivery.seed)  # on the host, so that every device draws the same
-        speaker = self._embed(script.speaker)
         for index, line in enumerate(script.lines):
-            prior, frames = self._read(self.vocabulary.ids(line.symbols), script, delivery, random)
-            latents = self._flow(self.model.flow.inverse, _draw(prior, frames, delivery.noise, random), speaker)
+            frames, latents = self.latents(self.vocabulary.ids(line.symbols), script, delivery, random)
             pause = round(delivery.pause * self.audio.sample_rate) if index and line.opens_sentence else 0
-            yield Take(frames, chain([np.zeros(pause, np.float32)] if pause else [], self._decode(latents, speaker)))
+            silence = [np.zeros(pause, np.float32)] if pause else []
+            yield Take(frames, chain(silence, self.decode(latents, script.speaker)))
+
+    def latents(
+        self, ids: list[int], script: Script, delivery: Delivery, random: torch.Generator
+    ) -> tuple[Tensor, Iterator[Tensor]]:
+        """Each token's frames (L,), and the latent frames in pieces (C, F)."""
+        prior, frames = self._read(ids, script, delivery, random)
+        return frames, self._flow(self.model.flow.inverse, _draw(prior, frames, delivery.noise, random), script.speaker)
 
     @torch.no_grad()
     def _read(
@@ -83,36 +73,38 @@ class Performer:
 
     def convert(self, waves: Iterable[Tensor], source: int, target: int) -> Iterator[Wave]:
         """With equal speakers this is a copy, which passes only the posterior encoder and the decoder."""
-        model, audio, before, after = self.model, self.audio, self._embed(source), self._embed(target)
-
-        def analyse(wave: Tensor) -> Tensor:
-            return self.stft.magnitude(wave[None].to(self.device))[0]
+        model, speaker = self.model, self._embed(source)
 
         def encode(spectrogram: Tensor, mask: Tensor) -> Tensor:
-            mean: Tensor = model.posterior(spectrogram, mask, before)[0]
+            mean: Tensor = model.posterior(spectrogram, mask, speaker)[0]
             return mean
 
         def converted(pieces: Iterable[Tensor]) -> Iterator[Wave]:
-            spectrogram = in_windows(analyse, pieces, audio.overlap, takes=audio.hop)
-            latents = _masked(encode, spectrogram, model.posterior.context)
+            latents = _masked(encode, self.analyse(pieces), model.posterior.context)
             if source != target:
-                latents = self._flow(model.flow.inverse, self._flow(model.flow, latents, before), after)
-            return self._decode(latents, after)
+                latents = self._flow(model.flow.inverse, self._flow(model.flow, latents, source), target)
+            return self.decode(latents, target)
 
         return keeping_length(converted, waves)
+
+    def analyse(self, waves: Iterable[Tensor]) -> Iterator[Tensor]:
+        def magnitude(wave: Tensor) -> Tensor:
+            return self.stft.magnitude(wave[None].to(self.device))[0]
+
+        return in_windows(magnitude, waves, self.audio.overlap, takes=self.audio.hop)
 
     @torch.no_grad()
     def _embed(self, speaker: int) -> Tensor | None:
         return self.model.identify(*torch.tensor([[speaker], [0]], device=self.device)).speaker
 
-    def _flow(
-        self, direction: Callable[..., Tensor], pieces: Iterable[Tensor], speaker: Tensor | None
-    ) -> Iterator[Tensor]:
-        return _masked(partial(direction, speaker=speaker), pieces, self.model.flow.context)
+    def _flow(self, direction: Callable[..., Tensor], pieces: Iterable[Tensor], speaker: int) -> Iterator[Tensor]:
+        return _masked(partial(direction, speaker=self._embed(speaker)), pieces, self.model.flow.context)
 
-    def _decode(self, latents: Iterable[Tensor], speaker: Tensor | None) -> Iterator[Wave]:
+    def decode(self, latents: Iterable[Tensor], speaker: int) -> Iterator[Wave]:
+        embedding = self._embed(speaker)
+
         def decode(latent: Tensor) -> Tensor:
-            return self.model.decode(latent[None], speaker)[0]
+            return self.model.decode(latent[None], embedding)[0]
 
         for chunk in in_windows(decode, latents, self.model.decoder.context, gives=self.audio.hop):
             yield chunk.cpu().numpy()
@@ -139,11 +131,12 @@ def _masked(network: Callable[[Tensor, Tensor], Tensor], pieces: Iterable[Tensor
 class Voice:
     """Speaks text, and converts recordings between its speakers. Gives float32 audio, never rescaled."""
 
-    def __init__(self, model: VITS, audio: AudioSpec, text: TextConfig, vocabulary: Vocabulary) -> None:
-        self.network, self.audio = model, audio
+    def __init__(self, model: VITS, config: Config, vocabulary: Vocabulary, converts: bool) -> None:
+        self.network, self.audio, self.text, self._delivery = model, config.audio, config.text, config.delivery
+        self.converts = converts  # a voice from an ONNX file has no posterior encoder, and so cannot
         self.speakers = [name for name in vocabulary.speakers if name]
         self.languages = [name for name in vocabulary.languages if name]
-        self.text, self._vocabulary, self._performer = text, vocabulary, Performer(model, audio, vocabulary)
+        self._vocabulary, self._performer = vocabulary, Performer(model, config.audio, vocabulary)
 
     @property
     def sample_rate(self) -> int:
@@ -155,13 +148,14 @@ class Voice:
         *,
         speaker: str | None = None,
         language: str | None = None,
-        speed: float = Delivery.speed,
-        noise: float = Delivery.noise,
-        duration_noise: float = Delivery.duration_noise,
-        pause: float = Delivery.pause,
-        seed: int = Delivery.seed,
+        speed: float | None = None,
+        noise: float | None = None,
+        duration_noise: float | None = None,
+        pause: float | None = None,
+        seed: int | None = None,
     ) -> Wave:
-        return join(self._speak(text, speaker, language, Delivery(speed, noise, duration_noise, pause, seed)))
+        """An option that is left out is the voice's own."""
+        return join(self._speak(text, speaker, language, [speed, noise, duration_noise, pause, seed]))
 
     def stream(
         self,
@@ -169,16 +163,18 @@ class Voice:
         *,
         speaker: str | None = None,
         language: str | None = None,
-        speed: float = Delivery.speed,
-        noise: float = Delivery.noise,
-        duration_noise: float = Delivery.duration_noise,
-        pause: float = Delivery.pause,
-        seed: int = Delivery.seed,
+        speed: float | None = None,
+        noise: float | None = None,
+        duration_noise: float | None = None,
+        pause: float | None = None,
+        seed: int | None = None,
     ) -> Iterator[Wave]:
         """The samples of `say`, in chunks as they are made."""
-        return self._speak(text, speaker, language, Delivery(speed, noise, duration_noise, pause, seed))
+        return self._speak(text, speaker, language, [speed, noise, duration_noise, pause, seed])
 
-    def _speak(self, text: str, speaker: str | None, language: str | None, delivery: Delivery) -> Iterator[Wave]:
+    def _speak(self, text: str, speaker: str | None, language: str | None, options: list[Any]) -> Iterator[Wave]:
+        pairs = zip(options, astuple(self._delivery), strict=True)
+        delivery = Delivery(*(own if given is None else given for given, own in pairs))
         script = prepare(text, speaker, language, self._vocabulary, self.text)
         return (chunk for take in self._performer.speak(script, delivery) for chunk in take.sound)
 
@@ -190,6 +186,8 @@ class Voice:
         self, pieces: Iterable[Array], source: str | None = None, target: str | None = None
     ) -> Iterator[Wave]:
         """The samples of `convert` in chunks, from consecutive pieces of any size."""
+        if not self.converts:
+            raise TenutoError("A voice from an ONNX file only speaks. Fine-tuning rebuilds the part that listens.")
         names = self._vocabulary.speakers
         before = choose("source speaker", source, names)
         after = before if target is None else choose("speaker", target, names)

@@ -27,6 +27,7 @@ GENERATORS = {
     "vocos": VOCOS,
     "vocos centered": [*VOCOS, "audio.framing=centered", "audio.mel_scale=htk"],
     "vocos with prior": [*VOCOS, "model.amplitude_prior=true", "audio.window=96", "loss.multiscale_mel=15"],
+    "vocos refined": [*VOCOS, "model.amplitude_prior=true", "model.refinements=2"],
     "bigvgan": BIGVGAN,
     "bigvgan snake": [*BIGVGAN, "model.activation=snake", "model.log_scale=false", "model.output_tanh=false"],
     "apnet centered": ["model.kind=apnet", *BLOCKS, "audio.framing=centered", "audio.window=64"],

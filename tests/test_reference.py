@@ -8,7 +8,10 @@ from tenuto.dsp import LogMel
 from tenuto.losses import mel_loss
 from tenuto.models.discriminators.waveform import ScaleCritic
 from tenuto.recipes import load_recipe
-from upstream import APNET, BIGVGAN, CRITICS, HIFIGAN, VOCOS, assert_agrees, case, load_weights, normal, tone
+from tenuto.upstream.names import APNET, CRITICS, VOCOS, upsampler
+from upstream import assert_agrees, case, load_weights, normal, tone
+
+HIFIGAN = BIGVGAN = upsampler(3)
 
 
 def test_hifigan_mels():
@@ -98,7 +101,7 @@ def test_three_whole_steps(plan, monkeypatch):
 )
 def test_recipes_are_the_published_ones(name, source, changes, parameters):
     config = load_recipe(name)
-    model, audio, critics, loss, optimizer, data, train, _ = config.to_dict().values()
+    model, audio, critics, loss, optimizer, data, train, *_ = config.to_dict().values()
     ours = {
         "batch_size": train["batch_size"],
         "learning_rate": optimizer["learning_rate"],

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from helpers import TINY_VOICE
-from tenuto.data.script import Line, Script
+from tenuto.data.script import Delivery, Line, Script
 from tenuto.data.text import Vocabulary
 from tenuto.data.utterances import Speech
 from tenuto.dsp import STFT
@@ -15,9 +15,9 @@ from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
 from tenuto.models.vits.spline import BINS, spline
 from tenuto.recipes import load_recipe
-from tenuto.voice import Delivery, Performer
-from upstream import STOCHASTIC, assert_agrees, case, load_weights, tone
-from upstream import VITS as NAMES
+from tenuto.upstream import names
+from tenuto.voice import Performer
+from upstream import assert_agrees, case, load_weights, tone
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_upstreams_numbers(name, speakers, durations, monkeypatch):
     )
     vocabulary = Vocabulary({}, 178, [], [str(row) for row in range(speakers)], [""], [])
     task = config.build_task(vocabulary).eval()
-    model = load_weights(task.generator, name, NAMES + STOCHASTIC * (durations == "stochastic"))
+    model = load_weights(task.generator, name, names.vits(3, durations == "stochastic"))
     ids, tokens, frames = (torch.tensor(given[key]) for key in ("ids", "id_lengths", "frame_lengths"))
     rows, zeros = torch.tensor(given["speakers"] or [0, 0]), torch.zeros(2, dtype=torch.long)
 

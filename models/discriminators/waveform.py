@@ -17,10 +17,10 @@ from tenuto.models.discriminators.critic import Critic, Family, narrow
 class PeriodCritic(Critic):
     """Sees every `period`-th sample as a column of its own."""
 
-    def __init__(self, period: int, width: float, first_features: bool) -> None:
+    def __init__(self, period: int, width: float, first_features: bool, last_stride: int) -> None:
         layers: list[nn.Module] = []
         inputs = 1
-        for channels, stride in ((32, 3), (128, 3), (512, 3), (1024, 3), (1024, 1)):
+        for channels, stride in ((32, 3), (128, 3), (512, 3), (1024, 3), (1024, last_stride)):
             outputs = narrow(channels, width)
             layers.append(weight_norm(nn.Conv2d(inputs, outputs, (5, 1), (stride, 1), (2, 0))))
             inputs = outputs
@@ -93,13 +93,14 @@ class LightScaleCritic(Critic):
 class MultiPeriodConfig(Family):
     periods: tuple[PositiveInt, ...] = (2, 3, 5, 7, 11)
     first_features: bool = True
+    last_stride: PositiveInt = 1
 
     def check(self, sample_rate: int, segment: int) -> None:
         if max(self.periods, default=segment) >= segment:
             raise ValueError("periods needs one or more periods, all shorter than data.segment")
 
     def build(self, sample_rate: int) -> list[Critic]:
-        return [PeriodCritic(period, self.width, self.first_features) for period in self.periods]
+        return [PeriodCritic(period, self.width, self.first_features, self.last_stride) for period in self.periods]
 
 
 @dataclass(frozen=True)

@@ -31,11 +31,13 @@ class Conditioning(nn.Module):
 
 
 class DeterministicDurations(nn.Module):
-    def __init__(self, inputs: int, channels: int, speaker_channels: int, language_channels: int) -> None:
+    def __init__(
+        self, inputs: int, channels: int, speaker_channels: int, language_channels: int, epsilon: float
+    ) -> None:
         super().__init__()
         self.conditioning = Conditioning(inputs, speaker_channels, language_channels)
         self.convs = nn.ModuleList(nn.Conv1d(size, channels, KERNEL, padding=1) for size in (inputs, channels))
-        self.norms = nn.ModuleList(ChannelNorm(channels) for _ in self.convs)
+        self.norms = nn.ModuleList(ChannelNorm(channels, epsilon) for _ in self.convs)
         self.output = nn.Conv1d(channels, 1, 1)
         self.dropout = nn.Dropout(DROPOUT)
 
@@ -113,7 +115,7 @@ class DurationFlow(nn.Module):
     def _couple(stack: nn.Module, x: Tensor, mask: Tensor, condition: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         kept, moved = x.chunk(2, 1)
         widths, heights, slopes = stack(kept, mask, condition).mT[:, None].split(BINS, -1)
-        root = math.sqrt(condition.shape[1])
+        root = math.sqrt(int(condition.shape[1]))
         moved, log_derivative = spline(moved, widths / root, heights / root, slopes, inverse)
         return torch.cat([kept, moved], 1) * mask, log_derivative
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from tenuto.dsp import AudioSpec
@@ -25,6 +25,7 @@ class VITSConfig:
     hidden_channels: PositiveInt = 768
     latent_channels: PositiveInt = 192
     text_layers: PositiveInt = 6
+    text_kernel: PositiveInt = 3
     heads: PositiveInt = 2
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.1
     posterior_layers: PositiveInt = 16
@@ -32,8 +33,11 @@ class VITSConfig:
     couplings: PositiveInt = 4
     coupling_layers: PositiveInt = 4
     durations: Literal["stochastic", "deterministic"] = "stochastic"
+    duration_channels: PositiveInt | None = None
+    duration_epsilon: PositiveFloat = 1e-5
     speaker_channels: PositiveInt = 256
-    language_channels: PositiveInt = 4
+    language_channels: NonNegativeInt = 4
+    always_embed: tuple[Literal["speaker", "language"], ...] = ()
     decoder: HiFiGANConfig = field(default_factory=HiFiGANConfig)
 
     def check(self, audio: AudioSpec) -> None:
@@ -42,12 +46,14 @@ class VITSConfig:
             raise ValueError("VITS needs audio.framing=same")
         if self.channels % self.heads or self.language_channels % self.heads:
             raise ValueError("model.heads must divide model.channels and model.language_channels")
-        if self.latent_channels % 2:
-            raise ValueError("model.latent_channels must be even")
+        if self.latent_channels % 2 or not self.text_kernel % 2:
+            raise ValueError("model.latent_channels must be even, and model.text_kernel odd")
+        if self.durations == "stochastic" and self.duration_epsilon != VITSConfig.duration_epsilon:
+            raise ValueError("model.duration_epsilon is for the deterministic predictor. Leave it out")
 
 
 class Identity(NamedTuple):
-    """Embeddings (B, C, 1). A voice with one speaker, or one language, has none for it."""
+    """Embeddings (B, C, 1). A voice with one speaker, or one language, usually has none for it."""
 
     speaker: Tensor | None
     language: Tensor | None
@@ -62,25 +68,32 @@ class Fit(NamedTuple):
 
 
 class VITS(nn.Module):
+    TRAINING_ONLY = ("posterior.", "durations.frames.", "durations.posterior_flow.", "durations.flow.couplings.0.")
+    """Speaking never runs these, so an ONNX file lacks them."""
+
     def __init__(self, config: VITSConfig, audio: AudioSpec, symbols: int, speakers: int, languages: int) -> None:
         super().__init__()
         channels, latent = config.channels, config.latent_channels
-        speaker_channels = config.speaker_channels if speakers > 1 else 0
-        language_channels = config.language_channels if languages > 1 else 0
+        speaker_channels = config.speaker_channels if speakers > 1 or "speaker" in config.always_embed else 0
+        language_channels = config.language_channels if languages > 1 or "language" in config.always_embed else 0
         width = channels + language_channels
 
         layers = [
-            EncoderLayer(width, config.hidden_channels, config.heads, config.dropout) for _ in range(config.text_layers)
+            EncoderLayer(width, config.hidden_channels, config.heads, config.text_kernel, config.dropout)
+            for _ in range(config.text_layers)
         ]
         self.text_encoder = TextEncoder(symbols, channels, layers, width, latent)
         stack = WaveNet(channels, config.posterior_layers, speaker_channels)
         self.posterior = PosteriorEncoder(audio.n_fft // 2 + 1, channels, latent, stack, config.log_spectrogram)
         stacks = [WaveNet(channels, config.coupling_layers, speaker_channels) for _ in range(config.couplings)]
         self.flow = Flow(latent, channels, stacks)
+        conditions = speaker_channels, language_channels
         self.durations = (
-            StochasticDurations(width, channels, speaker_channels, language_channels)
+            StochasticDurations(width, config.duration_channels or channels, *conditions)
             if config.durations == "stochastic"
-            else DeterministicDurations(width, channels * 4 // 3, speaker_channels, language_channels)
+            else DeterministicDurations(
+                width, config.duration_channels or channels * 4 // 3, *conditions, config.duration_epsilon
+            )
         )
         self.decoder = HiFiGAN(config.decoder, latent, plain_ends=True)
         self.decoder_speaker = nn.Conv1d(speaker_channels, config.decoder.channels, 1) if speaker_channels else None

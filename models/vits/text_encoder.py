@@ -11,7 +11,6 @@ from tenuto.models.base import Block
 from tenuto.models.vits.layers import ChannelNorm
 
 REACH = 4  # tokens further apart than this have no position signal at all
-KERNEL = 3
 
 
 class Encoded(NamedTuple):
@@ -39,7 +38,7 @@ class Attention(nn.Module):
         # Positions touch only a band around the diagonal, so they cost (L, 9) and not a second (L, L).
         length = x.shape[-1]
         wanted = torch.arange(length, device=x.device)[:, None] + torch.arange(-REACH, REACH + 1, device=x.device)
-        band = wanted.clamp(0, length - 1).expand(len(x), self.heads, -1, -1)
+        band = wanted.clamp(0, length - 1).expand(x.shape[0], self.heads, -1, -1)
         inside = (wanted >= 0) & (wanted < length)
 
         scores = (query @ key.mT).scatter_add_(-1, band, (query @ self.relative_keys.mT) * inside)
@@ -50,12 +49,12 @@ class Attention(nn.Module):
 
 
 class EncoderLayer(Block):
-    def __init__(self, channels: int, hidden_channels: int, heads: int, dropout: float) -> None:
+    def __init__(self, channels: int, hidden_channels: int, heads: int, kernel: int, dropout: float) -> None:
         super().__init__()
         self.attention = Attention(channels, heads, dropout)
         self.attention_norm = ChannelNorm(channels)
-        self.expand = nn.Conv1d(channels, hidden_channels, KERNEL, padding=KERNEL // 2)
-        self.project = nn.Conv1d(hidden_channels, channels, KERNEL, padding=KERNEL // 2)
+        self.expand = nn.Conv1d(channels, hidden_channels, kernel, padding=kernel // 2)
+        self.project = nn.Conv1d(hidden_channels, channels, kernel, padding=kernel // 2)
         self.output_norm = ChannelNorm(channels)
         self.dropout = nn.Dropout(dropout)
 

@@ -1,0 +1,149 @@
+"""Finding a model's files, on disk or on the Hugging Face Hub, and reading them without running any code."""
+
+import json
+import posixpath
+import re
+import warnings
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import json5
+import safetensors.torch
+import torch
+import yaml
+
+from tenuto.files import read_text
+from tenuto.messages import TenutoError, extra, note, shorten
+from tenuto.weights import State
+
+HUB = "hf://"
+USUAL_NAMES = ("bigvgan_generator.pt", "pytorch_model.bin", "model.safetensors", "best_model.pth", "model.pth")
+NUMBERED = r"g_\d+|G_\d+\.pth|checkpoint_\d+\.pth|epoch=.*\.ckpt"
+LEVELS = ("", "../", "../../", "../../../")  # Lightning and Amphion keep checkpoints in folders below their config
+
+
+@dataclass
+class Place:
+    name: str  # as the user gave it
+    path: Path
+    config: Path | None  # given by the user, or else the one that `settings` found
+    with_critics: bool
+    hub_file: str = ""  # owner/repo/path
+
+    @staticmethod
+    def of(model: str, config: str | Path | None, with_critics: bool) -> "Place":
+        given = Path(config) if config else None
+        if model.startswith(HUB):
+            address = model.removeprefix(HUB).strip("/")
+            for file in (address, *(f"{address}/{name}" for name in USUAL_NAMES)):
+                if path := _download(file):
+                    return Place(model, path, given, with_critics, file)
+            raise TenutoError(f"Could not download {model}. Check the connection, and write {HUB}owner/repo/path.")
+        path = Path(model)
+        if not path.exists():
+            raise TenutoError(f"{path} does not exist. Give a run folder, a model's file or {HUB}owner/repo/path.")
+        return Place(model, _choose(path) if path.is_dir() else path, given, with_critics)
+
+    def beside(self, *names: str) -> Path | None:
+        """The first that exists, of paths relative to the model's folder."""
+        for name in names:
+            if not self.hub_file:
+                if (self.path.parent / name).is_file():
+                    return self.path.parent / name
+            elif not name.startswith("../") and (path := _download(f"{posixpath.dirname(self.hub_file)}/{name}")):
+                return path
+        return None
+
+    def settings(self, *names: str, stored: Any = None) -> dict[str, Any]:
+        """The model's config: the user's, the nearest file of those names, or the one `stored` in the checkpoint."""
+        if not self.config:
+            self.config = self.beside(*names)
+            if not self.config and isinstance(stored, dict):
+                return stored
+            self.config = self.config or self.beside(*(level + name for level in LEVELS for name in names))
+            if not self.config:
+                raise TenutoError(f"{self.name} needs its config. Put {names[0]} beside it, or name it with --config.")
+            if self.config.parent != self.path.parent:
+                note(f"Reading {self.name} with {self.config}.")
+        return read_settings(self.config)
+
+    def critics(self, *names: str) -> dict[str, Any]:
+        """What the first of those files holds, if discriminators are wanted and it is there."""
+        path = self.beside(*(name for name in names if name != self.path.name)) if self.with_critics else None
+        return read_tensors(path) if path else {}
+
+
+def _download(file: str) -> Path | None:
+    hub, parts = extra("huggingface_hub", "hub"), file.split("/", 2)
+    try:
+        return Path(hub.hf_hub_download("/".join(parts[:2]), parts[2])) if len(parts) == 3 else None
+    except (OSError, ValueError, hub.errors.EntryNotFoundError):
+        return None
+
+
+def _choose(folder: Path) -> Path:
+    """A folder's one model, or the last of its numbered ones."""
+    files = sorted(folder.iterdir(), key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])
+    usual = [folder / name for name in USUAL_NAMES if (folder / name).is_file()]
+    numbered = [path for path in files if re.fullmatch(NUMBERED, path.name)]
+    others = [path for path in files if path.suffix in (".onnx", ".ckpt", ".pth", ".pt", ".safetensors")]
+    if not (chosen := usual[:1] or numbered[-1:] or others):
+        raise TenutoError(f"{folder} holds no checkpoints. Give the folder that was train's --out, or a model's file.")
+    if len(chosen) > 1:
+        raise TenutoError(f"{folder} holds several models. Name one: {shorten([path.name for path in chosen])}.")
+    note(f"Taking {chosen[0]}.")
+    return chosen[0]
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        try:
+            values = yaml.safe_load(text) if path.suffix in (".yaml", ".yml") else json.loads(text)
+        except ValueError:
+            values = json5.loads(text)  # Amphion's dialect, whose parser is too slow to go first
+    except (ValueError, yaml.YAMLError) as error:
+        raise TenutoError(f"{path} is not valid JSON or YAML: {' '.join(str(error).split())}. Correct it.") from None
+    if not isinstance(values, dict):
+        raise TenutoError(f"{path} holds no settings. Name the model's config with --config.")
+    return values
+
+
+class _Inert(dict[Any, Any]):
+    """Stands in for a pickled path, optimiser or function, so that nothing of it is imported or run."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, _: object) -> None:
+        pass
+
+
+def read_tensors(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:  # a file that we may not read is not a damaged one
+        archive = zipfile.is_zipfile(file)  # PyTorch wrote another format until 1.6
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if archive else []
+        # The safe unpickler fills only true dictionaries. It needs a separate object for each name.
+        stand_ins: list[Any] = [
+            ((lambda *_: {}) if name.endswith("dict") else type("Inert", (_Inert,), {}), name) for name in names
+        ]
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins):
+            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=archive))
+    except MemoryError:
+        raise
+    except Exception:  # a broken file can fail in any way
+        raise TenutoError(
+            f"{path} is damaged, is no checkpoint, or could be opened only by running code in it, which tenuto never "
+            "does. Copy it again, or have its maker save the state dict alone."
+        ) from None
+
+
+def under(prefix: str, state: State) -> State:
+    """The tensors below `prefix`, without it and without what DDP and torch.compile put in front."""
+    plain = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in state.items()}
+    return {name.removeprefix(prefix): tensor for name, tensor in plain.items() if name.startswith(prefix)}
