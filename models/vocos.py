@@ -50,7 +50,7 @@ class ConvNeXtBlock(Block):
         self.scale = nn.Parameter(torch.full((channels,), scale))
 
     def compute(self, x: Tensor) -> Tensor:
-        mixed = self.norm(self.depthwise(x.mT).mT)
+        mixed = self.norm(self.depthwise(x.transpose(1, 2)).transpose(1, 2))
         branch: Tensor = self.project(gelu(self.expand(mixed)))
         return x + self.scale * branch
 
@@ -110,7 +110,7 @@ class Vocos(Generator):
         )
 
     def forward(self, mel: Tensor) -> Tensor:
-        x = self.output_norm(self.blocks(self.input_norm(self.input(mel).mT)))
+        x = self.output_norm(self.blocks(self.input_norm(self.input(mel).transpose(1, 2))))
         with torch.autocast(x.device.type, enabled=False):
             log_magnitude, phase = rearrange(self.head(x.float()), "b f (two c) -> two b c f", two=2)
             if self.prior is not None:

@@ -114,7 +114,7 @@ class DurationFlow(nn.Module):
     @staticmethod
     def _couple(stack: nn.Module, x: Tensor, mask: Tensor, condition: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         kept, moved = x.chunk(2, 1)
-        widths, heights, slopes = stack(kept, mask, condition).mT[:, None].split(BINS, -1)
+        widths, heights, slopes = stack(kept, mask, condition).transpose(1, 2)[:, None].split(BINS, -1)
         root = math.sqrt(int(condition.shape[1]))
         moved, log_derivative = spline(moved, widths / root, heights / root, slopes, inverse)
         return torch.cat([kept, moved], 1) * mask, log_derivative

@@ -25,7 +25,7 @@ class ChannelNorm(nn.LayerNorm):
     """Layer norm over the C of (B, C, L)."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.mT).mT
+        return super().forward(x.transpose(1, 2)).transpose(1, 2)
 
 
 class GatedLayer(Block):

@@ -41,7 +41,8 @@ class Attention(nn.Module):
         band = wanted.clamp(0, length - 1).expand(x.shape[0], self.heads, -1, -1)
         inside = (wanted >= 0) & (wanted < length)
 
-        scores = (query @ key.mT).scatter_add_(-1, band, (query @ self.relative_keys.mT) * inside)
+        by_position = (query @ self.relative_keys.transpose(1, 2)) * inside
+        scores = (query @ key.transpose(2, 3)).scatter_add_(-1, band, by_position)
         weights = self.dropout(scores.masked_fill_(mask[:, None] == 0, -1e4).softmax(-1, dtype=torch.float32))
         mixed = weights @ value + (weights.gather(-1, band) * inside) @ self.relative_values
         output: Tensor = self.output(rearrange(mixed, "b h l c -> b (h c) l"))
@@ -76,7 +77,7 @@ class TextEncoder(nn.Module):
         self.output = nn.Conv1d(width, 2 * latent, 1)
 
     def forward(self, ids: Tensor, mask: Tensor, language: Tensor | None) -> Encoded:
-        x = self.embedding(ids).mT * math.sqrt(self.embedding.embedding_dim)
+        x = self.embedding(ids).transpose(1, 2) * math.sqrt(self.embedding.embedding_dim)
         if language is not None:
             x = torch.cat([x, language.expand(-1, -1, x.shape[-1])], 1)
         x = x * mask
