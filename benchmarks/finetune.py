@@ -68,10 +68,9 @@ def compare(run: Path, data: Path, whisper: str) -> bool:
             [recogniser.error_rates(*pair, "en")["wer"] for pair in zip(SENTENCES, heard, strict=True)]
         )
         own_pitch, own_timbre = traits(waves)
-        rows.append((100 * np.average(rates, weights=words), np.linalg.norm(own_timbre - timbre)))
-        print(
-            f"{model}: {own_pitch:.0f} Hz, {rows[-1][1]:.1f} away in timbre, {rows[-1][0]:.1f}% of {words.sum():.0f} words wrong"
-        )
+        errors, away = float(100 * np.average(rates, weights=words)), float(np.linalg.norm(own_timbre - timbre))
+        rows.append((errors, away))
+        print(f"{model}: {own_pitch:.0f} Hz, {away:.1f} away in timbre, {errors:.1f}% of {words.sum():.0f} words wrong")
     errors_met = verdict("rise in word errors, points", rows[1][0] - rows[0][0], 10)
     return verdict("share of the distance in timbre left", rows[1][1] / rows[0][1], 0.5) and errors_met
 

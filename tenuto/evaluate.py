@@ -42,7 +42,7 @@ def evaluate(
 ) -> Results:
     if config and len(models) > 1:
         raise TenutoError("--config is for one model. With several, put each one's config beside it.")
-    target, rates, voices = pick_device(device), [], False
+    target, rates, voices = pick_device(device), list[int](), False
     for name in models:  # a bad one is refused before any work
         model = load(name, "cpu", config=config)
         rates, voices = [*rates, model.sample_rate], voices or isinstance(model, Voice)

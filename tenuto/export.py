@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tenuto import checkpoint
 from tenuto.data.audio import Wave
@@ -99,14 +99,11 @@ def _compare(what: str, pairs: Iterator[tuple[Wave, Wave]]) -> None:
     note(f"{what} matched PyTorch to {worst:.0e} of the peak at lengths {lengths}.")
 
 
-def _checked(trained: Trained, trials: list[Trial], make: Callable[[dict[str, Tensor]], bytes]) -> bytes:
+def _checked(trained: Trained, graph: nn.Module, trials: list[Trial]) -> bytes:
     """Trace at a length of its own, label the graph, and run it at the others."""
     onnx, runtime = extra("onnx", "onnx"), extra("onnxruntime", "onnx")
-    example = {
-        name: each[..., :TRACED].clamp(max=TRACED) if name == "input_lengths" else each[..., :TRACED]
-        for name, each in trials[-1][0].items()
-    }
-    model = onnx.load_model_from_string(make(example))
+    example = {name: each[..., :TRACED] for name, each in trials[-1][0].items()}
+    model = onnx.load_model_from_string(trace(graph, example))
     onnx.helper.set_model_props(model, {checkpoint.FORMAT: label_of(trained)})
     content: bytes = model.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
@@ -116,22 +113,18 @@ def _checked(trained: Trained, trials: list[Trial], make: Callable[[dict[str, Te
 
 
 def _vocoder_onnx(trained: Trained) -> bytes:
-    network, axes = trained.network()[0], {"mel": {0: "batch", 2: "frames"}, "audio": {0: "batch", 1: "samples"}}
+    network = trained.network()[0]
     assert isinstance(network, Generator)
-    return _checked(
-        trained, list(_trials(trained)), lambda example: trace(VocoderGraph(network), example, "audio", axes)
-    )
+    return _checked(trained, VocoderGraph(network), list(_trials(trained)))
 
 
 def _piper_pairs(trained: Trained, vocabulary: Vocabulary, output: Path) -> Iterator[tuple[Path, bytes]]:
     network, table = trained.network()[0], _piper_ids(trained, vocabulary)
     assert isinstance(network, VITS)
-    axes = {"input": {0: "batch", 1: "tokens"}, "input_lengths": {0: "batch"}, "output": {0: "batch", 3: "samples"}}
     for row, language in enumerate(vocabulary.languages):
         name = "".join(letter if letter.isalnum() else "-" for letter in language)
         path = output.with_suffix(f".{name}.onnx") if len(vocabulary.languages) > 1 else output
-        graph, trials = PiperGraph(network, row), list(_trials(trained, row))
-        yield path, _checked(trained, trials, lambda example, graph=graph: trace(graph, example, "output", axes))
+        yield path, _checked(trained, PiperGraph(network, row), list(_trials(trained, row)))
         settings = _piper_settings(trained, vocabulary, language) | {"phoneme_id_map": table}
         yield path.with_suffix(".onnx.json"), json.dumps(settings, ensure_ascii=False, indent=1).encode()
 

@@ -14,7 +14,16 @@ from tenuto.models.base import Generator
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
 
-OPSET = 17  # the first with layer norm; Piper's oldest runtime knows 18
+OPSET = 17  # the first with layer norm
+FREE_AXES = {
+    "mel": {0: "batch", 2: "frames"},
+    "audio": {0: "batch", 1: "samples"},
+    "input": {0: "batch", 1: "tokens"},
+    "input_lengths": {0: "batch"},
+    "scales": {},
+    "sid": {0: "batch"},
+    "output": {0: "batch", 3: "samples"},
+}
 
 
 class ConvolvedSTFT(nn.Module):
@@ -82,13 +91,14 @@ class PiperGraph(nn.Module):
         return model.decode(latent, who.speaker)[:, None, None]
 
 
-def trace(graph: nn.Module, inputs: dict[str, Tensor], output: str, axes: dict[str, dict[int, str]]) -> bytes:
+def trace(graph: nn.Module, inputs: dict[str, Tensor]) -> bytes:
     """Weight norm is folded first. Constants are not, so that the weights keep their names and can be read back."""
     for module in list(graph.modules()):
         if parametrize.is_parametrized(module):
             parametrize.remove_parametrizations(module, "weight")
             module.weight = nn.Parameter(module.get_buffer("weight")) if "weight" in module._buffers else module.weight
     file: Any = io.BytesIO()
+    output = "audio" if "mel" in inputs else "output"
     # The tracing exporter takes seconds, and follows lengths that depend on the data.
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         torch.onnx.export(
@@ -97,7 +107,7 @@ def trace(graph: nn.Module, inputs: dict[str, Tensor], output: str, axes: dict[s
             file,
             input_names=list(inputs),
             output_names=[output],
-            dynamic_axes=axes,
+            dynamic_axes={name: FREE_AXES[name] for name in (*inputs, output)},
             opset_version=OPSET,
             do_constant_folding=False,
             dynamo=False,

@@ -35,9 +35,9 @@ def pair(split: Split, mels: MelFolder, audio: AudioSpec) -> GivenMels:
 
     clips = [split.training[index] for index in range(0, len(split.training), -(-len(split.training) // CLIPS))]
     both = {kind: _beside(clips, mels, replace(audio, framing=kind)) for kind in ("same", "centered")}
-    likeness = {kind: np.nan_to_num(np.corrcoef(values)[0, 1]) for kind, values in both.items()}
+    likeness = {kind: float(np.nan_to_num(np.asarray(np.corrcoef(values))[0, 1])) for kind, values in both.items()}
     framing = max(likeness, key=lambda kind: likeness[kind])
-    _check_scale(*both[framing], likeness[framing], mels, audio)
+    _check_scale(both[framing][0], both[framing][1], likeness[framing], mels, audio)
     # A centred frame sits half a hop before the other kind's.
     shift = audio.hop // 2 * ((audio.framing == "centered") - (framing == "centered"))
     remark = f"; their framing is {framing}, so the audio is shifted by half a hop" if shift else ""

@@ -111,9 +111,9 @@ def write_page(results: Results, path: Path) -> None:
 def _page(results: Results) -> Iterator[str]:
     found = results.to_dict()
     yield f"{HEAD}<h1>tenuto eval</h1><p>{escape(_caption(found))}</p><table>"
-    for number, row in enumerate(_cells(found)):
+    for number, cells in enumerate(_cells(found)):
         tag = "td" if number else "th"
-        yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>\n"
+        yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
     yield "</table><ul>"
     for row in results.rows:
         for metric, scores in row.scores.items():

@@ -83,9 +83,10 @@ def test_three_whole_steps(plan, monkeypatch):
     for step, expected in enumerate(case("hifigan_steps")["expect"].values()):
         figures = gan(tone(8192), step, config.optimizer.rate(step, 0))
         keys = {name: f"grad_norm/{name[:-10]}" if name.endswith("_norm") else f"loss/{name}" for name in expected}
-        assert {name: figures[key].item() for name, key in keys.items()} == pytest.approx(
-            expected, rel=1e-3 if step else 1e-4
-        )
+        for name, key in keys.items():
+            # By the third step this norm has amplified rounding: another convolution kernel moves it by 2e-3.
+            tolerance = 5e-3 if (step, name) == (2, "generator_grad_norm") else 1e-3 if step else 1e-4
+            assert figures[key].item() == pytest.approx(expected[name], rel=tolerance), name
 
 
 @pytest.mark.parametrize(

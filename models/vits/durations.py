@@ -45,8 +45,8 @@ class DeterministicDurations(nn.Module):
         x: Tensor = self.conditioning(state.detach(), speaker, language)
         for conv, norm in zip(self.convs, self.norms, strict=True):
             x = self.dropout(norm(conv(x * mask).relu()))
-        x = self.output(x) * mask
-        return x
+        log_frames: Tensor = self.output(x) * mask
+        return log_frames
 
     def loss(self, text: Tensor, mask: Tensor, frames: Tensor) -> Tensor:
         return (text - (frames + 1e-6).log() * mask).square().sum()
@@ -65,7 +65,7 @@ class SeparableLayer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        branch = gelu(self.depthwise_norm(self.depthwise(x * mask)))
+        branch: Tensor = gelu(self.depthwise_norm(self.depthwise(x * mask)))
         branch = self.dropout(gelu(self.pointwise_norm(self.pointwise(branch))))
         return x + branch
 
@@ -83,8 +83,8 @@ class SeparableStack(Block):
         x = self.input(x) + condition
         for layer in self.layers:
             x = layer(x, mask)
-        x = self.output(x) * mask
-        return x
+        output: Tensor = self.output(x) * mask
+        return output
 
 
 class DurationFlow(nn.Module):

@@ -72,7 +72,8 @@ def coqui(place: Place, content: Settings, state: State) -> Trained:
         found = place.beside(*files, *usual)
         return {} if not found else read_settings(found) if found.suffix == ".json" else read_tensors(found)
 
-    speakers = languages = {}
+    speakers: Any = {}
+    languages: Any = {}
     if "emb_g.weight" in state:
         speakers = settings.get("speakers") or table(("speakers_file",), "speakers.pth", "speaker_ids.json")
     elif "dec.cond.weight" in state:
