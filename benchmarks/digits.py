@@ -39,11 +39,16 @@ def main() -> bool:
     parser.add_argument("judge", type=Path, help="a script that scores a folder of DIGIT_SPEAKER*.wav, as JSON")
     parser.add_argument("overrides", nargs="*", help="such as model.durations=stochastic")
     parser.add_argument("--time", default="20m")
+    parser.add_argument("--steps", type=int, help="in place of --time")
     parser.add_argument("--out", type=Path, help="keep the run in this new folder")
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:
         run = args.out or Path(scratch)
-        options = ["--time", args.time, "audio.sample_rate=8000", *args.overrides]
+        options = [
+            f"--steps={args.steps}" if args.steps else f"--time={args.time}",
+            "audio.sample_rate=8000",
+            *args.overrides,
+        ]
         peak = peak_mib("train", "vits_small", "--data", args.data, "--out", run, *options)
         last = metrics(run, "val/mel")[-1]
         print(f"{last['step']:,} steps, val/mel {last['val/mel']:.3f}, peak resident memory {peak:,.0f} MiB")

@@ -77,14 +77,14 @@ def compare(run: Path, data: Path, whisper: str) -> bool:
 
 def main() -> bool:
     parser = data_parser(__doc__)
-    parser.add_argument("--time", default="15m", help="of training, after the rebuilding")
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--whisper", default="openai/whisper-base")
     parser.add_argument("--out", type=Path, help="keep the run in this new folder")
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:
         run, start = args.out or Path(scratch), time.monotonic()
         peak = peak_mib(
-            "train", "vits_medium", "--from", JOHN, "--data", args.data, "--out", run, "--time", args.time, *OPTIONS
+            "train", "vits_medium", "--from", JOHN, "--data", args.data, "--out", run, "--steps", args.steps, *OPTIONS
         )
         first, *_, last = metrics(run, "val/mel")
         print(f"{last['step']:,} steps, {(time.monotonic() - start) / 60:.1f} minutes in all, peak {peak:,.0f} MiB")

@@ -34,12 +34,12 @@ def write_corpus(folder: Path) -> None:
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("judge", type=Path, help="a script that scores a folder of DIGIT_SPEAKER*.wav, as JSON")
-    parser.add_argument("--time", default="4m")
+    parser.add_argument("--steps", type=int, default=1000)
     args = parser.parse_args()
     with TemporaryDirectory() as real, TemporaryDirectory() as run, TemporaryDirectory() as said:
         write_corpus(Path(real))
         sources = [f"--data={real}/{language}.csv,language={language}" for language in LANGUAGES]
-        peak_mib("train", "vits_small", *sources, "--out", run, "--time", args.time, "audio.sample_rate=8000")
+        peak_mib("train", "vits_small", *sources, "--out", run, "--steps", args.steps, "audio.sample_rate=8000")
         first, *_, last = metrics(Path(run), "val/mel")
         print(f"{last['step']:,} steps, val/mel from {first['val/mel']:.3f} to {last['val/mel']:.3f}")
         voice = tenuto.load(run, "cpu")

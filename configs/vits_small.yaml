@@ -4,7 +4,7 @@ audio:
   n_fft: 512
   window: 512
   hop: 128
-  bands: 64
+  bands: 40
   fmax: null
   power_epsilon: 1e-9
 
@@ -34,10 +34,15 @@ discriminators:
   mpd:
     width: 0.125
 
+loss:
+  mel: 15
+  multiscale_mel: 30
+  kl: 0.2 # at VITS's 1, latents this few carry too little, and the sound blurs
+
 optimizer:
   learning_rate: 2e-3
   warmup_steps: 100
-  decay: 0.9998
+  decay: 0.99965
   decay_every: 1
   clip_norm: 200
 
@@ -47,7 +52,7 @@ data:
 train:
   steps: 30000
   batch_size: 16
-  reconstruction_steps: 4000
+  reconstruction_steps: 8000 # any sooner, and the critics cost more than they give
   ema: 0.995
   validate_every: 500
   save_every: 1000

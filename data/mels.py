@@ -11,13 +11,16 @@ import numpy as np
 from tenuto.data.audio import AudioError, Wave, read_crop
 from tenuto.data.corpus import Clip
 from tenuto.data.lists import walk
-from tenuto.messages import TenutoError
+from tenuto.messages import TenutoError, warn
 
 PIECE = 1024  # frames read at a time
 
 
-def open_mel(path: Path, bands: int) -> Wave:
-    """A map (bands, F) of an array that is bands by frames or frames by bands, with or without a batch axis."""
+def open_mel(path: Path, bands: int, frames_first: bool = False) -> Wave:
+    """A map (bands, F) of an array that is bands by frames or frames by bands, with or without a batch axis.
+
+    `frames_first` says which of the two a square one is.
+    """
     try:
         mel: Wave = np.lib.format.open_memmap(path, "r")
     except (ValueError, OSError) as error:
@@ -25,19 +28,22 @@ def open_mel(path: Path, bands: int) -> Wave:
     mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel
     if mel.ndim != 2 or bands not in mel.shape or not mel.size or mel.dtype.kind != "f":
         raise AudioError(path, f"it is {mel.dtype} {mel.shape}, but this model takes floats ({bands}, frames)")
-    return mel if len(mel) == bands else mel.T
+    return mel.T if len(mel) != bands or (frames_first and mel.shape[1] == bands) else mel
 
 
-def read_frames(path: Path, bands: int, start: int, count: int) -> Wave:
+def read_frames(path: Path, bands: int, start: int, count: int, frames_first: bool = False) -> Wave:
     # Mapped anew each time, since the pages of a lasting map would stay resident.
-    frames = np.array(open_mel(path, bands)[:, start : start + count], np.float32)
+    frames = np.array(open_mel(path, bands, frames_first)[:, start : start + count], np.float32)
     if not np.isfinite(frames).all():
         raise AudioError(path, "it holds values that are NaN or infinite")
     return frames
 
 
-def read_mel_pieces(path: Path, bands: int) -> Iterator[Wave]:
-    return (read_frames(path, bands, start, PIECE) for start in range(0, open_mel(path, bands).shape[1], PIECE))
+def read_mel_pieces(path: Path, bands: int, frames_first: bool | None = None) -> Iterator[Wave]:
+    frames = open_mel(path, bands).shape[1]
+    if frames == bands and frames_first is None:
+        warn(f"{path} has as many frames as bands, and is taken as bands by frames.")
+    return (read_frames(path, bands, start, PIECE, bool(frames_first)) for start in range(0, frames, PIECE))
 
 
 class MelFolder:
@@ -67,7 +73,8 @@ class Pairing:
     hop: int
     bands: int
     extra_frames: int  # that the model needs beyond a crop's hops: one with centred framing
-    shift: int = 0
+    shift: int
+    frames_first: bool
 
     def aligned(self, pieces: Iterator[Wave]) -> Iterator[Wave]:
         """A recording, moved to where its mel puts it."""
@@ -79,7 +86,7 @@ class Pairing:
         frames, length = samples // self.hop + self.extra_frames, open_mel(mel, self.bands).shape[1]
         first = int(self.shift < 0 < length - 1)
         start = first + int(position * (max(length - first - frames, 0) + 1))
-        crop = read_frames(mel, self.bands, start, frames)
+        crop = read_frames(mel, self.bands, start, frames, self.frames_first)
         wave = read_crop(audio, self.sample_rate, samples, 0, start=max(start * self.hop + self.shift, 0))
         return wave, np.pad(crop, [(0, 0), (0, frames - crop.shape[1])], constant_values=crop.min())
 

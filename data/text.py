@@ -47,7 +47,12 @@ def spell(text: str, config: TextConfig) -> str:
 
 def count_tokens(symbols: str, frame: Frame = PIPER_FRAME) -> int:
     start, pad, end = map(len, frame)
-    return sum(start + pad + len(sentence) * (1 + pad) + end for sentence in symbols.split("\n"))
+    return sum(start + pad + len(sentence) * (1 + pad) + end for sentence in _sentences(symbols, frame))
+
+
+def _sentences(symbols: str, frame: Frame) -> list[str]:
+    """A voice with no token to open or close a sentence read a space between two."""
+    return symbols.split("\n") if frame[0] or frame[2] else [symbols.replace("\n", " ")]
 
 
 def script_of(letter: str) -> str:
@@ -95,7 +100,7 @@ class Vocabulary:
 
     def ids(self, symbols: str) -> list[int]:
         (start, pad, end), ids = self.frame, []
-        for sentence in symbols.split("\n"):
+        for sentence in _sentences(symbols, self.frame):
             ids += [*start, *pad, *(id for symbol in sentence for id in (self.symbols[symbol], *pad)), *end]
         return ids
 

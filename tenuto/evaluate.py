@@ -114,7 +114,7 @@ class Judge:
 
         rate, weights = model.sample_rate, list(model.network.parameters())
         if isinstance(model, Voice) and not model.converts:
-            warn(f"{name} only speaks: an ONNX file lacks the part that copies a recording, so no copy is scored.")
+            warn(f"{name} only speaks: its file lacks the posterior encoder, so no copy is scored.")
             row = Row(name, rate)
             self._speech(row, model)
             return row

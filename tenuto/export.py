@@ -24,7 +24,7 @@ from tenuto.loading import label_of, open_model
 from tenuto.messages import RunError, TenutoError, extra, note, warn
 from tenuto.models.base import Generator
 from tenuto.models.vits.model import VITS
-from tenuto.voice import Performer
+from tenuto.voice import MAX_TOKEN_SECONDS, Performer
 from tenuto.weights import Trained
 
 TRACED, LENGTHS = 50, (4, 31, 375)  # frames or tokens
@@ -44,10 +44,9 @@ def export(model: str, output: Path, config: Path | None = None) -> None:
         files = dict(_piper_pairs(trained, trained.vocabulary, output))
     else:
         files = {output: _vocoder_onnx(trained)}
-    source = Path(model).resolve()
     for path in files:
-        if path.exists() and source in (path.resolve(), path.resolve().parent):
-            raise TenutoError(f"{path} exists and may be part of {model}. Give -o another name.")
+        if path.exists() and any(map(path.samefile, trained.files)):
+            raise TenutoError(f"{path} is part of {model} and would be overwritten. Give -o another name.")
     output.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         for path, content in files.items():
@@ -121,10 +120,11 @@ def _vocoder_onnx(trained: Trained) -> bytes:
 def _piper_pairs(trained: Trained, vocabulary: Vocabulary, output: Path) -> Iterator[tuple[Path, bytes]]:
     network, table = trained.network()[0], _piper_ids(trained, vocabulary)
     assert isinstance(network, VITS)
+    longest = MAX_TOKEN_SECONDS * trained.config.audio.sample_rate / trained.config.audio.hop
     for row, language in enumerate(vocabulary.languages):
         name = "".join(letter if letter.isalnum() else "-" for letter in language)
         path = output.with_suffix(f".{name}.onnx") if len(vocabulary.languages) > 1 else output
-        yield path, _checked(trained, PiperGraph(network, row), list(_trials(trained, row)))
+        yield path, _checked(trained, PiperGraph(network, row, longest), list(_trials(trained, row)))
         settings = _piper_settings(trained, vocabulary, language) | {"phoneme_id_map": table}
         yield path.with_suffix(".onnx.json"), json.dumps(settings, ensure_ascii=False, indent=1).encode()
 

@@ -16,9 +16,11 @@ from tenuto.messages import TenutoError, note, plural, shorten, warn
 from tenuto.models.vits.model import VITS
 from tenuto.rebuild import rebuild
 from tenuto.recipes import load_recipe
+from tenuto.run import FIXED_SECTIONS
 from tenuto.step import GANStep
 from tenuto.weights import DIRECTION, State, Trained, parts, transplant
 
+ADAPTED = ("discriminators.", "model.always_embed", "model.language_channels")  # `_heritage_of` changes these itself
 RECIPES_OWN = ("weight", "first_features")  # these keys of a discriminator shape the loss, not the network
 
 
@@ -34,12 +36,14 @@ def configure(recipe: str | Path, overrides: Sequence[str], base: Trained | None
         return config
     base.network()  # refuses one that is not whole
     config = load_recipe(recipe, overrides, partial(_heritage_of, base))
-    changes = base.config.differences(config)
-    for key in sorted(changes.keys() & {"audio.sample_rate", "audio.hop", "model.kind"}):
-        raise TenutoError(
-            f"{base.name} cannot be fine-tuned with another {key} ({changes[key]}): its weights hold for that one "
-            "alone. Leave the option out; recordings at any rate are resampled."
-        )
+    for key, change in base.config.differences(config).items():
+        if key in ("audio.sample_rate", "audio.hop", "model.kind"):
+            raise TenutoError(
+                f"{base.name} cannot be fine-tuned with another {key} ({change}): its weights hold for that one "
+                "alone. Leave the option out; recordings at any rate are resampled."
+            )
+        if key.startswith(FIXED_SECTIONS) and not key.startswith(ADAPTED):
+            warn(f"your {key} replaces the one that {base.name} was trained with: {change}.")
     return config
 
 
@@ -49,11 +53,11 @@ def _heritage(base: Config, recipe: dict[str, Any], families: set[str] | None = 
     if base.is_voice != (written.get("model.kind") == "vits"):
         kind, example = ("a voice", "vits_medium") if base.is_voice else ("a vocoder", "hifigan_v1")
         raise TenutoError(f"The model given by --from is {kind}, and the recipe is not. Take one such as {example}.")
-    values, wanted = base.to_dict(), recipe.get("discriminators") or ()
+    values, wanted = base.to_dict(), recipe.get("discriminators")
     critics = {
         name: {key: value for key, value in values["discriminators"][name].items() if key not in RECIPES_OWN}
         for name in base.discriminators.families
-        if name in wanted and (families is None or name in families)
+        if isinstance(wanted, dict) and wanted.get(name) is not None and (families is None or name in families)
     }
     del values["text"]["test_sentences"]
     taken = {name: values[name] for name in ("audio", "model", "text", "delivery")}
@@ -74,9 +78,9 @@ def _heritage_of(base: Trained, recipe: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def start_from(base: Trained, gan: GANStep, config: Config, material: Material, progress: Progress) -> None:
-    """Load the base, tell the user what became of it, and rebuild what an ONNX file lacks."""
-    generator, state, vocabulary = gan.task.generator, dict(base.generator), material.vocabulary
+def start_from(base: Trained, gan: GANStep, vocabulary: Vocabulary | None, progress: Progress) -> None:
+    """Load the base, and tell the user what became of it."""
+    generator, state = gan.task.generator, dict(base.generator)
     note(f"{'from':<11} {base.name}, in the format of {base.format}")
     if isinstance(generator, VITS):
         assert base.vocabulary and vocabulary
@@ -97,6 +101,11 @@ def start_from(base: Trained, gan: GANStep, config: Config, material: Material, 
         note(f"{heading:<11} {', '.join(filter(None, items)) or 'nothing'}")
 
     progress.new_weights, progress.warm_up = new, bool(new_critics)
+
+
+def complete(gan: GANStep, config: Config, material: Material, new: list[str]) -> None:
+    """Rebuild what an ONNX file lacks, and start the moving average from the result."""
+    generator, vocabulary = gan.task.generator, material.vocabulary
     if isinstance(generator, VITS) and vocabulary and "posterior.input.bias" in new:
         missing = [name for name in new if name.startswith(VITS.TRAINING_ONLY)]
         rebuild(generator, missing, config, material.split.training, vocabulary)
@@ -110,7 +119,7 @@ def _families(names: Iterable[str]) -> list[str]:
 
 def _tables(model: VITS, state: State, before: Vocabulary, after: Vocabulary) -> State:
     """The embeddings, in the rows of the new vocabulary."""
-    trained, table = state["text_encoder.embedding.weight"], model.text_encoder.embedding.weight.detach()
+    trained, table = state["text_encoder.embedding.weight"], model.text_encoder.embedding.weight.detach().cpu()
     tables = {"text_encoder.embedding.weight": torch.cat([trained, table[len(trained) :, : trained.shape[1]]])}
     if added := after.symbols.keys() - before.symbols.keys():
         note(f"{'symbols':<11} {len(added)} new: {list_symbols(added)}")

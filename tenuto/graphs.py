@@ -72,16 +72,16 @@ class VocoderGraph(nn.Module):
 class PiperGraph(nn.Module):
     """A voice in one of its languages, with Piper's inputs and output."""
 
-    def __init__(self, network: VITS, language: int) -> None:
+    def __init__(self, network: VITS, language: int, longest: float) -> None:
         super().__init__()
-        self.network, self.language = network, language
+        self.network, self.language, self.longest = network, language, longest
 
     def forward(self, ids: Tensor, lengths: Tensor, scales: Tensor, speaker: Tensor | None = None) -> Tensor:
         model, first = self.network, torch.zeros_like(lengths)
         who = model.identify(first if speaker is None else speaker, first + self.language)
         mask = length_mask(lengths, ids.shape[1])
         text, frames = model.predict(ids, mask, who, scales[2] * torch.randn_like(torch.cat([mask, mask], 1)))
-        frames = (frames * scales[1]).ceil().clamp(min=1) * mask
+        frames = (frames.clamp(max=self.longest) * scales[1]).ceil().clamp(min=1) * mask
         ends = frames.cumsum(2)
         time = torch.arange(ends.max().long())[None, :, None]  # type: ignore[call-overload]
         path = ((time < ends) & (time >= ends - frames)).float().transpose(1, 2)  # (B, L, F)

@@ -35,7 +35,8 @@ def open_model(model: str | Path, config: str | Path | None = None, with_critics
     if Path(name).is_dir() and (newest := checkpoint.newest(Path(name), lazy=True)):
         trained = _of_checkpoint(name, newest[1])
     else:
-        trained = _of_file(Place.of(name, config, with_critics))
+        trained = _of_file(place := Place.of(name, config, with_critics))
+        trained.files = [place.path, *filter(None, [place.config])]
     if config and trained.format == checkpoint.FORMAT:
         raise TenutoError(f"{name} is tenuto's own and holds its configuration. Leave out --config.")
     return trained
@@ -63,8 +64,10 @@ def _of_file(place: Place) -> Trained:
 
 def _of_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Trained:
     generator = saved.state.get("average", saved.state["generator"])
-    # Critics that never had a step of their own are no better than new ones.
-    critics = saved.state["discriminators"] if saved.progress.step > saved.config.train.reconstruction_steps else {}
+    progress, train = saved.progress, saved.config.train
+    inherited = progress.base and not progress.warm_up
+    proven = progress.step >= train.reconstruction_steps + (train.critic_warmup_steps if progress.warm_up else 1)
+    critics = saved.state["discriminators"] if inherited or proven else {}  # or else they are no better than new ones
     return Trained(name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, critics)
 
 

@@ -19,10 +19,12 @@ SCALES = {"base-10 logarithms": math.log(10), "decibels": math.log(10) / 20, "lo
 
 
 def pair(split: Split, mels: MelFolder, audio: AudioSpec) -> GivenMels:
-    problems = []
+    problems, frames_first = [], False
     for clip in chain(split.training, split.validation):
         try:
             frames = open_mel(mels.of(clip), audio.bands).shape[1]
+            if frames != audio.bands:
+                frames_first = np.load(mels.of(clip), "r").shape[-1] == audio.bands
             if abs(frames - (due := clip.seconds * audio.sample_rate / audio.hop)) > SLACK:
                 raise AudioError(mels.of(clip), f"it has {frames:,} frames, and its recording makes {due:,.0f}")
         except AudioError as error:
@@ -34,7 +36,7 @@ def pair(split: Split, mels: MelFolder, audio: AudioSpec) -> GivenMels:
         )
 
     clips = [split.training[index] for index in range(0, len(split.training), -(-len(split.training) // CLIPS))]
-    both = {kind: _beside(clips, mels, replace(audio, framing=kind)) for kind in ("same", "centered")}
+    both = {kind: _beside(clips, mels, replace(audio, framing=kind), frames_first) for kind in ("same", "centered")}
     likeness = {kind: float(np.nan_to_num(np.asarray(np.corrcoef(values))[0, 1])) for kind, values in both.items()}
     framing = max(likeness, key=lambda kind: likeness[kind])
     _check_scale(both[framing][0], both[framing][1], likeness[framing], mels, audio)
@@ -42,14 +44,16 @@ def pair(split: Split, mels: MelFolder, audio: AudioSpec) -> GivenMels:
     shift = audio.hop // 2 * ((audio.framing == "centered") - (framing == "centered"))
     remark = f"; their framing is {framing}, so the audio is shifted by half a hop" if shift else ""
     note(f"{'mels':<11} {mels.folder}, correlating {likeness[framing]:.3f} with the recordings' own{remark}")
-    return GivenMels(mels, Pairing(audio.sample_rate, audio.hop, audio.bands, int(audio.framing == "centered"), shift))
+    return GivenMels(
+        mels, Pairing(audio.sample_rate, audio.hop, audio.bands, int(audio.framing == "centered"), shift, frames_first)
+    )
 
 
-def _beside(clips: list[Clip], mels: MelFolder, audio: AudioSpec) -> Wave:
+def _beside(clips: list[Clip], mels: MelFolder, audio: AudioSpec, frames_first: bool) -> Wave:
     """(2, any): the given values over our own, for the opening of each clip."""
     analyse, pairs = LogMel(audio), []
     for clip in clips:
-        given = read_frames(mels.of(clip), audio.bands, 0, FRAMES)
+        given = read_frames(mels.of(clip), audio.bands, 0, FRAMES, frames_first)
         wave = read_crop(clip.path, audio.sample_rate, given.shape[1] * audio.hop, 0)
         pairs.append(np.stack([given, analyse(torch.from_numpy(wave)[None])[0, :, : given.shape[1]].numpy()]))
     return np.concatenate(pairs, -1).reshape(2, -1)

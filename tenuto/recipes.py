@@ -80,7 +80,8 @@ def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise TenutoError(f"{path}:1: a recipe is a YAML mapping. Start it with a line such as `base: hifigan_v1`.")
-        layer = Layer(_plain(OmegaConf.create(text)), dict(_lines(root, path)), path in BUILT_IN.values())
+        built_in = any(map(path.samefile, BUILT_IN.values()))
+        layer = Layer(_plain(OmegaConf.create(text)), dict(_lines(root, path)), built_in)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise TenutoError(f"{path}:{line}: {error.problem}. Correct the YAML there; indent with spaces.") from None

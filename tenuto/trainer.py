@@ -69,9 +69,10 @@ def train(
         if saved:
             gan.load_state_dict(saved.state)
         elif trained:
-            finetune.start_from(trained, gan, config, material, progress)
+            finetune.start_from(trained, gan, vocabulary, progress)
         if progress.warm_up:
             gan.plan_warm_up(progress.new_weights)
+        fresh = trained is not None
         del saved, trained, origin  # a second copy of every weight
         workers = _workers(config, target)
         summarise(config, material, gan, workers, limit)
@@ -79,6 +80,8 @@ def train(
             for batch in feed.worst_batches(config.train.micro_batch, config.train.micro_batch_frames):
                 with _naming_the_cure("The largest batch", config):
                     gan.rehearse(send(batch.arrays, target))
+        if fresh:
+            finetune.complete(gan, config, material, progress.new_weights)
         run.begin(config, progress, split)
 
         with (

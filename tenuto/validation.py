@@ -118,7 +118,7 @@ class Validator:
         recording, source = (read_pieces(clip.path, self.audio.sample_rate) for _ in range(2))
         if self.mels:
             recording = self.mels.pairing.aligned(recording)
-            source = read_mel_pieces(self.mels.folder.of(clip), self.audio.bands)
+            source = read_mel_pieces(self.mels.folder.of(clip), self.audio.bands, self.mels.pairing.frames_first)
         if isinstance(self.player, Performer):
             speaker = self.player.vocabulary.speakers.index(clip.speaker)
             copy = self.player.convert(map(torch.from_numpy, source), speaker, speaker)

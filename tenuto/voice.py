@@ -187,7 +187,7 @@ class Voice:
     ) -> Iterator[Wave]:
         """The samples of `convert` in chunks, from consecutive pieces of any size."""
         if not self.converts:
-            raise TenutoError("A voice from an ONNX file only speaks. Fine-tuning rebuilds the part that listens.")
+            raise TenutoError("This voice only speaks: its file lacks the posterior encoder. Fine-tuning rebuilds it.")
         names = self._vocabulary.speakers
         before = choose("source speaker", source, names)
         after = before if target is None else choose("speaker", target, names)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ class Trained:
     generator: State
     vocabulary: Vocabulary | None = None
     critics: State = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)  # that it was read from
 
     def network(self) -> tuple[Generator | VITS, list[str]]:
         """The generator, ready to play, and the tensors that the file lacks. Only training may need those."""

@@ -60,6 +60,15 @@ def test_new_critics_warm_up_first_and_a_resume_needs_no_base(model, corpus, tmp
     assert_identical(stored(train(corpus, tmp_path / "parts", *options))["state"], stored(whole)["state"])
 
 
+def test_the_recipe_chooses_the_critics_and_a_changed_setting_is_told(corpus, tmp_path, capsys):
+    base = train(corpus, tmp_path / "base", "discriminators.mrd={width: 0.1, resolutions: [[128, 30, 100]]}", steps=1)
+    options = ["data.segment=512", "audio.fmax=3000", "discriminators.cqt=null"]
+    tenuto.train("bigvgan_v2", corpus, tmp_path / "run", base=base, steps=1, batch_size=1, overrides=options)
+    told = capsys.readouterr()
+    assert "dropped     msd, mrd," in told.out
+    assert [line.split()[2] for line in told.err.splitlines() if "replaces" in line] == ["audio.fmax"]
+
+
 def test_frozen_parts_stay(voice_run, voices, tmp_path):
     final = train_voice(
         voices, tmp_path / "run", "train.freeze=[text_encoder,decoder]", *AT_ONCE, base=voice_run, steps=2
@@ -138,12 +147,16 @@ def write_mels(corpus, folder, change=lambda mel: mel, **settings):
 @pytest.mark.parametrize("own", ["same", "centered"])
 def test_given_mels_meet_their_own_samples(corpus, tmp_path, given, own):
     soundfile.write(corpus / "short.wav", babble(0, 0.04, 8000), 8000)
+    soundfile.write(corpus / "square.wav", babble(0, 1, 8000)[999 : 999 + 32 * (15 + (given == "same"))], 8000)
     config = tiny(write_mels(corpus, tmp_path / "mels", np.transpose, framing=given), f"audio.framing={own}")
     batches = gather(config, [corpus], None, tmp_path / "run").feed.batches(0, 0, 0)
     for batch in (next(batches) for _ in range(4)):
         waves, mels = map(torch.from_numpy, batch.arrays)
-        long = [path.stem != "short" for path in batch.paths]
+        long = [path.stem not in ("short", "square") for path in batch.paths]
         torch.testing.assert_close(LogMel(config.audio)(waves)[long, :, 2:-3], mels[long, :, 2:-3], atol=1e-3, rtol=0)
+    pairing = gather(config, [corpus], None, tmp_path / "run").mels.pairing
+    mel = pairing.read(corpus / "square.wav", tmp_path / "mels/square.npy", 512, 0)[1]
+    assert np.array_equal(mel[:, 0], np.load(tmp_path / "mels/square.npy")[int(pairing.shift < 0)])
 
 
 def test_training_and_validation_read_the_given_mels(model, corpus, tmp_path):

@@ -7,6 +7,7 @@ import torch
 import tenuto
 from helpers import GENERATORS, SPECTRAL, crops, tiny, train, train_voice
 from tenuto.devices import send
+from tenuto.export import export
 from tenuto.logs import read_metrics
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
@@ -48,3 +49,11 @@ def test_the_step_never_synchronises(precision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures["loss/mel"].isfinite()
+
+
+def test_an_exported_voice_is_rebuilt_and_fine_tuned(voice_run, voices, tmp_path):
+    pytest.importorskip("onnx", reason="needs the onnx extra")
+    export(str(voice_run), tmp_path / "v.onnx")
+    options = ("train.rebuild_steps=5", "train.critic_warmup_steps=2", "train.precision=fp16")
+    final = train_voice(voices, tmp_path / "run", *options, base=tmp_path / "v.fa.onnx", device="cuda")
+    assert tenuto.load(final, "cuda").say("Hello there.", speaker="ben").any()

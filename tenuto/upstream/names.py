@@ -8,7 +8,10 @@ from tenuto.weights import DIRECTION, GAIN, State
 Table = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 # Windows, filters and kernels, which we compute, and Coqui's speaker encoder, which is no part of a voice.
-COMPUTED = r"\.filter$|\.window$|^(feature_extractor\.mel_spec|melspec_loss|speaker_encoder)\.|cqt_transform|resample\."
+COMPUTED = (
+    r"\.(filter|window)$|\.(cqt_transform|resample)\.|"
+    r"^(feature_extractor\.mel_spec|melspec_loss|audio_transform|speaker_encoder)\."
+)
 NORMS: Table = [
     (r"weight_orig$", "parametrizations.weight.original"),
     (r"weight_([uv])_spectral$", r"parametrizations.weight.0._\1"),

@@ -20,7 +20,7 @@ from tenuto.weights import State
 
 HUB = "hf://"
 USUAL_NAMES = ("bigvgan_generator.pt", "pytorch_model.bin", "model.safetensors", "best_model.pth", "model.pth")
-NUMBERED = r"g_\d+|G_\d+\.pth|checkpoint_\d+\.pth|epoch=.*\.ckpt"
+NUMBERED = r"g_\d+|generator_v\d|G_\d+\.pth|checkpoint_\d+\.pth|epoch=.*\.ckpt"
 LEVELS = ("", "../", "../../", "../../../")  # Lightning and Amphion keep checkpoints in folders below their config
 
 
@@ -76,10 +76,12 @@ class Place:
 
 
 def _download(file: str) -> Path | None:
-    hub, parts = extra("huggingface_hub", "hub"), file.split("/", 2)
+    """None if the Hub does not give it. A failure on this side, such as a full disk, is raised."""
+    hub, kind = extra("huggingface_hub", "hub"), "dataset" if file.startswith("datasets/") else "model"
+    *repo, path = file.removeprefix("datasets/").split("/", 2)
     try:
-        return Path(hub.hf_hub_download("/".join(parts[:2]), parts[2])) if len(parts) == 3 else None
-    except (OSError, ValueError, hub.errors.EntryNotFoundError):
+        return Path(hub.hf_hub_download("/".join(repo), path, repo_type=kind)) if len(repo) == 2 else None
+    except (ValueError, hub.errors.EntryNotFoundError, hub.errors.RepositoryNotFoundError):
         return None
 
 

@@ -22,6 +22,7 @@ VITS_CLEANERS = {
     "basic_cleaners": "characters",
     "transliteration_cleaners": "characters",
 }
+COQUI_ESPEAK = {"en": "en-us", "zh-cn": "cmn"}  # to espeak itself, en is British
 COQUI_KEEPS_CASE = (None, "", "no_cleaners", "chinese_mandarin_cleaners")
 
 
@@ -96,6 +97,5 @@ def of_coqui(place: Place, settings: Settings) -> Reading:
     text = {"symbols": "espeak" if phonemes else "characters", "composed": True}
     text["lowercase"] = settings.get("text_cleaner") not in COQUI_KEEPS_CASE
     ids = _single(rows.items())
-    return Reading(
-        text, settings["phoneme_language"] if phonemes else "", ids, frame, [] if phonemes else _scripts(ids)
-    )
+    language = (settings["phoneme_language"] or "") if phonemes else ""
+    return Reading(text, COQUI_ESPEAK.get(language, language), ids, frame, [] if phonemes else _scripts(ids))

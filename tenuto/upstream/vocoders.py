@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tenuto.config import Config
-from tenuto.messages import TenutoError
+from tenuto.messages import TenutoError, warn
 from tenuto.recipes import merge
 from tenuto.upstream import names
 from tenuto.upstream.critics import Critics
@@ -174,12 +174,20 @@ def vocos(place: Place, content: Settings, state: State) -> Trained:
     features, backbone, head = (settings[part].get("init_args", {}) for part in classes)
     n_fft, hop, padding = head["n_fft"], head["hop_length"], head.get("padding", "same")
     require(place, {"padding": "center"} | features, {"n_fft": n_fft, "hop_length": hop, "padding": padding})
-    sizes = (features.get("sample_rate", 24000), n_fft, n_fft, hop, backbone["input_channels"], 0, None)
-    audio = dict(zip(AUDIO, sizes, strict=True)) | {"mel_scale": "htk", "power_epsilon": 0, "mel_floor": 1e-7}
+    scale = features.get("mel_scale", "htk")  # this, the norm and the band's ends are a common fork's
+    known = ("sample_rate", "n_fft", "hop_length", "n_mels", "padding", "mel_scale", "norm", "f_min", "f_max")
+    require(place, features, dict.fromkeys(features.keys() - known))
+    require(place, {"norm": features.get("norm") or "none"}, {"norm": "none" if scale == "htk" else "slaney"})
+    ends = features.get("f_min", 0), features.get("f_max")
+    sizes = (features.get("sample_rate", 24000), n_fft, n_fft, hop, backbone["input_channels"], *ends)
+    audio = dict(zip(AUDIO, sizes, strict=True)) | {"mel_scale": scale, "power_epsilon": 0, "mel_floor": 1e-7}
     audio["framing"] = "centered" if padding == "center" else "same"
     critics = Critics()
     critics.add("mpd", under("multiperioddisc.", state))
-    critics.add("band_mrd", under("multiresddisc.", state))
+    if any("band_convs" in name for name in state):
+        critics.add("band_mrd", under("multiresddisc.", state))
+    elif place.with_critics and under("multiresddisc.", state):
+        warn(f"dropped the MRD of {place.name}: it is an early form, without bands.")
     generator = names.rename({name: tensor for name, tensor in state.items() if "disc." not in name}, names.VOCOS)
     config = configured(audio, {"kind": "vocos", **_pick(backbone, VOCOS)}, critics)
     return Trained(place.name, "Vocos", config, generator, critics=critics.state)

@@ -87,8 +87,10 @@ def coqui(place: Place, content: Settings, state: State) -> Trained:
 
     model = {"decoder": decoder, "duration_epsilon": 1e-4 if "dp.conv_1.weight" in state else 1e-5}
     audio, reading = audio_from(settings["audio"], COQUI_AUDIO), symbols.of_coqui(place, settings)
-    delivery = _delivery(args, COQUI_DELIVERY)
-    return _voice(place, "Coqui VITS", state, audio, model, reading, critics, _ids(speakers), _ids(languages), delivery)
+    delivery, languages = _delivery(args, COQUI_DELIVERY), _ids(languages)
+    if settings["use_phonemes"]:
+        languages = {symbols.COQUI_ESPEAK.get(code, code): row for code, row in languages.items()}
+    return _voice(place, "Coqui VITS", state, audio, model, reading, critics, _ids(speakers), languages, delivery)
 
 
 def _mean_vectors(place: Place, clips: Settings) -> tuple[list[str], torch.Tensor]:
