@@ -9,7 +9,7 @@ model:
   hidden_channels: 768
   blocks: 6
   amplitude_prior: true
-  refinements: 8 # not in training, where they would hide the network's errors from the losses
+  refinements: 8 # in vocode, eval and export; training and validation see the network alone
 
 discriminators: # no MSD: even a narrow one triples the time of a step on a CPU
   mpd:

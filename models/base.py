@@ -13,6 +13,9 @@ class Generator(nn.Module):
     context: int
     """Frames on each side that can change a frame's samples. Chunked inference is exact because of it."""
 
+    in_use = False
+    """True once loaded. Only then may it add steps that would hide its errors from training and validation."""
+
     def imitate(self, mel: Tensor, real: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The pass for training: the waveform, and any weighted losses of the generator's own against `real`."""
         return self(mel), {}

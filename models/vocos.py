@@ -117,6 +117,6 @@ class Vocos(Generator):
                 log_magnitude = log_magnitude + self.prior(mel)
             # Capped before the exponential, whose overflow would make the gradient NaN.
             wave: Tensor = self.inverse_stft(log_magnitude.clamp(max=math.log(MAX_MAGNITUDE)).exp(), phase)
-            for _ in range(0 if self.training else self.refinements):
+            for _ in range(self.refinements if self.in_use else 0):
                 wave = self.refine(wave, mel)
         return wave

@@ -42,6 +42,8 @@ class Trained:
                 f"{self.name} does not match its config: it {problem}. Give the right one with --config. "
                 "A fork's changes to the network cannot be imported."
             )
+        if isinstance(network, Generator):
+            network.in_use = True
         return network.requires_grad_(False).eval(), missing
 
 

@@ -12,8 +12,9 @@ from tenuto.data.synthetic import babble
 from tenuto.dsp import LogMel
 from tenuto.inference import Vocoder
 from tenuto.recipes import load_recipe
+from tenuto.upstream.names import upsampler
 from tenuto.validation import Validator
-from upstream import HIFIGAN, load_weights, normal
+from upstream import load_weights, normal
 
 SPEECH = babble(0, 12, 8000)
 
@@ -24,6 +25,7 @@ def build(name):
     generator = config.model.build(config.audio).requires_grad_(False)
     for weight in generator.parameters():  # freshly initialised layers barely use the edge of their context
         weight += 0.05 * torch.randn_like(weight)
+    generator.in_use = True
     return generator, config.audio
 
 
@@ -63,7 +65,7 @@ def test_audio_keeps_its_length_and_equals_the_whole(name):
 
 def test_full_size_hifigan_in_chunks():
     config = load_recipe("hifigan_v1")
-    generator = load_weights(config.model.build(config.audio), "hifigan_v1", HIFIGAN).requires_grad_(False)
+    generator = load_weights(config.model.build(config.audio), "hifigan_v1", upsampler(3)).requires_grad_(False)
     mel = normal("mel", (80, 150), -3, 1.5)
     chunks = list(Vocoder(generator, config.audio).stream(mel, window=64))
     np.testing.assert_allclose(np.concatenate(chunks), generator(mel[None])[0], rtol=0, atol=1e-5)

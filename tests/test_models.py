@@ -25,11 +25,21 @@ CONFIGS = {name: tiny(*overrides) for name, overrides in GENERATORS.items()} | {
 def test_context_covers_the_receptive_field_and_little_more(name):
     config = CONFIGS[name]
     generator, hop = config.model.build(config.audio), config.audio.hop
+    generator.in_use = True
     mel = torch.randn(1, config.audio.bands, 161, requires_grad=True)
     generator(mel)[0, 80 * hop : 81 * hop].square().sum().backward()
     reach = (mel.grad.abs().sum((0, 1)).nonzero() - 80).abs().max().item()
     # At the far ends of BigVGAN's filters, the gradient is too small for fp32.
     assert reach <= generator.context <= reach + (1 if config.model.kind != "bigvgan" else 1 + reach // 2)
+
+
+@torch.no_grad()
+def test_refinements_bring_a_loaded_vocos_closer_to_its_mel():
+    config, errors = CONFIGS["vocos refined"], []
+    generator, analyse = config.model.build(config.audio), LogMel(config.audio)
+    for generator.in_use in (False, True):
+        errors.append((analyse(generator(analyse(crops()))) - analyse(crops())).abs().mean())
+    assert errors[1] < errors[0] / 2
 
 
 def test_hifigan_v1_needs_13_frames():
