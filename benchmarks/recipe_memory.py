@@ -19,11 +19,18 @@ from tenuto.models.bigvgan import Snake
 from tenuto.recipes import load_recipe
 
 
+class SharedMode(FakeTensorMode):
+    def __deepcopy__(self, _: object) -> "SharedMode":
+        return self  # the moving average is a copy, and must stay in this mode
+
+
 def peak_mib(recipe: str, overrides: list[str], plain: bool = False) -> float:
     config = load_recipe(recipe, ["train.precision=fp32", "train.reconstruction_steps=0", *overrides])
     # The original's activations keep everything for the backward pass.
     keeping = patch.object(Snake, "forward", Snake._activate) if plain else nullcontext()
-    with FakeTensorMode(), LiveTensors() as tensors, keeping, patch.object(torch.nn.Module, "to", lambda self, _: self):
+    # Fake tensors can be neither moved nor drawn by rejection.
+    unmoved, undrawn = patch.object(torch.nn.Module, "to", lambda self, _: self), patch("torch.nn.init.trunc_normal_")
+    with SharedMode(), LiveTensors() as tensors, keeping, unmoved, undrawn:
         gan = config.build_step(torch.device("cpu"))
         for step, rows in enumerate((1, config.train.batch_size)):  # the first creates the optimisers' moments
             batch = torch.zeros(rows, config.data.segment)
