@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from measure import data_parser, metrics, start, take_peak, verdict
+from measure import Watermark, data_parser, metrics, start, verdict
 from tenuto.material import gather
 from tenuto.recipes import load_recipe
 
@@ -19,9 +19,10 @@ def peaks_by_epoch(recipe: str, data: Path, epochs: int, *overrides: str) -> lis
         steps = gather(load_recipe(recipe, overrides), [data], None, run).feed.steps_per_epoch
         options = [f"train.{key}={steps}" for key in ("log_every", "validate_every", "save_every")]
         process = start("train", recipe, "--data", data, "--out", run, "--steps", epochs * steps, *options, *overrides)
+        watermark = Watermark(process.pid)
         while process.poll() is None:
             epoch = len(metrics(run, "val/mel"))
-            peaks[epoch] = max(peaks[epoch], take_peak(process.pid))
+            peaks[epoch] = max(peaks[epoch], watermark.take())
             time.sleep(0.1)
     if process.returncode:
         sys.exit("training failed")

@@ -34,12 +34,22 @@ def peak_mib(*arguments: object) -> float:
     return usage.ru_maxrss / 1024
 
 
-def take_peak(pid: int) -> float:
-    """The kernel's high-water mark in MiB since the last call, which no brief spike can slip past (Linux)."""
-    status = Path(f"/proc/{pid}/status").read_text(encoding="utf-8")
-    Path(f"/proc/{pid}/clear_refs").write_text("5", encoding="utf-8")
-    found = re.search(r"VmHWM:\s*(\d+)", status)
-    return int(found[1]) / 1024 if found else 0
+class Watermark:
+    """The kernel's high-water mark of a process's resident memory, which no brief spike can slip past (Linux).
+
+    Some kernels take back idle pages of libraries within minutes. That would hide growth, so they are counted still.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self.folder, self.files = Path(f"/proc/{pid}"), 0
+
+    def take(self) -> float:
+        """In MiB, since the last call."""
+        sizes = dict(re.findall(r"(\w+):\s*(\d+) kB", (self.folder / "status").read_text(encoding="utf-8")))
+        (self.folder / "clear_refs").write_text("5", encoding="utf-8")
+        peak, files = int(sizes.get("VmHWM", 0)), int(sizes.get("RssFile", 0))
+        self.files = max(self.files, files)
+        return (peak + self.files - files) / 1024
 
 
 def judged(judge: Path, folder: Path, real: Path) -> dict[str, float]:

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 import tenuto
 from corpora import sentences
-from measure import data_parser, peak_mib, take_peak, verdict
+from measure import Watermark, data_parser, peak_mib, verdict
 
 SPEED = 0.7  # gives a barely trained voice about the pace of speech
 
@@ -17,9 +17,10 @@ def growth(run: Path, texts: list[str]) -> bool:
 
     voice, peaks, samples = tenuto.load(run, "cpu"), [], 0
     assert isinstance(voice, Voice)
+    watermark = Watermark(os.getpid())
     for text in texts:
         samples += len(voice.say(text, speed=SPEED))
-        peaks.append(take_peak(os.getpid()))
+        peaks.append(watermark.take())
     print(f"{len(texts)} sentences, {samples / voice.sample_rate / 60:.0f} minutes of sound")
     print(f"the first 30: {max(peaks[:30]):,.0f} MiB; the rest: {max(peaks[30:]):,.0f} MiB")
     return verdict("growth, %", 100 * (max(peaks[30:]) / max(peaks[:30]) - 1), 5)
