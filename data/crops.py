@@ -58,7 +58,7 @@ class Crops:
         yield Batch(np.zeros((rows, self.segment), np.float32), [], {})
 
 
-def read_crops(plan: list[Crop], sample_rate: int, segment: int, pairing: Pairing | None) -> Batch:
+def read_crops(plan: list[Crop], sample_rate: int, segment: int, pairing: Pairing | None = None) -> Batch:
     """Crops (B, T), with any given mels. One that cannot be read is replaced by another of its batch."""
     good, problems = list[tuple[Any, ...]](), {}
     for path, position, mel in plan:

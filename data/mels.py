@@ -23,8 +23,10 @@ def open_mel(path: Path, bands: int, frames_first: bool = False) -> Wave:
     """
     try:
         mel: Wave = np.lib.format.open_memmap(path, "r")
-    except (ValueError, OSError) as error:
-        raise AudioError(path, f"it cannot be read as a plain NumPy array ({error})") from None
+    except ValueError as error:
+        raise AudioError(path, f"it is not a plain NumPy array ({error})") from None
+    except OSError as error:
+        raise AudioError(path, f"it cannot be read ({error.strerror})") from None
     mel = mel[0] if mel.ndim == 3 and len(mel) == 1 else mel
     if mel.ndim != 2 or bands not in mel.shape or not mel.size or mel.dtype.kind != "f":
         raise AudioError(path, f"it is {mel.dtype} {mel.shape}, but this model takes floats ({bands}, frames)")

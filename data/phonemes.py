@@ -20,13 +20,17 @@ _LOCK = threading.Lock()  # espeak's state is global
 @cache
 def _espeak() -> Any:
     try:
+        from piper import voice
         from piper.phonemize_espeak import EspeakPhonemizer
     except ImportError:
         raise TenutoError(
             "espeak phonemes need the phonemes extra: run `pip install piper-tts`, or `pip install '.[phonemes]'` in "
             "tenuto's folder."
         ) from None
-    return EspeakPhonemizer()
+    # Starting espeak a second time frees tables that are in use, so a program that also runs Piper shares its instance.
+    shared, name = vars(voice), "_ESPEAK_PHONEMIZER"
+    shared[name] = shared.get(name) or EspeakPhonemizer()
+    return shared[name]
 
 
 def piper_table() -> dict[str, int]:

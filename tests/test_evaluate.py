@@ -77,7 +77,7 @@ def test_a_long_clip_takes_no_more_memory(model, tmp_path, monkeypatch):
     monkeypatch.setattr(evaluate.librosa.feature.inverse, "nnls", lambda bank, mel: bank.T @ mel)
     monkeypatch.setattr(metrics.librosa, "pyin", lambda waves, **_: [np.ones((2, 1))])  # slow, and as local as the rest
     peaks = []
-    for seconds in (1, 20, 60):  # the first does the imports
+    for seconds in (1, 40, 120):  # the first does the imports, and the second fills every buffer
         soundfile.write(tmp_path / "clip.wav", babble(0, seconds, 8000), 8000)
         tracemalloc.start()
         evaluate.evaluate([str(model)], [str(tmp_path)], None, "none", "cpu", keep_sounds=True)

@@ -69,10 +69,11 @@ def test_no_is_norwegian():
 @pytest.mark.parametrize("language", TEXTS)
 def test_the_ids_are_pipers(language):
     from piper.phoneme_ids import phonemes_to_ids
-    from piper.phonemize_espeak import EspeakPhonemizer
+    from piper.voice import PiperConfig, PiperVoice
 
-    expected = [id for line in EspeakPhonemizer().phonemize(language, TEXTS[language]) for id in phonemes_to_ids(line)]
     symbols = phonemise(TEXTS[language], language)
+    theirs = PiperVoice(None, PiperConfig(256, 1, 22050, language, {}, "espeak"))
+    expected = [id for line in theirs.phonemize(TEXTS[language]) for id in phonemes_to_ids(line)]
     vocabulary = Vocabulary.of([Clip(Path(), "", 1, 1, symbols=symbols)], piper_table())
     assert len(expected) > 50
     assert vocabulary.ids(symbols) == expected

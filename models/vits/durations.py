@@ -65,9 +65,9 @@ class SeparableLayer(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
-        branch: Tensor = gelu(self.depthwise_norm(self.depthwise(x * mask)))
-        branch = self.dropout(gelu(self.pointwise_norm(self.pointwise(branch))))
-        return x + branch
+        branch = gelu(self.depthwise_norm(self.depthwise(x * mask)))
+        mixed: Tensor = self.dropout(gelu(self.pointwise_norm(self.pointwise(branch))))
+        return x + mixed
 
 
 class SeparableStack(Block):
