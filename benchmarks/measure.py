@@ -2,12 +2,18 @@
 
 import argparse
 import json
+import math
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+Result = TypeVar("Result")
 
 # Leaves without unloading libraries. In CUDA builds of torch that touches some 120 MiB of their pages, which would
 # be the peak of every run and so hide the differences between them.
@@ -66,6 +72,13 @@ def metrics(run: Path, key: str) -> list[dict[str, Any]]:
     return [line for line in map(json.loads, lines) if key in line]
 
 
-def verdict(name: str, value: float, limit: float) -> bool:
-    print(f"{name}: {value:,.3f} (target: at most {limit:,g}) {'met' if value <= limit else 'MISSED'}")
-    return value <= limit
+def apart(function: Callable[..., Result], *arguments: object) -> Result:
+    """Call it in a new process, whose memory and allocator owe nothing to this one."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def verdict(name: str, value: float, at_most: float = math.inf, at_least: float = -math.inf) -> bool:
+    target, met = f"at most {at_most:,g}" if at_most < math.inf else f"at least {at_least:,g}", at_least <= value <= at_most
+    print(f"{name}: {value:,.3f} (target: {target}) {'met' if met else 'MISSED'}", flush=True)
+    return met

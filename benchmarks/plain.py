@@ -1,32 +1,55 @@
 """The baseline: a step in the order of the original trainers, on our networks and losses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tenuto.losses import feature_matching_loss
+from tenuto.models.base import Conv
+from tenuto.models.bigvgan import Snake
+from tenuto.models.discriminators.waveform import PeriodCritic, RowConv
+from tenuto.portions import Plan
 from tenuto.step import GANStep
 
 
-def plain_step(gan: GANStep, batch: Tensor) -> None:
+@contextmanager
+def plain_layers() -> Iterator[None]:
+    """The same weights and results through PyTorch's own layers, as upstream has them."""
+    rows = PeriodCritic.view
+    with (
+        patch.object(Conv, "forward", nn.Conv1d.forward),
+        patch.object(RowConv, "forward", nn.Conv2d.forward),
+        patch.object(PeriodCritic, "view", lambda critic, wave: rows(critic, wave).mT.contiguous()),
+        patch.object(Snake, "forward", Snake._activate),
+    ):
+        yield
+
+
+def critics_loss(gan: GANStep, real: Tensor, fake: Tensor) -> Tensor:
+    pairs = [(critic(real), critic(fake.detach())) for critic in gan.critics]
+    return torch.stack([gan.loss.miss(one.scores, True) + gan.loss.miss(other.scores, False) for one, other in pairs]).sum()
+
+
+def fooling_loss(gan: GANStep, real: Tensor, fake: Tensor) -> Tensor:
+    pairs = [(critic(real), critic(fake)) for critic in gan.critics]
+    matching = torch.stack([feature_matching_loss(one.features, other.features) for one, other in pairs]).sum()
+    return gan.loss.feature_matching * matching + sum(gan.loss.miss(other.scores, True) for _, other in pairs)
+
+
+def plain_step(gan: GANStep, batch: Any) -> None:
     """The whole batch and every critic's graph are alive at once, and gradients stay until their next zeroing."""
     assert gan.critic_optimizer
-    (part,) = gan.task.split(batch, None, None)  # type: ignore[arg-type]
+    (part,) = gan.task.split(batch, Plan(), gan.task.count(batch))
     real, fake, _, losses = part(True)
-    miss = gan.loss.miss
-
-    gan.critic_optimizer.adamw.zero_grad()
-    verdicts = [(critic(real), critic(fake.detach())) for critic in gan.critics]
-    torch.stack(
-        [miss(of_real.scores, True) + miss(of_fake.scores, False) for of_real, of_fake in verdicts]
-    ).sum().backward()
-    gan.critic_optimizer.adamw.step()
-    del verdicts
-
-    gan.generator_optimizer.adamw.zero_grad()
-    verdicts = [(critic(real), critic(fake)) for critic in gan.critics]
-    fooling = [
-        miss(of_fake.scores, True) + feature_matching_loss(of_real.features, of_fake.features)
-        for of_real, of_fake in verdicts
-    ]
-    torch.stack([*losses.values(), *fooling]).sum().backward()
-    gan.generator_optimizer.adamw.step()
+    for optimizer, loss in (
+        (gan.critic_optimizer, lambda: critics_loss(gan, real, fake)),
+        (gan.generator_optimizer, lambda: fooling_loss(gan, real, fake) + sum(losses.values())),
+    ):
+        optimizer.adamw.zero_grad()
+        loss().backward()
+        gan.ranks.add_up(weight.grad for weight in optimizer.parameters if weight.grad is not None)
+        optimizer.adamw.step()

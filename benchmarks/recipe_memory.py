@@ -14,9 +14,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from measure import verdict
 from plain import plain_step
 from tenuto.configs import BUILT_IN
-from tenuto.memory import MIB, LiveTensors
+from tenuto.memory import LiveTensors
 from tenuto.models.bigvgan import Snake
 from tenuto.recipes import load_recipe
+from tenuto.units import MIB
 
 
 class SharedMode(FakeTensorMode):

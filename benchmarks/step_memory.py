@@ -7,8 +7,9 @@ import torch
 
 from measure import verdict
 from tenuto.devices import describe_device, pick_device
-from tenuto.memory import MIB, LiveTensors
+from tenuto.memory import LiveTensors
 from tenuto.recipes import load_recipe
+from tenuto.units import MIB
 
 PLANS = ("train.checkpointing=false", "train.checkpointing=true", "train.micro_batch=2")
 

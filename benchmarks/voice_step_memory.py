@@ -9,8 +9,9 @@ from measure import verdict
 from tenuto.data.text import Vocabulary
 from tenuto.data.utterances import Speech
 from tenuto.devices import describe_device, pick_device, send
-from tenuto.memory import MIB, LiveTensors
+from tenuto.memory import LiveTensors
 from tenuto.recipes import load_recipe
+from tenuto.units import MIB
 
 ROWS, RATE, SYMBOLS = 48, 16000, 100
 TOKENS_PER_SECOND = 32  # LJSpeech's pace in characters, with a pad after each

@@ -5,6 +5,3 @@ model:
   channels: 1536
   strides: [4, 4, 2, 2, 2, 2]
   upsample_kernels: [8, 8, 4, 4, 4, 4]
-
-train:
-  checkpointing: true # this sets the memory, and leaves the update as it is

@@ -23,5 +23,3 @@ data:
 train:
   steps: 5000000
   batch_size: 32
-  micro_batch: 4 # these two set the memory, and leave the update as it is
-  checkpointing: false

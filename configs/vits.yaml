@@ -46,6 +46,4 @@ data:
 train:
   steps: 800000
   batch_size: 64
-  micro_batch: 16 # these two set the memory, and leave the update as it is
-  micro_batch_frames: 8192
   seed: 1234

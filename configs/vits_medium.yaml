@@ -13,4 +13,3 @@ model:
 
 train:
   batch_size: 32
-  micro_batch: 32

@@ -30,10 +30,10 @@ class Shape(NamedTuple):
         return self.rows * (self.frames + self.tokens**2 // TOKEN_PAIRS_PER_FRAME)
 
     def micro_batch(self, max_rows: int | None, max_frames: int | None) -> "Shape":
-        """The largest equal parts within both limits, or else single clips."""
-        parts = (self._replace(rows=rows) for rows in range(min(max_rows or self.rows, self.rows), 1, -1))
-        fitting = (part for part in parts if self.rows % part.rows == 0 and part.size <= (max_frames or math.inf))
-        return next(fitting, self._replace(rows=1))
+        """The largest parts within both limits, or else single clips. They are equal where that costs little."""
+        most = max(1, min(self.rows, max_rows or self.rows, (max_frames or self.size) * self.rows // self.size))
+        equal = max(rows for rows in range(1, most + 1) if self.rows % rows == 0)
+        return self._replace(rows=equal if 3 * equal >= 2 * most else -(-self.rows // -(-self.rows // most)))
 
 
 class Group(NamedTuple):
@@ -81,6 +81,15 @@ class Buckets:
                     rows = slice(slot, slot := slot + shape.rows)
                     groups.append(Group(shape, clips[rows].tolist(), positions[rows].tolist()))
                 yield groups
+
+
+def dealt(groups: list[Group], share: slice) -> Iterator[Group]:
+    """One rank's rows of a batch. They are dealt in turn, so that all ranks get the same mix of lengths."""
+    first = share.start
+    for shape, clips, positions in groups:
+        if own := clips[first :: share.step]:
+            yield Group(shape._replace(rows=len(own)), own, positions[first :: share.step])
+        first = (first - shape.rows) % share.step
 
 
 def _choose_edges(lengths: Integers, batch_size: int) -> list[int]:

@@ -135,17 +135,17 @@ def load_split(
     validation: Listing | None,
     fraction: float,
     pinned: Sequence[str],
-    run_folder: Path,
+    run_folder: Path | None,
     admit: Callable[[Clip], Clip] | None = None,
 ) -> Split:
     """Scan and split. `pinned` are the names that this run held out before: they stay its held-out set."""
     if validation is not None:
         chosen = scan([validation])
-        training = scan(sources, [run_folder, *(clip.path for clip in chosen)], admit)
+        training = scan(sources, [*filter(None, [run_folder]), *(clip.path for clip in chosen)], admit)
         if not training:
             raise TenutoError(f"--validation {validation.source} takes every clip of --data. Leave some to train on.")
         return Split(training, chosen, [])
-    corpus = scan(sources, [run_folder], admit)
+    corpus = scan(sources, filter(None, [run_folder]), admit)
     if not corpus:
         raise TenutoError(f"--data lies inside --out {run_folder}. Give the run a folder of its own.")
     names = set(pinned).intersection(clip.name for clip in corpus)

@@ -1,6 +1,6 @@
 """A vocoder's batches. Which crops make up each is a function of the seed, the epoch and the position in it."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenuto.data.audio import AudioError, read_crop
+from tenuto.data.buckets import Shape
 from tenuto.data.corpus import Corpus
-from tenuto.data.loader import Batch, load_batches
+from tenuto.data.loader import EVERY_ROW, Batch, load_batches
 from tenuto.data.mels import GivenMels, Pairing
 
 SECONDS_PER_CROP = 10
@@ -29,8 +30,17 @@ class Crops:
     """
 
     def __init__(
-        self, corpus: Corpus, batch_size: int, seed: int, sample_rate: int, segment: int, mels: GivenMels | None = None
+        self,
+        corpus: Corpus,
+        batch_size: int,
+        seed: int,
+        sample_rate: int,
+        segment: int,
+        mels: GivenMels | None = None,
+        share: slice = EVERY_ROW,
     ) -> None:
+        """`share` picks this rank's rows of each batch."""
+        self.share, self.shapes = share, [Shape(-(-batch_size // share.step), 0, 0)]
         self.corpus, self.batch_size, self.seed, self.segment, self.mels = corpus, batch_size, seed, segment, mels
         self._read = partial(
             read_crops, sample_rate=sample_rate, segment=segment, pairing=mels.pairing if mels else None
@@ -46,15 +56,19 @@ class Crops:
             random = np.random.default_rng([self.seed, epoch])
             order, positions = np.resize(random.permutation(self.clips), shape), random.random(shape)
             for batch in range(first_batch if epoch == first_epoch else 0, self.steps_per_epoch):
-                pairs = zip(map(self.corpus.__getitem__, order[batch].tolist()), positions[batch].tolist(), strict=True)
+                pairs = zip(
+                    map(self.corpus.__getitem__, order[batch, self.share].tolist()),
+                    positions[batch, self.share].tolist(),
+                    strict=True,
+                )
                 yield [Crop(clip.path, at, self.mels.folder.of(clip) if self.mels else None) for clip, at in pairs]
 
     def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
         return load_batches(self._read, self.plans(first_epoch, first_batch), workers)
 
-    def worst_batches(self, max_rows: int | None, max_frames: int | None) -> Iterator[Batch]:
+    def worst_batches(self, part_of: Callable[[Shape], Shape]) -> Iterator[Batch]:
         """All have one shape. Two micro-batches of it take as much memory as any number."""
-        rows = min(2 * (max_rows or self.batch_size), self.batch_size)
+        rows = min(2 * part_of(self.shapes[0]).rows, self.shapes[0].rows)
         yield Batch(np.zeros((rows, self.segment), np.float32), [], {})
 
 

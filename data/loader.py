@@ -23,6 +23,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from tenuto.messages import RunError, warn
 
 Plan = TypeVar("Plan")
+EVERY_ROW = slice(0, None, 1)
 
 
 @dataclass(frozen=True)
@@ -53,19 +54,28 @@ def load_batches(read: Callable[[Plan], Batch], plans: Iterator[Plan], workers: 
 
 
 def _in_workers(read: Callable[[Plan], Batch], plans: Iterator[Plan], workers: int) -> Generator[Batch]:
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
-    try:
-        ahead = deque(pool.submit(read, plan) for plan in islice(plans, 2 * workers))
-        while ahead:
-            ahead.extend(pool.submit(read, plan) for plan in islice(plans, 1))
-            yield ahead.popleft().result()
-    except BrokenProcessPool:
-        raise RunError(
-            "A loader worker died. Lower data.workers if memory ran out; in a script, call tenuto.train under "
-            "`if __name__ == '__main__':`."
-        ) from None
-    finally:
-        pool.shutdown(cancel_futures=True)
+    """When a worker dies, new ones take up the same plans, unless they too die before they give a batch."""
+    waiting = deque(islice(plans, 2 * workers))
+    while waiting:
+        pool, given = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker), False
+        try:
+            ahead = deque(pool.submit(read, plan) for plan in waiting)
+            while ahead:
+                batch, given = ahead.popleft().result(), True
+                waiting.popleft()
+                yield batch
+                for plan in islice(plans, 1):
+                    waiting.append(plan)
+                    ahead.append(pool.submit(read, plan))
+        except BrokenProcessPool:
+            if not given:
+                raise RunError(
+                    "The loader's workers die as they start. Lower data.workers if memory ran out; in a script, call "
+                    "tenuto.train under `if __name__ == '__main__':`."
+                ) from None
+            warn("a loader worker died. New ones are started, and no batch is lost.")
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 def _start_worker() -> None:

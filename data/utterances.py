@@ -1,7 +1,7 @@
 """A voice's batches: whole clips with their tokens, in the shapes that the buckets give."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
@@ -9,9 +9,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tenuto.data.audio import AudioError, Wave, read_whole
-from tenuto.data.buckets import Buckets, Group, Shape
+from tenuto.data.buckets import Buckets, Group, Shape, dealt
 from tenuto.data.corpus import Clip, Corpus
-from tenuto.data.loader import Batch, DataConfig, load_batches
+from tenuto.data.loader import EVERY_ROW, Batch, DataConfig, load_batches
 from tenuto.data.text import Vocabulary, count_tokens
 
 Array = TypeVar("Array")
@@ -47,8 +47,17 @@ def count_frames(clip: Clip, sample_rate: int, hop: int) -> int:
 
 class Utterances:
     def __init__(
-        self, corpus: Corpus, vocabulary: Vocabulary, data: DataConfig, batch_size: int, seed: int, rate: int, hop: int
+        self,
+        corpus: Corpus,
+        vocabulary: Vocabulary,
+        data: DataConfig,
+        batch_size: int,
+        seed: int,
+        rate: int,
+        hop: int,
+        share: slice = EVERY_ROW,
     ) -> None:
+        """`share` picks this rank's rows of each batch."""
         self.corpus, self.vocabulary, self.seed, self.hop = corpus, vocabulary, seed, hop
         self._read = partial(read_utterances, sample_rate=rate, hop=hop, segment=data.segment // hop)
         self._speakers = {name: row for row, name in enumerate(vocabulary.speakers)}
@@ -56,10 +65,13 @@ class Utterances:
         tokens = np.array([count_tokens(clip.symbols, vocabulary.frame) for clip in corpus])
         self.buckets = Buckets(frames, tokens, np.array(_weights(corpus, data.balance)), batch_size)
         self.steps_per_epoch = self.buckets.steps_per_epoch
+        self.share, ranks = share, share.step
+        rounded = ((shape, (shape.rows + extra) // ranks) for shape in self.buckets.shapes for extra in {0, ranks - 1})
+        self.shapes = list(dict.fromkeys(shape._replace(rows=rows) for shape, rows in rounded if rows))
 
     def plans(self, first_epoch: int, first_batch: int) -> Iterator[Plan]:
         for groups in self.buckets.batches(self.seed, first_epoch, first_batch):
-            yield [(group.shape, list(self._utterances(group))) for group in groups]
+            yield [(group.shape, list(self._utterances(group))) for group in dealt(groups, self.share)]
 
     def _utterances(self, group: Group) -> Iterator[Utterance]:
         for index, position in zip(group.clips, group.positions, strict=True):
@@ -70,14 +82,14 @@ class Utterances:
     def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
         return load_batches(self._read, self.plans(first_epoch, first_batch), workers)
 
-    def worst_batches(self, max_rows: int | None, max_frames: int | None) -> Iterator[Batch]:
+    def worst_batches(self, part_of: Callable[[Shape], Shape]) -> Iterator[Batch]:
         """Stand-ins for each micro-batch that no other exceeds both in rows and in size."""
-        shapes = {shape.micro_batch(max_rows, max_frames) for shape in self.buckets.shapes}
+        shapes = set(map(part_of, self.shapes))
         worst: list[Shape] = []
         for shape in sorted(shapes, key=lambda shape: (shape.size, shape), reverse=True):
             if not worst or shape.rows > worst[-1].rows:
                 worst.append(shape)
-        if worst[-1].rows == self.buckets.batch_size:  # generated once, it stays alive through the critics' update
+        if worst[-1].rows >= self.buckets.batch_size // self.share.step:  # its graph lives through the critics' update
             yield Batch([self._silence(worst.pop())], [], {})
         if worst:  # the first comes again, to meet the gradients of those before it
             yield Batch([self._silence(shape) for shape in (*worst, worst[0])], [], {})

@@ -1,9 +1,12 @@
-"""What all generators share."""
+"""What all networks share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import conv2d
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.checkpoint import checkpoint
 
 
@@ -38,3 +41,34 @@ def set_checkpointing(model: nn.Module, enabled: bool) -> None:
     for module in model.modules():
         if isinstance(module, Block):
             module.checkpointing = enabled
+
+
+class Conv(nn.Conv1d):
+    """Keeps channels last while its weight is not learning. A CPU is faster so, except at the weight's gradient."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if (weight.requires_grad and torch.is_grad_enabled()) or not x.is_cpu or torch.jit.is_tracing():
+            return self._conv_forward(x, weight, self.bias)
+        x = x[:, :, None].contiguous(memory_format=torch.channels_last)  # which only two dimensions can have
+        sizes = (1, *self.stride), (0, int(self.padding[0])), (1, *self.dilation)
+        return conv2d(x, weight[:, :, None], self.bias, *sizes, self.groups)[:, :, 0]
+
+
+@contextmanager
+def folded(network: nn.Module) -> Iterator[None]:
+    """Compute each normed weight once for all passes in the block. What they gave it is carried back at the end."""
+    norms = [module for module in network.modules() if isinstance(module, ParametrizationList)]
+    weights = [norm() for norm in norms]
+    leaves = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
+    for norm, leaf in zip(norms, leaves, strict=True):
+        vars(norm)["forward"] = lambda leaf=leaf: leaf
+    try:
+        yield
+    finally:
+        for norm in norms:
+            del vars(norm)["forward"]
+    while leaves:  # one by one, so that the two sets of gradients are never both whole
+        if (gradient := leaves.pop().grad) is not None:
+            weights[-1].backward(gradient)
+        weights.pop()

@@ -14,7 +14,7 @@ from torch.nn.functional import leaky_relu
 from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.dsp import AudioSpec
-from tenuto.models.base import Block, Generator
+from tenuto.models.base import Block, Conv, Generator
 
 SLOPE = 0.1
 OUTPUT_SLOPE = 0.01  # the published weights were trained with another slope before the last layer
@@ -61,7 +61,7 @@ def check_blocks(kernels: tuple[int, ...], dilations: tuple[tuple[int, ...], ...
 
 
 def normed_conv(inputs: int, outputs: int, kernel: int, dilation: int = 1, bias: bool = True) -> nn.Module:
-    conv = nn.Conv1d(inputs, outputs, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
+    conv = Conv(inputs, outputs, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
     weight_norm(conv)
     return conv
 

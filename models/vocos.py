@@ -97,7 +97,7 @@ class Vocos(Generator):
         self.output_norm = nn.LayerNorm(config.channels, NORM_EPSILON)
         for module in self.modules():  # before the head exists: it keeps PyTorch's initialisation
             if isinstance(module, nn.Conv1d | nn.Linear) and module.bias is not None:
-                nn.init.trunc_normal_(module.weight, std=0.02)
+                nn.init.normal_(module.weight, std=0.02)  # upstream truncates it, at a hundred deviations
                 nn.init.zeros_(module.bias)
         self.head = nn.Linear(config.channels, audio.n_fft + 2)
         self.prior = AmplitudePrior(audio) if config.amplitude_prior else None

@@ -37,6 +37,8 @@ class Progress:
     base: str | None = None  # the model that the run started from
     new_weights: list[str] = field(default_factory=list)  # the generator's that it did not have
     warm_up: bool = False  # whether it lacked some of the critics
+    plan: dict[str, Any] = field(default_factory=dict)
+    planned_for: str = ""  # the options that chose it
 
     def advance(self, steps_per_epoch: int) -> None:
         self.step += 1

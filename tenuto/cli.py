@@ -60,8 +60,17 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--validation", metavar="PATH", help="a folder or a list (default: hold out 5%% of --data)")
     train.add_argument("--steps", type=int, metavar="N", help="stop when the run has taken N steps in all")
     train.add_argument("--time", help="stop when this command has trained that long: 90s, 10m, 8h")
-    train.add_argument("--batch-size", type=int, metavar="N", help="clips per update")
     train.add_argument("--device", help=DEVICE_HELP)
+
+    plan = command("plan", _plan, "Say whether a run will fit, and where its memory will go. It needs no GPU.")
+    plan.add_argument("recipe", metavar="RECIPE", help="as for train")
+    plan.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as for train")
+    plan.add_argument("--data", action="append", metavar="PATH", help="a voice's plan follows its clips' lengths")
+    plan.add_argument("--device", help="as for train; cuda also where there is no card")
+    plan.add_argument("--json", action="store_true", help="print JSON")
+    for each in (train, plan):
+        each.add_argument("--batch-size", type=int, metavar="N", help="clips per update, over all ranks")
+        each.add_argument("--memory", metavar="SIZE", help="for each device, such as 16GB (default: what is free)")
 
     vocode = command("vocode", _vocode, "Turn audio or a mel into audio with a trained model.")
     vocode.add_argument("model", metavar="MODEL", help=MODEL_HELP)
@@ -111,10 +120,20 @@ def _demo(args: argparse.Namespace) -> None:
 
 
 def _train(args: argparse.Namespace) -> None:
-    from tenuto.trainer import train
+    from tenuto.launch import train
 
-    options = ("base", "validation", "steps", "time", "batch_size", "device", "overrides")
+    options = ("base", "validation", "steps", "time", "batch_size", "memory", "device", "overrides")
     train(args.recipe, args.data, args.out, base_config=args.config, **{name: getattr(args, name) for name in options})
+
+
+def _plan(args: argparse.Namespace) -> None:
+    from tenuto.plan import plan
+
+    overrides = [*args.overrides, *[f"train.batch_size={args.batch_size}"] * (args.batch_size is not None)]
+    with redirect_stdout(sys.stderr) if args.json else nullcontext():
+        answer = plan(args.recipe, overrides, args.data or [], args.memory, args.device)
+    if args.json:
+        print(json.dumps(answer, indent=1))
 
 
 def _vocode(args: argparse.Namespace) -> None:
@@ -159,7 +178,7 @@ def _dispatch(argv: Sequence[str] | None) -> None:
     args, rest = _parser().parse_known_args(argv)  # overrides and the text may stand anywhere among the flags
     if args.command == "say" and args.text is None and len(rest) == 1 and not re.match(r"--?\w", rest[0]):
         args.text = rest.pop()
-    if args.command == "train" and not any(word.startswith("-") for word in rest):
+    if args.command in ("train", "plan") and not any(word.startswith("-") for word in rest):
         args.overrides, rest = [*args.overrides, *rest], []
     if rest:
         raise TenutoError(f"Unrecognised arguments: {' '.join(rest)}. See `tenuto {args.command} --help`.")

@@ -17,6 +17,7 @@ from tenuto.models import ModelConfig
 from tenuto.models.discriminators import DiscriminatorsConfig
 from tenuto.models.vits.model import VITS, VITSConfig
 from tenuto.optimizer import OptimizerConfig
+from tenuto.ranks import ALONE, Ranks
 from tenuto.step import GANStep, StepConfig
 from tenuto.tasks import Task, VocoderTask, VoiceTask
 
@@ -30,6 +31,7 @@ VOICE_KEYS = (
     "train.rebuild_steps",
     "delivery.",
 )
+FORMER_DEFAULTS = [("train.micro_batch_frames", 8192)]  # which stored configurations hold
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,9 @@ class Config:
         for name in () if self.is_voice else ("text", "loss", "data", "train", "delivery"):
             section = getattr(self, name)
             for option in fields(section):
-                if f"{name}.{option.name}".startswith(VOICE_KEYS) and getattr(section, option.name) != option.default:
-                    raise ValueError(f"{name}.{option.name} is for voices, and a vocoder would ignore it. Leave it out")
+                key, value = f"{name}.{option.name}", getattr(section, option.name)
+                if key.startswith(VOICE_KEYS) and value != option.default and (key, value) not in FORMER_DEFAULTS:
+                    raise ValueError(f"{key} is for voices, and a vocoder would ignore it. Leave it out")
 
     @property
     def is_voice(self) -> bool:
@@ -100,12 +103,12 @@ class Config:
         model = VITS(self.model, self.audio, vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages))
         return VoiceTask(model, self.audio, self.loss, self.data.segment)
 
-    def build_step(self, device: torch.device, vocabulary: Vocabulary | None = None) -> GANStep:
+    def build_step(self, device: torch.device, vocabulary: Vocabulary | None = None, ranks: Ranks = ALONE) -> GANStep:
         """Fresh networks, whose weights depend on the seed alone, with all that trains them."""
         torch.manual_seed(self.train.seed)
         task = self.build_task(vocabulary)
         critics = self.discriminators.build(self.audio.sample_rate, averaged=self.loss.reduction == "mean")
-        return GANStep(task, critics, self.train, self.loss, self.optimizer, device)
+        return GANStep(task, critics, self.train, self.loss, self.optimizer, device, ranks)
 
 
 SCHEMA = TypeAdapter(Config)

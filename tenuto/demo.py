@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 from matplotlib.figure import Figure
 
 from tenuto.data.synthetic import write_corpus
+from tenuto.launch import train
 from tenuto.logs import read_metrics
 from tenuto.messages import note
-from tenuto.trainer import train
 
 OVERRIDES = ("train.reconstruction_steps=0", "train.log_every=10", "train.validate_every=25")
 

@@ -18,11 +18,12 @@ from tenuto.data.transcripts import Source, find_utterances
 from tenuto.devices import describe_device, pick_device
 from tenuto.inference import Vocoder
 from tenuto.loading import load
-from tenuto.memory import MIB, LiveTensors
+from tenuto.memory import LiveTensors
 from tenuto.messages import TenutoError, stderr, warn
 from tenuto.metrics import MetricError, Pair, available_metrics, measuring_spec
 from tenuto.recognition import Recogniser
 from tenuto.scores import Results, Row, Sound
+from tenuto.units import MIB
 from tenuto.voice import Voice
 
 BLOCK_SECONDS = 20  # a longer clip is scored in equal blocks. PESQ's code overruns its tables on much more

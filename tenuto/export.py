@@ -24,7 +24,7 @@ from tenuto.loading import label_of, open_model
 from tenuto.messages import RunError, TenutoError, extra, note, warn
 from tenuto.models.base import Generator
 from tenuto.models.vits.model import VITS
-from tenuto.voice import MAX_TOKEN_SECONDS, Performer
+from tenuto.voice import Performer, longest_token
 from tenuto.weights import Trained
 
 TRACED, LENGTHS = 50, (4, 31, 375)  # frames or tokens
@@ -120,7 +120,7 @@ def _vocoder_onnx(trained: Trained) -> bytes:
 def _piper_pairs(trained: Trained, vocabulary: Vocabulary, output: Path) -> Iterator[tuple[Path, bytes]]:
     network, table = trained.network()[0], _piper_ids(trained, vocabulary)
     assert isinstance(network, VITS)
-    longest = MAX_TOKEN_SECONDS * trained.config.audio.sample_rate / trained.config.audio.hop
+    longest = longest_token(trained.config.audio)
     for row, language in enumerate(vocabulary.languages):
         name = "".join(letter if letter.isalnum() else "-" for letter in language)
         path = output.with_suffix(f".{name}.onnx") if len(vocabulary.languages) > 1 else output

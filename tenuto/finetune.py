@@ -12,7 +12,7 @@ from tenuto.config import Config, TrainConfig, flatten
 from tenuto.data.loader import DataConfig
 from tenuto.data.text import Vocabulary, list_symbols
 from tenuto.material import Material
-from tenuto.messages import TenutoError, note, plural, shorten, warn
+from tenuto.messages import TenutoError, plural, row, shorten, warn
 from tenuto.models.vits.model import VITS
 from tenuto.rebuild import rebuild
 from tenuto.recipes import load_recipe
@@ -20,14 +20,18 @@ from tenuto.run import FIXED_SECTIONS
 from tenuto.step import GANStep
 from tenuto.weights import DIRECTION, State, Trained, parts, transplant
 
-ADAPTED = ("discriminators.", "model.always_embed", "model.language_channels")  # `_heritage_of` changes these itself
+ADAPTED = (
+    "discriminators.",
+    "model.always_embed",
+    "model.language_channels",
+)  # these may differ unasked
 RECIPES_OWN = ("weight", "first_features")  # these keys of a discriminator shape the loss, not the network
 
 
 def configure(recipe: str | Path, overrides: Sequence[str], base: Trained | None, saved: Checkpoint | None) -> Config:
     """A resumed run finds what it inherited in its own checkpoint, so its base is never read again."""
     if saved and saved.progress.base:
-        return load_recipe(recipe, overrides, partial(_heritage, saved.config))
+        return load_recipe(recipe, overrides, partial(_inherited, saved.config))
     if not base:
         config = load_recipe(recipe, overrides)
         for key in ("critic_warmup_steps", "rebuild_steps"):
@@ -35,7 +39,7 @@ def configure(recipe: str | Path, overrides: Sequence[str], base: Trained | None
                 warn(f"train.{key} does nothing without --from.")
         return config
     base.network()  # refuses one that is not whole
-    config = load_recipe(recipe, overrides, partial(_heritage_of, base))
+    config = load_recipe(recipe, overrides, partial(_inherited_from_base, base))
     for key, change in base.config.differences(config).items():
         if key in ("audio.sample_rate", "audio.hop", "model.kind"):
             raise TenutoError(
@@ -47,7 +51,7 @@ def configure(recipe: str | Path, overrides: Sequence[str], base: Trained | None
     return config
 
 
-def _heritage(base: Config, recipe: dict[str, Any], families: set[str] | None = None) -> dict[str, Any]:
+def _inherited(base: Config, recipe: dict[str, Any], families: set[str] | None = None) -> dict[str, Any]:
     """The keys that a run takes from its base, whose trained discriminators are `families`."""
     written = dict(flatten(recipe))
     if base.is_voice != (written.get("model.kind") == "vits"):
@@ -66,8 +70,8 @@ def _heritage(base: Config, recipe: dict[str, Any], families: set[str] | None = 
     return taken | {"discriminators": critics, "data": segment, "train": {"reconstruction_steps": 0}}
 
 
-def _heritage_of(base: Trained, recipe: dict[str, Any]) -> dict[str, Any]:
-    values = _heritage(base.config, recipe, set(_families(base.critics)))
+def _inherited_from_base(base: Trained, recipe: dict[str, Any]) -> dict[str, Any]:
+    values = _inherited(base.config, recipe, set(_families(base.critics)))
     if base.vocabulary:
         # The base's embeddings stay even for one speaker or language, so that its sound does. A language embedding
         # widens the text encoder, so a base without one cannot be given it.
@@ -81,7 +85,7 @@ def _heritage_of(base: Trained, recipe: dict[str, Any]) -> dict[str, Any]:
 def start_from(base: Trained, gan: GANStep, vocabulary: Vocabulary | None, progress: Progress) -> None:
     """Load the base, and tell the user what became of it."""
     generator, state = gan.task.generator, dict(base.generator)
-    note(f"{'from':<11} {base.name}, in the format of {base.format}")
+    row("from", f"{base.name}, in the format of {base.format}")
     if isinstance(generator, VITS):
         assert base.vocabulary and vocabulary
         state |= _tables(generator, state, base.vocabulary, vocabulary)
@@ -98,7 +102,7 @@ def start_from(base: Trained, gan: GANStep, vocabulary: Vocabulary | None, progr
         "dropped": [parts(dropped, state), *_families(dropped_critics), "any optimiser state"],
     }
     for heading, items in rows.items():
-        note(f"{heading:<11} {', '.join(filter(None, items)) or 'nothing'}")
+        row(heading, f"{', '.join(filter(None, items)) or 'nothing'}")
 
     progress.new_weights, progress.warm_up = new, bool(new_critics)
 
@@ -109,6 +113,7 @@ def complete(gan: GANStep, config: Config, material: Material, new: list[str]) -
     if isinstance(generator, VITS) and vocabulary and "posterior.input.bias" in new:
         missing = [name for name in new if name.startswith(VITS.TRAINING_ONLY)]
         rebuild(generator, missing, config, material.split.training, vocabulary)
+        gan.ranks.follow(generator.state_dict().values())  # GPUs do not round alike
     if gan.average:
         gan.average.load_state_dict(generator.state_dict())
 
@@ -122,14 +127,14 @@ def _tables(model: VITS, state: State, before: Vocabulary, after: Vocabulary) ->
     trained, table = state["text_encoder.embedding.weight"], model.text_encoder.embedding.weight.detach().cpu()
     tables = {"text_encoder.embedding.weight": torch.cat([trained, table[len(trained) :, : trained.shape[1]]])}
     if added := after.symbols.keys() - before.symbols.keys():
-        note(f"{'symbols':<11} {len(added)} new: {list_symbols(added)}")
+        row("symbols", f"{len(added)} new: {list_symbols(added)}")
     for kind, old, new in (
         ("speaker", before.speakers, after.speakers),
         ("language", before.languages, after.languages),
     ):
         if (weight := state.get(f"{kind}s.weight")) is None:
             if len(new) > 1:
-                note(f"{kind + 's':<11} the base has one, and all {len(new)} start as that")
+                row(kind + "s", f"the base has one, and all {len(new)} start as that")
             continue
         tables[f"{kind}s.weight"] = weight[[old.index(name) if name in old else 0 for name in new]]
         groups = {
@@ -138,7 +143,7 @@ def _tables(model: VITS, state: State, before: Vocabulary, after: Vocabulary) ->
             "dropped": [name or "the unnamed" for name in old if name not in new],
         }
         told = (f"{plural(len(names), kind)} {what}: {shorten(names, 8)}" for what, names in groups.items() if names)
-        note(f"{kind + 's':<11} {'; '.join(told)}")
+        row(kind + "s", f"{'; '.join(told)}")
     return tables
 
 

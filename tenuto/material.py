@@ -14,6 +14,7 @@ from tenuto.data.transcripts import Source
 from tenuto.data.utterances import Utterances
 from tenuto.messages import TenutoError
 from tenuto.pairing import pair
+from tenuto.ranks import ALONE, Ranks
 
 
 class Material(NamedTuple):
@@ -27,13 +28,17 @@ def gather(
     config: Config,
     data: Sequence[str | Path],
     validation: str | Path | None,
-    run_folder: Path,
+    run_folder: Path | None,
     held_out: Sequence[str] = (),
     vocabulary: Vocabulary | None = None,
     resuming: bool = False,
+    ranks: Ranks = ALONE,
 ) -> Material:
     """A resumed run gives the `held_out` names and the `vocabulary` that it began with; a new one, its base's."""
     audio, batch_size, seed = config.audio, config.train.batch_size, config.train.seed
+    if batch_size < ranks.count:
+        raise TenutoError(f"A batch of {batch_size} is too few clips for {ranks.count} ranks. Raise --batch-size.")
+    share = slice(ranks.index, None, ranks.count)
     admission = Admission(config.text, config.data.max_seconds, audio.sample_rate, audio.hop, vocabulary)
 
     def listing(argument: str | Path) -> Listing:
@@ -48,11 +53,11 @@ def gather(
     if not config.is_voice:
         split = load_split(sources, chosen, config.data.held_out, held_out, run_folder)
         mels = pair(split, MelFolder(Path(config.data.mels).expanduser()), audio) if config.data.mels else None
-        crops = Crops(split.training, batch_size, seed, audio.sample_rate, config.data.segment, mels)
+        crops = Crops(split.training, batch_size, seed, audio.sample_rate, config.data.segment, mels, share)
         return Material(split, crops, None, mels)
 
     with admission.transcribing() as admit:
         split = load_split(sources, chosen, config.data.held_out, held_out, run_folder, admit)
     vocabulary = admission.vocabulary(split.training, resuming)
-    feed = Utterances(split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop)
+    feed = Utterances(split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop, share)
     return Material(with_known_speakers(split, vocabulary.speakers), feed, vocabulary)

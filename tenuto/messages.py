@@ -1,6 +1,7 @@
 """How tenuto speaks to its user: notes on stdout, warnings and errors on stderr."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -33,9 +34,23 @@ def note(text: str) -> None:
     stdout.print(_printable(text, stdout))
 
 
+def row(heading: str, text: str) -> None:
+    note(f"{heading:<11} {text}")
+
+
+@contextmanager
+def muted(wanted: bool) -> Iterator[None]:
+    """Hide the warnings of the block."""
+    before, stderr.quiet = stderr.quiet, wanted or stderr.quiet
+    try:
+        yield
+    finally:
+        stderr.quiet = before
+
+
 def warn(text: str, label: str = "warning") -> None:
     # On a shared terminal, only the progress bar's own console can print above the bar.
-    console = stdout if stdout.file.isatty() and stderr.file.isatty() else stderr
+    console = stdout if stdout.file.isatty() and stderr.file.isatty() and not stdout.quiet else stderr
     console.print(_printable(f"{label}: {text}", console))
 
 

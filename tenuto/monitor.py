@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +15,16 @@ from rich import progress as bars
 from tenuto.checkpoint import Progress
 from tenuto.config import TrainConfig
 from tenuto.logs import Logs
-from tenuto.memory import memory_figures
+from tenuto.memory import held, memory_figures
 from tenuto.messages import RunError, note, stdout, warn
 from tenuto.step import Figures, GANStep
+from tenuto.units import MIB
+from tenuto.validation import Sample, Spoken
 
 MAX_UNREAD = 16  # steps that an accelerator may run ahead before the host waits for their figures
 MIN_LOSS_SCALE = 2.0**-8  # gradients that overflow even here are not waiting for a smaller scale
+EPOCHS, GROWTH = 3, 1.2  # that many in a row, that much above the first ones, are a warning
+REPORT_SECONDS = 10  # epochs that follow each other faster are not all reported
 SHOWN = {
     "loss/mel": "mel",
     "loss/multiscale_mel": "mels",
@@ -32,7 +36,7 @@ SHOWN = {
 
 
 class Monitor:
-    def __init__(self, logs: Logs, config: TrainConfig, progress: Progress, gan: GANStep, limit: float) -> None:
+    def __init__(self, logs: Logs | None, config: TrainConfig, progress: Progress, gan: GANStep, limit: float) -> None:
         self.logs, self.config, self.progress, self.limit = logs, config, progress, limit
         self.device, self.scaled = gan.device, gan.precision == "fp16"
         self.streak = 0  # non-finite steps in a row
@@ -40,8 +44,11 @@ class Monitor:
         self._window: dict[str, list[float]] = defaultdict(list)
         self._first_step = progress.step
         self._started = self._window_started = time.monotonic()
+        self._reported, self._level, self._work, self._epochs = -math.inf, 0.0, set[str](), deque[float]()
         columns = bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), "{task.description}"
-        self._bar = bars.Progress(*columns, console=stdout, refresh_per_second=2, disable=not stdout.is_terminal)
+        self._bar = bars.Progress(
+            *columns, console=stdout, refresh_per_second=2, disable=not (logs and stdout.is_terminal)
+        )
         self._task = self._bar.add_task("starting", total=1)
 
     def __enter__(self) -> Self:
@@ -51,7 +58,8 @@ class Monitor:
     def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
-        self.logs.close()
+        if self.logs:
+            self.logs.close()
 
     @property
     def completed(self) -> float:
@@ -68,6 +76,31 @@ class Monitor:
             self.log()
         elif self.device.type == "cpu" or len(self._unread) >= MAX_UNREAD:
             self.read()
+        if self.progress.batch == 0:
+            self._end_epoch(set(figures))
+
+    def _end_epoch(self, work: set[str]) -> None:
+        """Report memory, and warn when it stays well above what the first epochs of the same `work` took."""
+        memory, now = held(self.device) / MIB, time.monotonic()
+        if now > self._reported + REPORT_SECONDS:
+            self._reported = now
+            note(f"{self._status({})}  memory {memory:,.0f} MiB")
+        if work != self._work:  # the critics have joined, or have warmed up
+            self._work, self._level, self._epochs = work, 0.0, deque(maxlen=EPOCHS)
+        self._epochs.append(memory)
+        if len(self._epochs) == EPOCHS and not self._level:
+            self._level = max(self._epochs)
+        if self._level and min(self._epochs) > GROWTH * self._level:
+            warn(f"memory has grown from {self._level:,.0f} to {memory:,.0f} MiB over the epochs. It should not.")
+            self._level = memory
+
+    def show(self, sample: Sample | Spoken) -> None:
+        if self.logs:
+            self.logs.show(sample)
+
+    def _write(self, line: dict[str, float]) -> None:
+        if self.logs:
+            self.logs.scalars(line)
 
     def read(self) -> None:
         """Fetch all waiting figures in one transfer. This is the only place where training waits for the device."""
@@ -111,14 +144,14 @@ class Monitor:
         line = {name: fmean(numbers) for name, numbers in sorted(window.items())}
         line["skipped"], line["loss_scale"] = sum(window["skipped"]), window["loss_scale"][-1]
         line["time/step"], self._window_started = (now - self._window_started) / len(window["skipped"]), now
-        self.logs.scalars(line | memory_figures(self.device))
+        self._write(line | memory_figures(self.device))
         if self._bar.disable:
             note(f"{self._status(line)}  {line['time/step']:.2f} s/step")
 
     def validated(self, error: float, best: bool) -> None:
         figures = memory_figures(self.device)
-        self.logs.scalars({"val/mel": error} | figures)
-        memory = figures.get("memory/device_reserved_mib", figures["memory/resident_mib"])
+        self._write({"val/mel": error} | figures)
+        memory = held(self.device) / MIB
         note(f"{self._status({})}  val/mel {error:.4f}{' (best)' if best else ''}  memory {memory:,.0f} MiB")
 
     @contextmanager

@@ -11,7 +11,7 @@ from tenuto.data.audio import AudioError, Wave, read_crop
 from tenuto.data.corpus import Clip, Split
 from tenuto.data.mels import GivenMels, MelFolder, Pairing, open_mel, read_frames
 from tenuto.dsp import AudioSpec, LogMel
-from tenuto.messages import TenutoError, note, plural, shorten
+from tenuto.messages import TenutoError, plural, row, shorten
 
 SLACK = 2  # frames by which a mel's length may differ from its recording's
 CLIPS, FRAMES = 16, 400  # that are compared
@@ -43,7 +43,7 @@ def pair(split: Split, mels: MelFolder, audio: AudioSpec) -> GivenMels:
     # A centred frame sits half a hop before the other kind's.
     shift = audio.hop // 2 * ((audio.framing == "centered") - (framing == "centered"))
     remark = f"; their framing is {framing}, so the audio is shifted by half a hop" if shift else ""
-    note(f"{'mels':<11} {mels.folder}, correlating {likeness[framing]:.3f} with the recordings' own{remark}")
+    row("mels", f"{mels.folder}, correlating {likeness[framing]:.3f} with the recordings' own{remark}")
     return GivenMels(
         mels, Pairing(audio.sample_rate, audio.hop, audio.bands, int(audio.framing == "centered"), shift, frames_first)
     )

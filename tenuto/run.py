@@ -22,8 +22,8 @@ FIXED_SECTIONS = ("audio.", "model.", "discriminators.", "text.symbols", "text.l
 class Run:
     """Holds the folder's lock. Nothing is written until `begin`, so refused input leaves no trace."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, writes: bool = True) -> None:
+        self.folder, self.writes = folder, writes  # only the first rank does
         self._lock = FileLock(folder / ".lock", timeout=0)
 
     def __enter__(self) -> Self:
@@ -41,7 +41,8 @@ class Run:
 
     def _acquire(self) -> None:
         try:
-            self._lock.acquire()
+            if self.writes:
+                self._lock.acquire()
         except Timeout:
             raise TenutoError(
                 f"Another process is training in {self.folder}. Stop it, or name another --out."
@@ -54,13 +55,12 @@ class Run:
             if self._lock.is_locked:
                 note(f"{self.folder} has no checkpoint yet, so the run starts again at step 0.")
             return None
-        path, saved = found
+        saved = found[1]
         if base and base != saved.progress.base:
             raise TenutoError(
                 f"{self.folder} already holds a run, which started from {saved.progress.base or 'scratch'}. Leave out "
                 "--from to resume it, or name a new --out."
             )
-        self._path = path
         return saved
 
     def resume(self, saved: Checkpoint, config: Config) -> None:
@@ -71,7 +71,7 @@ class Run:
                 f"{self.folder} cannot resume with other networks, audio or text settings ({'; '.join(fixed)}). "
                 f"Give {self.folder / 'config.yaml'} as the recipe to go on as it was, or name a new --out."
             )
-        note(f"Resuming at step {saved.progress.step:,} from {self._path}.")
+        note(f"Resuming at step {saved.progress.step:,} in {self.folder}.")
         for key, change in changes.items():
             note(f"Changed {key}: {change}")
         if changes.keys() & {"train.batch_size", "train.seed", "data.balance"}:
@@ -79,6 +79,9 @@ class Run:
 
     def begin(self, config: Config, progress: Progress, split: Split) -> None:
         """Take the folder, and bring `progress` into line with the data as it is now."""
+        _follow(progress, split)
+        if not self.writes:
+            return
         self.folder.mkdir(parents=True, exist_ok=True)
         self._acquire()
         with atomic(self.folder / "config.yaml") as scratch:
@@ -91,23 +94,26 @@ class Run:
             if step > progress.step:  # `resume` passed over it; it must not count among those kept
                 path.replace(path.with_suffix(".damaged"))
 
-        if progress.training_data not in ("", split.training.fingerprint):
-            note("The training clips have changed since the checkpoint.")
-            _end_epoch(progress)
-        if progress.validation_data not in ("", split.validation.fingerprint):
-            note("The validation clips have changed, so best.pt will be chosen anew.")
-            progress.best = progress.validated = None
-        progress.training_data, progress.validation_data = split.training.fingerprint, split.validation.fingerprint
-        progress.held_out = split.held_out or progress.held_out
-
     def save(self, current: Checkpoint, best: bool, final: bool) -> Path:
         """Older checkpoints go only once this one is safe."""
         path = self.folder / "checkpoints" / f"step_{current.progress.step:08d}.pt"
         aliases = [path.with_name(name) for name, wanted in (("best.pt", best), ("final.pt", final)) if wanted]
-        checkpoint.write(current, path, aliases)
-        for old in list(checkpoint.numbered(self.folder).values())[: -current.config.train.keep_checkpoints]:
-            old.unlink()
+        if self.writes:
+            checkpoint.write(current, path, aliases)
+            for old in list(checkpoint.numbered(self.folder).values())[: -current.config.train.keep_checkpoints]:
+                old.unlink()
         return aliases[-1] if final else path
+
+
+def _follow(progress: Progress, split: Split) -> None:
+    if progress.training_data not in ("", split.training.fingerprint):
+        note("The training clips have changed since the checkpoint.")
+        _end_epoch(progress)
+    if progress.validation_data not in ("", split.validation.fingerprint):
+        note("The validation clips have changed, so best.pt will be chosen anew.")
+        progress.best = progress.validated = None
+    progress.training_data, progress.validation_data = split.training.fingerprint, split.validation.fingerprint
+    progress.held_out = split.held_out or progress.held_out
 
 
 def _end_epoch(progress: Progress) -> None:

@@ -2,23 +2,25 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from tenuto.devices import DTYPES, Precision, pick_precision
+from tenuto.devices import Precision, autocast, is_out_of_memory, pick_precision, tuned
 from tenuto.losses import LossConfig, feature_matching_loss
-from tenuto.messages import TenutoError, nearest
-from tenuto.models.base import Generator, set_checkpointing
+from tenuto.messages import RunError, TenutoError, nearest, warn
+from tenuto.models.base import Generator, folded, set_checkpointing
 from tenuto.models.discriminators.critic import Critic
 from tenuto.models.vits.model import VITS
 from tenuto.optimizer import Fraction, Optimizer, OptimizerConfig
+from tenuto.portions import Plan
+from tenuto.ranks import ALONE, Ranks
 from tenuto.tasks import Generated, Part, Task
 
 Figures = dict[str, Tensor]
@@ -30,12 +32,22 @@ class StepConfig:
     seed: NonNegativeInt = 1234
     precision: Precision = "auto"
     micro_batch: PositiveInt | None = None
-    micro_batch_frames: PositiveInt | None = 8192
-    checkpointing: bool = False
+    micro_batch_frames: PositiveInt | None = None
+    checkpointing: bool | None = None
+    compile: bool = False
     reconstruction_steps: NonNegativeInt = 0
     critic_warmup_steps: NonNegativeInt = 500
     freeze: tuple[str, ...] = ()
     ema: Fraction | None = None
+
+
+class Work(NamedTuple):
+    """What the two halves of a step share."""
+
+    batch: Any
+    step: int
+    totals: Tensor  # of the batches of all ranks, by which each micro-batch divides its losses
+    made: list[Generated]  # one for each micro-batch, once the critics have needed them
 
 
 class GANStep:
@@ -49,113 +61,169 @@ class GANStep:
         loss: LossConfig,
         optimizer: OptimizerConfig,
         device: torch.device,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self.config, self.loss, self.device = config, loss, device
-        self.task = task.to(device)
+        self.task, self.config, self.loss, self.device, self.ranks = task, config, loss, device, ranks
         critics = {f"{name}{index}": each for name, family in families.items() for index, each in enumerate(family)}
-        self.critics = list(critics.values())
-        self.discriminators = nn.ModuleDict(critics).to(device)
+        self.critics, self.discriminators = list(critics.values()), nn.ModuleDict(critics)
+        if device.type != "cpu":
+            nn.ModuleList([task, self.discriminators]).to(device)
         self.average = copy.deepcopy(task.generator).requires_grad_(False).eval() if config.ema else None
         self.precision = pick_precision(config.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
         self.generator_optimizer = Optimizer([task.generator], optimizer, self.scaler)
         networks = [nn.ModuleList(family) for family in families.values()]
         self.critic_optimizer = Optimizer(networks, optimizer, self.scaler) if critics else None
-        set_checkpointing(task, config.checkpointing)
+        self.plan = Plan(config.micro_batch, config.micro_batch_frames, bool(config.checkpointing))
         self.warm_up, self.new_weights = range(0), set[str]()
         self._frozen, self._warming = _weights_in(task.generator, config.freeze), False
         self._set_learners(False)
-
-    def plan_warm_up(self, new_weights: Iterable[str]) -> None:
-        """New critics first learn with no say in the generator, of which only the new weights move meanwhile."""
-        first = self.config.reconstruction_steps
-        self.warm_up, self.new_weights = range(first, first + self.config.critic_warmup_steps), set(new_weights)
+        for network in (*task.networks, *self.critics) if config.compile else ():
+            network.compile()
 
     def __call__(self, batch: Any, step: int, rate: float) -> Figures:
         """Take the step that follows `step` earlier ones."""
         if self._warming != (step in self.warm_up):
             self._set_learners(step in self.warm_up)
         figures = self._update(batch, step, rate, adversarial=step >= self.config.reconstruction_steps, apply=True)
-        self._update_average(step)
+        if self.average is not None and self.config.ema:
+            decay = min(self.config.ema, (step + 1) / (step + 10))  # forget the random start quickly
+            get_ema_multi_avg_fn(decay)(list(self.average.parameters()), self.generator_optimizer.parameters, None)
         return figures
 
-    def rehearse(self, batch: Any) -> None:
-        """Take all the memory that a step with critics would take on this batch, and change nothing."""
-        buffers = [*self.task.buffers(), *self.discriminators.buffers()]
-        values, scale = [buffer.clone() for buffer in buffers], self.scaler.state_dict()
-        self._set_learners(False)
-        self._update(batch, 0, 0, adversarial=True, apply=False)
-        self.scaler.load_state_dict(scale)
-        for buffer, value in zip(buffers, values, strict=True):
-            buffer.copy_(value)
-
     def _update(self, batch: Any, step: int, rate: float, adversarial: bool, apply: bool) -> Figures:
-        """The critics' update, then the generator's."""
-        parts = list(self.task.split(batch, self.config.micro_batch, self.config.micro_batch_frames))
-        figures: Figures = defaultdict(lambda: torch.zeros((), device=self.device))
+        """The critics' half, then the generator's."""
+        work = Work(batch, step, self.task.count(batch), [])
+        self.ranks.add_up([work.totals])
+        figures: Figures = {}
         healthy = torch.full((), apply, device=self.device)
-        # A batch that fits is generated once. Micro-batches are generated twice, first without a graph.
-        whole = self._generate(parts[0], (step, 0), scored=True) if len(parts) == 1 else None
+        critics = self.critics if adversarial else []
 
-        if adversarial and self.critic_optimizer:
+        if critics and self.critic_optimizer:
             self._prepare_critics(learning=True)
-            for index, part in enumerate(parts):
-                with torch.no_grad():
-                    real, fake, share, _ = whole or self._generate(part, (step, index), scored=False)
-                    pair = torch.cat([real, fake])
-                for critic in self.critics:
-                    self._teach(critic, pair, share * critic.importance, figures)
+            figures |= self._gradients(self._of_critics, work, self.critic_optimizer)
             figures["grad_norm/discriminator"], healthy = self.critic_optimizer.update(rate, healthy & _finite(figures))
             self._prepare_critics(learning=False)
 
-        for index, part in enumerate(parts):
-            real, fake, share, losses = whole or self._generate(part, (step, index), scored=True)
-            # The critics' gradients gather on a copy, so the generator's graph is walked only once.
-            wave = fake.detach().requires_grad_()
-            for critic in self.critics if adversarial and not self._warming else ():
-                self._consult(critic, real, wave, share * critic.importance, figures)
-            total = self._record(losses, figures)
-            total = total if wave.grad is None else total + (fake * wave.grad).sum()
-            if total.requires_grad:
-                total.backward()
-        if total.requires_grad:
+        half = partial(self._of_generator, [] if self._warming else critics)
+        figures |= self._gradients(half, work, self.generator_optimizer)
+        if any(weight.grad is not None for weight in self.generator_optimizer.parameters):
             figures["grad_norm/generator"], healthy = self.generator_optimizer.update(rate, healthy & _finite(figures))
 
         figures["skipped"] = (~healthy).float()
         figures["loss_scale"] = self.scaler.scale(torch.ones((), device=self.device))
         self.scaler.update()
-        return dict(figures)
+        return figures
 
-    def _generate(self, part: Part, position: tuple[int, int], scored: bool) -> Generated:
-        # Draws depend on the position alone: a second pass repeats them, and a checkpoint needs no generator state.
-        torch.manual_seed(hash((self.config.seed, *position)) % 2**63)
-        with self._autocast():
-            return part(scored)
+    def _of_critics(self, work: Work, figures: Figures) -> None:
+        """One critic at a time sees real and generated clips in one batch. Each graph dies before the next is made."""
+        made = self._sounds(work)
+        for critic in self.critics:
+            with folded(critic):
+                for real, fake, share, _ in made:
+                    with autocast(self.precision, self.device):
+                        of_real, of_fake = critic(torch.cat([real, fake.detach()])).scores.chunk(2)
+                    loss = self.loss.miss(of_real, real=True) + self.loss.miss(of_fake, real=False)
+                    self._record({"discriminator": share * critic.importance * loss}, figures).backward()
 
-    def _teach(self, critic: Critic, pair: Tensor, share: float, figures: Figures) -> None:
-        """Add to one critic's gradients, from real and generated clips in one batch. Its graph dies on return."""
-        with self._autocast():
-            real_scores, fake_scores = critic(pair).scores.chunk(2)
-        loss = self.loss.miss(real_scores, real=True) + self.loss.miss(fake_scores, real=False)
-        self._record({"discriminator": share * loss}, figures).backward()
+    def _of_generator(self, critics: list[Critic], work: Work, figures: Figures) -> None:
+        """The frozen critics' gradients gather on copies of the sound, so the generator's graph is walked once."""
+        waves = [each.fake.detach().requires_grad_() for each in self._sounds(work)] if critics else []
+        for critic in critics:
+            with folded(critic):
+                for (real, _, share, _), wave in zip(work.made, waves, strict=True):
+                    self._record(self._judge(critic, real, wave, share * critic.importance), figures).backward()
 
-    def _consult(self, critic: Critic, real: Tensor, wave: Tensor, share: float, figures: Figures) -> None:
-        """Add one frozen critic's gradient to `wave.grad`. Its graph dies on return."""
-        with self._autocast(), parametrize.cached():
+        def learn(index: int, generated: Generated) -> None:
+            total = self._record(generated.losses, figures)
+            total = total + (generated.fake * waves[index].grad).sum() if waves else total
+            if total.requires_grad:
+                total.backward()
+
+        if work.made and work.made[0].losses:
+            return learn(0, work.made[0])
+        with folded(self.task):
+            for index, part in enumerate(self._parts(work)):
+                learn(index, self._generate(part, work.step, index, scored=True))
+
+    def _judge(self, critic: Critic, real: Tensor, wave: Tensor, share: Tensor) -> dict[str, Tensor]:
+        with autocast(self.precision, self.device):
             target, verdict = critic(real), critic(wave)  # nothing in the first call needs a gradient
         matching = feature_matching_loss(target.features, verdict.features)
-        losses = {
+        return {
             "adversarial": share * self.loss.adversarial * self.loss.miss(verdict.scores, real=True),
             "feature_matching": share * self.loss.feature_matching * matching,
         }
-        del target, verdict  # or the backward pass could not free the feature maps as it goes
-        self._record(losses, figures).backward()
+
+    def _sounds(self, work: Work) -> list[Generated]:
+        """A batch that fits is generated once, with its graph. Micro-batches are made without, and later again."""
+        if not work.made:
+            parts = self._parts(work)
+            if len(parts) == 1:
+                work.made.append(self._generate(parts[0], work.step, 0, scored=True))
+            else:
+                with torch.no_grad(), folded(self.task):
+                    work.made.extend(self._generate(part, work.step, index, False) for index, part in enumerate(parts))
+        return work.made
+
+    def _parts(self, work: Work) -> list[Part]:
+        set_checkpointing(self.task, self.plan.checkpointing)
+        return list(self.task.split(work.batch, self.plan, work.totals))
+
+    def _generate(self, part: Part, step: int, index: int, scored: bool) -> Generated:
+        # Draws depend on the position alone: a second pass repeats them, and a checkpoint needs no generator state.
+        torch.manual_seed(hash((self.config.seed, step, index * self.ranks.count + self.ranks.index)) % 2**63)
+        with autocast(self.precision, self.device):
+            return part(scored)
 
     def _record(self, losses: dict[str, Tensor], figures: Figures) -> Tensor:
         """Add the losses to the figures, and return their sum at the loss scale."""
         for name, loss in losses.items():
             figures[f"loss/{name}"] += loss.detach()
         return self.scaler.scale(torch.stack(list(losses.values())).sum())
+
+    def _gradients(self, half: Callable[[Work, Figures], None], work: Work, optimizer: Optimizer) -> Figures:
+        """Run one half, under leaner plans while memory runs out, and sum its gradients and figures over the ranks.
+
+        A half changes no weight and talks to no other rank, so it can be taken again.
+        """
+        while True:
+            figures: Figures = defaultdict(lambda: torch.zeros((), device=self.device))
+            try:
+                with tuned(self.precision, self.device, self.config.compile):
+                    half(work, figures)
+                break
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+            optimizer.adamw.zero_grad()  # only here is the traceback gone, and with it the tensors
+            work.made.clear()
+            if not (leaner := self.plan.leaner(self.task.rows(work.batch))):
+                raise RunError(
+                    "Memory ran out even for one clip at a time. Stop whatever else is using it, or lower "
+                    "data.segment or data.max_seconds, and repeat the command."
+                )
+            self.plan = leaner
+            warn(f"memory ran out in step {work.step + 1:,}, which is taken again with {leaner}.")
+        self.ranks.add_up([*figures.values(), *(each.grad for each in optimizer.parameters if each.grad is not None)])
+        return figures
+
+    def rehearse(self, batch: Any) -> None:
+        """Take all the memory that a step with critics would take on this batch, and change nothing."""
+        buffers = [*self.task.buffers(), *self.discriminators.buffers()]
+        values, scale, ranks = [buffer.clone() for buffer in buffers], self.scaler.state_dict(), self.ranks
+        self.ranks = ALONE  # the others may have fewer batches to try
+        self._set_learners(False)
+        self._update(batch, 0, 0, adversarial=True, apply=False)
+        self.ranks = ranks
+        self.scaler.load_state_dict(scale)
+        for buffer, value in zip(buffers, values, strict=True):
+            buffer.copy_(value)
+
+    def plan_warm_up(self, new_weights: Iterable[str]) -> None:
+        """New critics first learn with no say in the generator, of which only the new weights move meanwhile."""
+        first = self.config.reconstruction_steps
+        self.warm_up, self.new_weights = range(first, first + self.config.critic_warmup_steps), set(new_weights)
 
     def _set_learners(self, warming: bool) -> None:
         self._warming = warming
@@ -165,16 +233,6 @@ class GANStep:
     def _prepare_critics(self, learning: bool) -> None:
         for critic in self.critics:
             critic.requires_grad_(learning).refresh()
-
-    def _autocast(self) -> torch.autocast:
-        if self.precision == "fp32":
-            return torch.autocast(self.device.type, enabled=False)
-        return torch.autocast(self.device.type, DTYPES[self.precision])
-
-    def _update_average(self, step: int) -> None:
-        if self.average is not None and self.config.ema:
-            decay = min(self.config.ema, (step + 1) / (step + 10))  # forget the random start quickly
-            get_ema_multi_avg_fn(decay)(list(self.average.parameters()), self.generator_optimizer.parameters, None)
 
     @property
     def result(self) -> Generator | VITS:

@@ -7,15 +7,17 @@ from torch import nn
 
 from tenuto.config import Config
 from tenuto.data.corpus import Corpus
-from tenuto.data.crops import Crops
 from tenuto.data.utterances import Utterances
 from tenuto.devices import describe_device
 from tenuto.material import Material
-from tenuto.messages import duration, note, plural, shorten, warn
+from tenuto.messages import duration, plural, row, shorten, warn
 from tenuto.step import GANStep
+from tenuto.units import gib
 
 
-def summarise(config: Config, material: Material, gan: GANStep, workers: int, limit: float) -> None:
+def summarise(
+    config: Config, material: Material, gan: GANStep, workers: int, limit: float, expected: float, budget: float
+) -> None:
     split, feed, steps_per_epoch = material.split, material.feed, material.feed.steps_per_epoch
     audio, train, optimizer = config.audio, config.train, config.optimizer
     families = " + ".join(config.discriminators.families)
@@ -33,16 +35,17 @@ def summarise(config: Config, material: Material, gan: GANStep, workers: int, li
         + (f"; frozen: {', '.join(train.freeze)}" if train.freeze else ""),
         "critics": f"{families}, {_size(gan.discriminators)}{joining}" if families else "none",
         "device": f"{describe_device(gan.device)}, {gan.precision}, {plural(workers, 'loader worker')}",
-        "batch": _describe_batch(feed, config)
-        + (", with gradient checkpointing" if train.checkpointing else "")
+        "batch": f"{plural(train.batch_size, 'clip')}, {config.data.segment:,} samples of each"
+        + (f", shared by {gan.ranks.count} ranks" if gan.ranks.count > 1 else "")
         + f"; {plural(steps_per_epoch, 'step')} an epoch",
+        "memory": f"{gib(expected)} of {gib(budget)}: {gan.plan}",
         "rate": f"{optimizer.learning_rate:g}"
         + (f", halving every {half_life:,.0f} steps" if math.isfinite(half_life) else "")
         + (f", along a cosine to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),
         "until": f"step {train.steps:,}" + (f", or for {duration(limit)}" if math.isfinite(limit) else ""),
     }
     for name, text in rows.items():
-        note(f"{name:<11} {text}")
+        row(name, text)
     if not optimizer.decay_every and half_life * 50 < train.steps and not math.isfinite(limit):
         warn(
             f"the rate decays once an epoch, and epochs this short take it near zero by step {10 * half_life:,.0f}. "
@@ -74,18 +77,6 @@ def _describe_voice(feed: Utterances, config: Config) -> dict[str, str]:
     frames = [shape.frames * config.audio.hop / config.audio.sample_rate for shape in feed.buckets.shapes]
     rows["buckets"] = f"{len(frames)}, of {min(frames):.1f} to {max(frames):.1f} s; {feed.buckets.padding:.0%} padding"
     return rows
-
-
-def _describe_batch(feed: Crops | Utterances, config: Config) -> str:
-    train, samples = config.train, f"{config.data.segment:,} samples"
-    if isinstance(feed, Crops):
-        text, rows = f"{plural(train.batch_size, 'crop')} of {samples}", {train.micro_batch or train.batch_size}
-    else:
-        text = f"{plural(train.batch_size, 'clip')}, decoding {samples} of each"
-        rows = {shape.micro_batch(train.micro_batch, train.micro_batch_frames).rows for shape in feed.buckets.shapes}
-    if min(rows) < train.batch_size:
-        text += f", {' to '.join(map(str, sorted({min(rows), max(rows)})))} at a time"
-    return text
 
 
 def _size(model: nn.Module) -> str:

@@ -15,12 +15,13 @@ from tenuto.losses import LossConfig, mel_loss, multiscale_mel_loss
 from tenuto.models.base import Generator
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
+from tenuto.portions import Plan
 
 
 class Generated(NamedTuple):
     real: Tensor  # (B, T)
     fake: Tensor  # (B, T)
-    share: float  # these rows' share of the batch
+    share: Tensor  # these rows' share of the batch
     losses: dict[str, Tensor]  # weighted, and these rows' share of the whole batch's loss
 
 
@@ -33,7 +34,7 @@ class VocoderTask(nn.Module):
 
     def __init__(self, generator: Generator, audio: AudioSpec, loss: LossConfig) -> None:
         super().__init__()
-        self.generator = generator
+        self.generator, self.networks = generator, [generator]
         self.mel = LogMel(audio)
         self.weights = {"mel": loss.mel, "multiscale_mel": loss.multiscale_mel}
         self.distances = nn.ModuleDict()
@@ -42,28 +43,25 @@ class VocoderTask(nn.Module):
         if loss.multiscale_mel:
             self.distances["multiscale_mel"] = multiscale_mel_loss(audio.sample_rate)
 
-    def split(self, batch: Tensor | list[Tensor], max_rows: int | None, max_frames: int | None) -> Iterator[Part]:
+    def rows(self, batch: Tensor | list[Tensor]) -> int:
         """The batch is crops (B, T), or those and the mels that were given for them."""
-        fields = [batch] if isinstance(batch, Tensor) else batch
-        rows = len(fields[0])
-        for real, *mel in zip(*(field.split(max_rows or rows) for field in fields), strict=True):
-            yield partial(self, real, mel[0] if mel else None, len(real) / rows)
+        return len(batch if isinstance(batch, Tensor) else batch[0])
 
-    def forward(self, real: Tensor, given: Tensor | None, share: float, scored: bool) -> Generated:
+    def count(self, batch: Tensor | list[Tensor]) -> Tensor:
+        return batch[0].new_full((), self.rows(batch))
+
+    def split(self, batch: Tensor | list[Tensor], plan: Plan, total: Tensor) -> Iterator[Part]:
+        fields = [batch] if isinstance(batch, Tensor) else batch
+        for real, *mel in zip(*(field.split(plan.rows or len(field)) for field in fields), strict=True):
+            yield partial(self, real, mel[0] if mel else None, len(real) / total)
+
+    def forward(self, real: Tensor, given: Tensor | None, share: Tensor, scored: bool) -> Generated:
         mel = self.mel(real) if given is None else given
         fake, losses = self.generator.imitate(mel, real) if scored else (self.generator(mel), {})
         fake = fake[:, : real.shape[1]]  # upsampling centred frames gives a hop too many
         for name, distance in self.distances.items() if scored else ():
             losses[name] = self.weights[name] * distance(real, fake)
         return Generated(real, fake, share, {name: share * loss for name, loss in losses.items()})
-
-
-class Totals(NamedTuple):
-    """Of the whole batch, by which each micro-batch divides its sums."""
-
-    rows: int
-    frames: Tensor
-    tokens: Tensor
 
 
 class VoiceTask(nn.Module):
@@ -74,20 +72,25 @@ class VoiceTask(nn.Module):
         self.generator, self.weights, self.hop, self.segment = generator, loss, audio.hop, segment
         self.mel = LogMel(audio.for_errors(loss.mel_fmax))
         self.multiscale = multiscale_mel_loss(audio.sample_rate) if loss.multiscale_mel else None
+        self.networks = [generator.text_encoder, generator.posterior, generator.flow, generator.decoder]
 
-    def split(self, batch: list[Speech[Tensor]], max_rows: int | None, max_frames: int | None) -> Iterator[Part]:
-        frames, tokens = (
-            torch.cat(counts) for counts in zip(*((each.frames, each.tokens) for each in batch), strict=True)
-        )
-        totals = Totals(len(frames), frames.sum(), tokens.sum())
+    def rows(self, batch: list[Speech[Tensor]]) -> int:
+        return sum(len(group.ids) for group in batch)
+
+    def count(self, batch: list[Speech[Tensor]]) -> Tensor:
+        """Its clips, frames and tokens."""
+        return torch.cat([torch.stack([each.frames > 0, each.frames, each.tokens]) for each in batch], 1).sum(1)
+
+    def split(self, batch: list[Speech[Tensor]], plan: Plan, totals: Tensor) -> Iterator[Part]:
         for group in batch:
             shape = Shape(len(group.ids), group.audio.shape[1] // self.hop, group.ids.shape[1])
-            rows = shape.micro_batch(max_rows, max_frames).rows
+            rows = plan.part(shape).rows
             for fields in zip(*(field.split(rows) for field in group), strict=True):
                 yield partial(self, Speech(*fields), totals)
 
-    def forward(self, speech: Speech[Tensor], totals: Totals, scored: bool) -> Generated:
-        model, weights, share = self.generator, self.weights, len(speech.ids) / totals.rows
+    def forward(self, speech: Speech[Tensor], totals: Tensor, scored: bool) -> Generated:
+        model, weights, (all_rows, all_frames, all_tokens) = self.generator, self.weights, totals
+        share = len(speech.ids) / all_rows
         who = model.identify(speech.speakers, speech.languages)
         spectrogram = self.mel.stft.magnitude(speech.audio)
         mask = length_mask(speech.frames, spectrogram.shape[-1])
@@ -104,8 +107,8 @@ class VoiceTask(nn.Module):
         fit = model.fit(speech.ids, length_mask(speech.tokens, speech.ids.shape[1]), latent, log_scale, mask, who)
         losses = {
             "mel": share * weights.mel * l1_loss(self.mel(fake), target),
-            "kl": weights.kl * fit.kl / totals.frames,
-            "duration": weights.duration * fit.duration / totals.tokens,
+            "kl": weights.kl * fit.kl / all_frames,
+            "duration": weights.duration * fit.duration / all_tokens,
         }
         if self.multiscale:
             losses["multiscale_mel"] = share * weights.multiscale_mel * self.multiscale(real, fake)

@@ -1,6 +1,9 @@
 """Scoring held-out clips of any length, a window at a time."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +17,12 @@ from tenuto.data.corpus import Clip, Corpus
 from tenuto.data.mels import GivenMels, read_mel_pieces
 from tenuto.data.script import Delivery, Script, prepare
 from tenuto.data.text import TextConfig, Vocabulary
+from tenuto.devices import is_out_of_memory
 from tenuto.dsp import LogMel
 from tenuto.inference import Vocoder
 from tenuto.messages import TenutoError, warn
 from tenuto.models.base import Generator
-from tenuto.models.vits.model import VITS
+from tenuto.step import GANStep
 from tenuto.voice import Performer
 
 SAMPLE_CLIPS = 4
@@ -42,6 +46,11 @@ class Spoken(NamedTuple):
     frames: list[int]  # of each token
 
 
+class Score(NamedTuple):
+    error: float | None  # None if the clip could not be read
+    sample: Sample | None = None
+
+
 class _Opening:
     """Keeps the first `length` positions of a stream."""
 
@@ -63,12 +72,13 @@ class Validator:
 
     def __init__(
         self,
-        model: Generator | VITS,
+        gan: GANStep,
         config: Config,
         clips: Corpus,
         vocabulary: Vocabulary | None,
         mels: GivenMels | None = None,
     ) -> None:
+        self.gan, self.window, model = gan, gan.plan.window, gan.result
         self.model, self.audio, self.clips, self.mels, self.delivery = model, config.audio, clips, mels, config.delivery
         self.mel = LogMel(config.audio.for_errors(None))  # the whole band, whatever the model is given
         self.player: Vocoder | Performer
@@ -76,42 +86,52 @@ class Validator:
             self.player, self.scripts = Vocoder(model, config.audio), []
         else:
             assert vocabulary
-            self.player = Performer(model, config.audio, vocabulary)
+            self.player = Performer(model, config.audio, vocabulary, self.window)
             self.scripts = _test_scripts(config.text, clips, vocabulary)
 
     def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> float | None:
         """The mean over clips of the L1 between log-mels; None if interrupted or if no clip could be read."""
-        training = self.model.training
+        ranks, training = self.gan.ranks, self.model.training
         self.model.eval()
         try:
-            for index, script in enumerate(self.scripts):
-                if isinstance(self.player, Performer) and not interrupted():
-                    show(_speak(self.player, script, self.delivery, f"sentence_{index}"))
-            return self._score(show, interrupted)
+            with torch.compiler.set_stance("force_eager") if self.gan.config.compile else nullcontext():
+                for index, script in enumerate(self.scripts if ranks.leads else ()):
+                    if isinstance(self.player, Performer) and not interrupted():
+                        show(_speak(self.player, script, self.delivery, f"sentence_{index}"))
+                own = [self._score(index, interrupted) for index in range(ranks.index, len(self.clips), ranks.count)]
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            warn("memory ran out in validation, so this one is left out.")
+            own = [None]
         finally:
             self.model.train(training)
+        scores = [score for share in ranks.gather(own) for score in share]
+        errors = [score.error for score in scores if score and score.error is not None]
+        if None in scores or not errors:
+            return None
+        for sample in (score.sample for score in scores if score and score.sample):
+            show(sample)
+        return math.fsum(errors) / len(errors)
 
-    def _score(self, show: Callable[[Sample], None], interrupted: Callable[[], bool]) -> float | None:
-        audio, errors = self.audio, []
-        for index, clip in enumerate(self.clips):
-            length = SAMPLE_SECONDS * audio.sample_rate
-            waves, mels = _Opening(length), _Opening(length // audio.hop)
-            total, count = 0.0, 0
-            try:
-                for pair in in_windows(self.mel, map(waves.add, self._pairs(clip)), audio.overlap, takes=audio.hop):
-                    if interrupted():
-                        return None
-                    real, fake = mels.add(pair)
-                    total, count = total + float((real - fake).abs().sum()), count + real.numel()
-                if not count:
-                    raise AudioError(clip.path, "it gives no samples")
-            except AudioError as error:
-                warn(f"left out of this validation: {error}.")
-                continue
-            errors.append(total / count)
-            if index < SAMPLE_CLIPS:
-                show(Sample(f"{index}_{clip.path.stem}", waves.whole(), mels.whole()))
-        return sum(errors) / len(errors) if errors else None
+    def _score(self, index: int, interrupted: Callable[[], bool]) -> Score | None:
+        audio, clip, length = self.audio, self.clips[index], SAMPLE_SECONDS * self.audio.sample_rate
+        waves, mels, total, count = _Opening(length), _Opening(length // audio.hop), 0.0, 0
+        if interrupted():
+            return None
+        try:
+            for pair in in_windows(self.mel, map(waves.add, self._pairs(clip)), audio.overlap, takes=audio.hop):
+                if interrupted():
+                    return None
+                real, fake = mels.add(pair)
+                total, count = total + float((real - fake).abs().sum()), count + real.numel()
+            if not count:
+                raise AudioError(clip.path, "it gives no samples")
+        except AudioError as error:
+            warn(f"left out of this validation: {error}.")
+            return Score(None)
+        name = f"{index}_" + re.sub(r"[^\w-]", "_", clip.path.stem)[:50]  # it names a file, and a tag in TensorBoard
+        return Score(total / count, Sample(name, waves.whole(), mels.whole()) if index < SAMPLE_CLIPS else None)
 
     def _pairs(self, clip: Clip) -> Iterator[Tensor]:
         """Consecutive pieces (2, T) of the recording over its copy."""
@@ -123,7 +143,7 @@ class Validator:
             speaker = self.player.vocabulary.speakers.index(clip.speaker)
             copy = self.player.convert(map(torch.from_numpy, source), speaker, speaker)
         else:
-            copy = self.player.stream(source)
+            copy = self.player.stream(source, self.window)
         waiting = np.empty(0, np.float32)
         for fake in copy:
             while len(waiting) < len(fake) and (piece := next(recording, None)) is not None:

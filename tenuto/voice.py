@@ -26,6 +26,11 @@ TOKEN_SIZES = (64, 128, 256, 512)  # the only lengths that the text encoder sees
 MAX_TOKEN_SECONDS = 5.0  # at speed 1. An untrained or diverged voice can ask for hours
 
 
+def longest_token(audio: AudioSpec) -> float:
+    """In frames."""
+    return MAX_TOKEN_SECONDS * audio.sample_rate / audio.hop
+
+
 class Take(NamedTuple):
     """One line of a script."""
 
@@ -36,8 +41,8 @@ class Take(NamedTuple):
 class Performer:
     """Runs the networks, in bounded memory and few shapes. They must be in evaluation mode."""
 
-    def __init__(self, model: VITS, audio: AudioSpec, vocabulary: Vocabulary) -> None:
-        self.model, self.audio, self.vocabulary = model, audio, vocabulary
+    def __init__(self, model: VITS, audio: AudioSpec, vocabulary: Vocabulary, window: int = WINDOW) -> None:
+        self.model, self.audio, self.vocabulary, self.window = model, audio, vocabulary, window
         self.device = next(model.parameters()).device
         self.stft = STFT(audio).to(self.device)
 
@@ -67,8 +72,11 @@ class Performer:
         mask = length_mask(torch.tensor([length], device=device), length + spare)
         who = self.model.identify(*torch.tensor([[script.speaker], [script.language]], device=device))
         text, frames = self.model.predict(torch.tensor([ids + [0] * spare], device=device), mask, who, noise.to(device))
-        longest = MAX_TOKEN_SECONDS * self.audio.sample_rate / self.audio.hop
-        frames = (frames[0, 0, :length].nan_to_num(1).clamp(max=longest) / delivery.speed).ceil().clamp(min=1)
+        frames = (
+            (frames[0, 0, :length].nan_to_num(1).clamp(max=longest_token(self.audio)) / delivery.speed)
+            .ceil()
+            .clamp(min=1)
+        )
         return torch.cat([text.mean, text.log_scale]), frames.long().cpu()
 
     def convert(self, waves: Iterable[Tensor], source: int, target: int) -> Iterator[Wave]:
@@ -106,7 +114,7 @@ class Performer:
         def decode(latent: Tensor) -> Tensor:
             return self.model.decode(latent[None], embedding)[0]
 
-        for chunk in in_windows(decode, latents, self.model.decoder.context, gives=self.audio.hop):
+        for chunk in in_windows(decode, latents, self.model.decoder.context, gives=self.audio.hop, window=self.window):
             yield chunk.cpu().numpy()
 
 

@@ -11,25 +11,37 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
+from tenuto.models.base import Conv
 from tenuto.models.discriminators.critic import Critic, Family, narrow
 
 
+class RowConv(nn.Conv2d):
+    """Convolves each row of (B, C, period, T). Upstream has columns, whose weights it keeps, but rows are faster."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+        super().__init__(inputs, outputs, (kernel, 1), (stride, 1), (kernel // 2, 0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.squeeze(3).unsqueeze(2)
+        return functional.conv2d(x, weight, self.bias, self.stride[::-1], (0, weight.shape[3] // 2))
+
+
 class PeriodCritic(Critic):
-    """Sees every `period`-th sample as a column of its own."""
+    """Sees every `period`-th sample as a row of its own."""
 
     def __init__(self, period: int, width: float, first_features: bool, last_stride: int) -> None:
         layers: list[nn.Module] = []
         inputs = 1
         for channels, stride in ((32, 3), (128, 3), (512, 3), (1024, 3), (1024, last_stride)):
             outputs = narrow(channels, width)
-            layers.append(weight_norm(nn.Conv2d(inputs, outputs, (5, 1), (stride, 1), (2, 0))))
+            layers.append(weight_norm(RowConv(inputs, outputs, 5, stride)))
             inputs = outputs
-        super().__init__(layers, weight_norm(nn.Conv2d(inputs, 1, (3, 1), padding=(1, 0))))
+        super().__init__(layers, weight_norm(RowConv(inputs, 1, 3, 1)))
         self.period, self.matched = period, slice(0 if first_features else 1, None)
 
     def view(self, wave: Tensor) -> Tensor:
         wave = functional.pad(wave, (0, -wave.shape[-1] % self.period), mode="reflect")
-        return rearrange(wave, "b (t period) -> b 1 t period", period=self.period)
+        return rearrange(wave, "b (t period) -> b 1 period t", period=self.period).contiguous()
 
 
 class ScaleCritic(Critic):
@@ -54,7 +66,7 @@ class ScaleCritic(Critic):
         inputs = 1
         for channels, kernel, stride, groups in self.LAYERS:
             outputs = narrow(channels, width, multiple=16)  # so that the groups divide it
-            layers.append(normed(nn.Conv1d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
+            layers.append(normed(Conv(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
             inputs = outputs
         super().__init__(layers, normed(nn.Conv1d(inputs, 1, 3, padding=1)))
         self.halvings = halvings
@@ -81,8 +93,8 @@ class LightScaleCritic(Critic):
         sizes = [narrow(channels, width, multiple=4) for channels in (16, 64, 256, 1024, 1024)]
         convs = [nn.Conv1d(1, sizes[0], 15, padding=7)]
         for inputs, outputs in pairwise(sizes):
-            convs.append(nn.Conv1d(inputs, outputs, 41, 4, 20, groups=math.gcd(inputs // 4, outputs)))
-        convs.append(nn.Conv1d(sizes[-1], sizes[-1], 5, padding=2))
+            convs.append(Conv(inputs, outputs, 41, 4, 20, groups=math.gcd(inputs // 4, outputs)))
+        convs.append(Conv(sizes[-1], sizes[-1], 5, padding=2))
         super().__init__([weight_norm(conv) for conv in convs], weight_norm(nn.Conv1d(sizes[-1], 1, 3, padding=1)))
 
     def view(self, wave: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
-"""Monotonic alignment search (Kim et al., 2020; arXiv 2005.11129). Numba builds it on first use, with no compiler."""
+"""Monotonic alignment search (Kim et al., 2020; arXiv 2005.11129), on the device that holds the scores.
 
-import numba
-import numpy as np
+As in arXiv 2409.07704, it is parallel along one axis. Here that is time: the loop is over tokens, which are fewer,
+and each turn is a running maximum. So it needs neither a compiler nor a kernel of its own.
+"""
+
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 @torch.no_grad()
@@ -15,34 +17,32 @@ def log_densities(frames: Tensor, mean: Tensor, log_scale: Tensor) -> Tensor:
     return scores.sub_((log_scale + mean.square() * precision / 2).sum(1, keepdim=True))
 
 
-def search(scores: Tensor, frames: Tensor, tokens: Tensor) -> Tensor:
-    """The token of each frame (B, F) on the best path that gives every token a frame. It overwrites `scores`.
+def best_paths(scores: Tensor, frames: Tensor, tokens: Tensor) -> Tensor:
+    """The token of each frame (B, F) on the best path that gives every token a frame. No row may have too few."""
+    if scores.is_mps:  # which has no doubles
+        return best_paths(scores.cpu(), frames.cpu(), tokens.cpu()).to(scores.device)
+    rows, length, count = scores.shape
+    places = torch.arange(length + 1, device=scores.device)
+    # gains[j, :, f]: what the first f frames gain by going to token j and not to the next.
+    gains = pad(scores.permute(2, 0, 1).diff(dim=0).neg_(), (1, 0)).cumsum(2, dtype=torch.float64)
+    gains[:, :, 0] = -torch.inf
+    choices = gains.view(torch.int64)  # each token's gains give way to its best end before each place
+    best = gains.new_zeros(rows, length)
+    for token in range(count - 1):
+        gains[token, :, 1:] += best
+        best, choices[token, :, 1:] = gains[token, :, :-1].cummax(1)
+    choices[:, :, 0] = 0
+    present = torch.arange(1, count, device=scores.device)[:, None] < tokens
+    torch.where(present[..., None], choices, places, out=choices)  # padding takes no frames
 
-    It runs on the host, and is the one place where a voice's step waits for the device.
-    """
-    frame_counts, token_counts = torch.stack([frames, tokens]).cpu().numpy()
-    fits = (token_counts > 0) & (token_counts <= frame_counts) & (frame_counts <= scores.shape[1])
-    if not fits.all() or token_counts.max() > scores.shape[2]:
-        raise ValueError(f"{token_counts} tokens cannot be aligned with {frame_counts} frames in {scores.shape}")
-    return torch.from_numpy(_best_paths(scores.cpu().numpy(), frame_counts, token_counts)).to(scores.device)
+    ends = [frames[:, None]]
+    for token in reversed(range(count - 1)):
+        ends.append(choices[token].gather(1, ends[-1]))
+    moves = torch.cat(ends, 1)
+    steps = moves.new_zeros(rows, length + 1).scatter_add_(1, moves, (moves < frames[:, None]).long())
+    return steps[:, :-1].cumsum(1)
 
 
-@numba.njit(nogil=True)
-def _best_paths(scores: NDArray[np.float32], frames: NDArray[np.int64], tokens: NDArray[np.int64]) -> NDArray[np.int64]:
-    paths = np.zeros(scores.shape[:2], np.int64)
-    for row in range(len(scores)):
-        total, spare = scores[row], frames[row] - tokens[row]
-        for frame in range(1, frames[row]):
-            for token in range(max(0, frame - spare), min(tokens[row], frame + 1)):
-                if token == 0:
-                    total[frame, token] += total[frame - 1, token]
-                elif token == frame:
-                    total[frame, token] += total[frame - 1, token - 1]
-                else:
-                    total[frame, token] += max(total[frame - 1, token], total[frame - 1, token - 1])
-        token = tokens[row] - 1
-        for frame in range(frames[row] - 1, 0, -1):
-            paths[row, frame] = token
-            if token and (token == frame or total[frame - 1, token] < total[frame - 1, token - 1]):
-                token -= 1
-    return paths
+# As one operator, its loop is hidden from torch.compile and from the planner.
+search = torch.library.custom_op("tenuto::search", best_paths, mutates_args=())
+search.register_fake(lambda scores, frames, tokens: frames.new_empty(scores.shape[:2]))

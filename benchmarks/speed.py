@@ -1,0 +1,117 @@
+"""Our training step and our vocoding beside the plain way's, and beside coqui-tts if it is installed.
+
+Each runs in fp32 in a process of its own, after a warm-up. Nothing else should be running.
+"""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch.nn.utils import parametrize
+
+from coqui import coqui_step
+from measure import apart, verdict
+from plain import plain_layers, plain_step
+from tenuto import budget
+from tenuto.data.buckets import Shape
+from tenuto.data.text import Vocabulary
+from tenuto.data.utterances import Speech
+from tenuto.devices import describe_device, pick_device, send
+from tenuto.inference import Vocoder
+from tenuto.memory import resident
+from tenuto.models.base import Generator
+from tenuto.planner import Planner
+from tenuto.recipes import load_recipe
+from tenuto.units import GIB
+
+WORKS = {  # recipe, batch, and the least ratio that is wanted
+    "batch32": ("hifigan_v1", Shape(32, 0, 0), 1.6),
+    "batch8": ("hifigan_v1", Shape(8, 0, 0), 1.25),
+    "vits": ("vits", Shape(8, 560, 200), 1.25),  # LJSpeech's mean clip, 6.5 s
+    "vocode": ("hifigan_v1", Shape(1, 3445, 0), 2.3),  # 40 s
+}
+VOCABULARY = Vocabulary({}, 60, [], [""], [""], [])
+
+
+def batch_of(shape: Shape) -> Any:
+    if not shape.tokens:
+        return 0.1 * torch.randn(shape.rows, 8192)
+    audio, zeros = 0.1 * torch.randn(shape.rows, shape.frames * 256), torch.zeros(shape.rows, dtype=torch.long)
+    ids = torch.randint(VOCABULARY.rows, (shape.rows, shape.tokens))
+    return [Speech(audio, ids, zeros + shape.frames, zeros + shape.tokens, zeros, zeros, zeros)]
+
+
+def timed(work: Callable[[Any], object], warm_up: Any, given: Any, device: torch.device) -> float:
+    """A card is given three rounds to tune its kernels in, and is timed over ten."""
+    rounds = 10 if device.type == "cuda" else 1
+    for each in [warm_up] if rounds == 1 else [given] * 3:
+        work(send(each, device))
+    given, wait = send(given, device), torch.get_device_module(device).synchronize
+    wait()
+    start = time.perf_counter()
+    for _ in range(rounds):
+        work(given)
+    wait()
+    return (time.perf_counter() - start) / rounds
+
+
+def vocoding(contender: str, device: torch.device) -> float:
+    config = load_recipe("hifigan_v1")
+    network = config.build_task().generator.to(device).requires_grad_(False)
+    assert isinstance(network, Generator)
+    mels = torch.randn(80, 20), torch.randn(80, WORKS["vocode"][1].frames)
+    if contender == "tenuto":
+        return timed(Vocoder(network, config.audio).vocode, *mels, device)
+    for module in filter(parametrize.is_parametrized, list(network.modules())):
+        parametrize.remove_parametrizations(module, "weight")
+    with plain_layers():
+        return timed(lambda mel: network(mel[None]).cpu(), *mels, device)
+
+
+def seconds(name: str, contender: str, device: torch.device, memory: float, overrides: list[str]) -> float:
+    if name == "vocode":
+        return vocoding(contender, device)
+    recipe, shape, _ = WORKS[name]
+    config = load_recipe(recipe, [f"train.batch_size={shape.rows}", "train.precision=fp32"])
+    with ExitStack() as stack:
+        if contender == "coqui-tts":
+            step: Callable[[Any], object] = coqui_step(config.is_voice, device)
+        elif contender == "plain":
+            stack.enter_context(plain_layers())
+            step = partial(plain_step, config.build_step(device, VOCABULARY))
+        else:
+            config = load_recipe(recipe, [f"train.batch_size={shape.rows}", *(overrides or ["train.precision=fp32"])])
+            half = config.train.precision.endswith("16")
+            planner = Planner(config, VOCABULARY, [shape], half, resident() if device.type == "cpu" else None)
+            plan = planner.choose(memory)
+            stack.enter_context(budget.held(device, planner.peak(plan), memory))
+            gan = config.build_step(device, VOCABULARY)
+            gan.plan, step = plan, partial(gan, step=0, rate=2e-4)
+        return timed(step, batch_of(shape._replace(rows=1)), batch_of(shape), device)
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--works", nargs="+", default=list(WORKS), choices=WORKS)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--gib", type=float, default=6, help="our budget")
+    parser.add_argument("overrides", nargs="*", help="ours, in place of train.precision=fp32")
+    args = parser.parse_args()
+    device, met = pick_device(args.device), []
+    print(f"on {describe_device(device)}")
+    for name in args.works:
+        contenders = ["tenuto", "plain", *["coqui-tts"] * bool(name in ("batch8", "vits") and find_spec("TTS"))]
+        times = {each: apart(seconds, name, each, device, args.gib * GIB, args.overrides) for each in contenders}
+        print(f"{name}:", ", ".join(f"{each} {taken:.3f} s" for each, taken in times.items()))
+        met.append(verdict("  times as fast as plain", times["plain"] / times["tenuto"], at_least=WORKS[name][2]))
+    return all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
