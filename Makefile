@@ -16,11 +16,14 @@ lint: .venv/.extras
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Everything that needs a CUDA card.
+# Everything that needs a CUDA card. DATA is a folder of speech with transcripts. A missed target stops nothing.
 gpu: .venv/.extras
-	$(BIN)/python benchmarks/step_memory.py --device cuda
-	$(BIN)/python benchmarks/voice_step_memory.py --device cuda
+	@test -n "$(DATA)" || { echo "Name a corpus: make gpu DATA=FOLDER"; exit 2; }
 	$(BIN)/python -m pytest tests/test_gpu.py
+	-$(BIN)/python benchmarks/budget.py "$(DATA)" --device cuda
+	-$(BIN)/python benchmarks/speed.py --device cuda --gib 16
+	-$(BIN)/python benchmarks/speed.py --device cuda --gib 16 --works batch32 vits -- train.precision=bf16
+	-$(BIN)/python benchmarks/speed.py --device cuda --gib 16 --works batch32 vits -- train.precision=bf16 train.compile=true
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

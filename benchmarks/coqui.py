@@ -20,13 +20,21 @@ def coqui_step(voice: bool, device: torch.device) -> Callable[[Any], None]:
     def step(batch: Any) -> None:
         if voice:
             audio, ids, _, tokens, *_ = batch[0]
-            fields = {"tokens": ids, "token_lens": tokens, "waveform": audio[:, None], "waveform_rel_lens": tokens * 0 + 1}
+            fields = {
+                "tokens": ids,
+                "token_lens": tokens,
+                "waveform": audio[:, None],
+                "waveform_rel_lens": tokens * 0 + 1,
+            }
             given = model.format_batch_on_device(fields | dict.fromkeys(("d_vectors", "speaker_ids", "language_ids")))
         else:  # its loader would have made the mel
-            given = {"input": batch.new_zeros(len(batch), 80, batch.shape[1] // 256).normal_(), "waveform": batch[:, None]}
+            given = {
+                "input": batch.new_zeros(len(batch), 80, batch.shape[1] // 256).normal_(),
+                "waveform": batch[:, None],
+            }
         for index, optimizer in enumerate(optimizers):
             optimizer.zero_grad()
-            model.train_step(given, losses, index)[1]["loss"].backward()
+            model.train_step(given, losses[index], index)[1]["loss"].backward()
             optimizer.step()
 
     return step

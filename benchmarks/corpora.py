@@ -2,22 +2,36 @@
 
 import random
 import re
+from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 
-from tenuto.data.audio import read_whole, write_pieces
+from tenuto.data.audio import Wave, read_pieces, read_whole, write_pieces
+from tenuto.data.corpus import recordings, scan
 from tenuto.data.transcripts import Source, find_utterances
 
 RATE = 16000
 
 
-def write_mixed_lengths(data: Path, folder: Path, clips: int) -> None:
-    """Clips of 1 to 25 s: stretches of the corpus end to end, each with its share of the text."""
+def speech(data: Path, seconds: int, rate: int) -> Iterator[Wave]:
+    """The corpus end to end, over and over."""
+    wanted = seconds * rate
+    for clip in cycle(scan([recordings(data)])):
+        for piece in read_pieces(clip.path, rate):
+            yield piece[:wanted]
+            wanted -= len(piece)
+            if wanted <= 0:
+                return
+
+
+def write_clips(data: Path, folder: Path, lengths: list[float]) -> None:
+    """Clips of those seconds: stretches of the corpus end to end, each with its share of the text."""
     entries = list(find_utterances(Source(data), phonemes=False))
     audio = np.concatenate([read_whole(entry.path, RATE) for entry in entries])
     text, draw = " ".join(entry.text for entry in entries), random.Random(0)
-    for index, seconds in enumerate(np.geomspace(1, 25, clips)):
+    for index, seconds in enumerate(lengths):
         share = seconds * RATE / len(audio)
         start = draw.uniform(0, 1 - share)
         write_pieces(folder / f"{index}.wav", [audio[int(start * len(audio)) :][: int(seconds * RATE)]], RATE)

@@ -1,27 +1,14 @@
 """Peak resident memory with long audio beside short: in validation, and in `tenuto vocode` (Linux)."""
 
 import sys
-from collections.abc import Iterator
-from itertools import cycle
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from corpora import speech
 from measure import data_parser, peak_mib, verdict
-from tenuto.data.audio import Wave, probe, read_pieces, write_pieces
-from tenuto.data.corpus import recordings, scan
+from tenuto.data.audio import probe, write_pieces
 
 RATE = 22050
-
-
-def speech(data: Path, seconds: int) -> Iterator[Wave]:
-    """The corpus end to end, over and over."""
-    wanted = seconds * RATE
-    for clip in cycle(scan([recordings(data)])):
-        for piece in read_pieces(clip.path, RATE):
-            yield piece[:wanted]
-            wanted -= len(piece)
-            if wanted <= 0:
-                return
 
 
 def main() -> bool:
@@ -32,7 +19,7 @@ def main() -> bool:
         folder = Path(scratch)
         clips = {seconds: folder / f"{seconds}.wav" for seconds in (5, 60, 600, 3600)}
         for seconds, path in clips.items():
-            write_pieces(path, speech(args.data, seconds), RATE)
+            write_pieces(path, speech(args.data, seconds, RATE), RATE)
 
         options = ["--batch-size", 4, "--steps", 12, "train.validate_every=6", "train.reconstruction_steps=0"]
         short, long = (

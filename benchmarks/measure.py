@@ -8,10 +8,13 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
-from typing import Any, TypeVar
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import psutil
 
 Result = TypeVar("Result")
 
@@ -26,14 +29,14 @@ def data_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def start(*arguments: object) -> subprocess.Popen[bytes]:
-    command = [sys.executable, "-c", TENUTO, *map(str, arguments), "--device", "cpu"]
-    return subprocess.Popen(command, stdout=subprocess.DEVNULL)
+def start(*arguments: object, log: IO[str] | None = None, device: str = "cpu") -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-c", TENUTO, *map(str, arguments), "--device", device]
+    return subprocess.Popen(command, stdout=log or subprocess.DEVNULL)
 
 
-def peak_mib(*arguments: object) -> float:
+def peak_mib(*arguments: object, log: IO[str] | None = None, device: str = "cpu") -> float:
     """Run a tenuto command to its end. Returns the kernel's record of its peak resident memory (Linux)."""
-    process = start(*arguments)
+    process = start(*arguments, log=log, device=device)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"tenuto {arguments[0]} failed")
@@ -72,6 +75,17 @@ def metrics(run: Path, key: str) -> list[dict[str, Any]]:
     return [line for line in map(json.loads, lines) if key in line]
 
 
+def tree(root: psutil.Process, read: Callable[[psutil.Process], Result]) -> list[Result]:
+    """A reading of the process and of each below it, less any that end meanwhile."""
+    readings, members = [], []
+    with suppress(psutil.Error):
+        members = [root, *root.children(recursive=True)]
+    for process in members:
+        with suppress(psutil.Error):
+            readings.append(read(process))
+    return readings
+
+
 def apart(function: Callable[..., Result], *arguments: object) -> Result:
     """Call it in a new process, whose memory and allocator owe nothing to this one."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -79,6 +93,9 @@ def apart(function: Callable[..., Result], *arguments: object) -> Result:
 
 
 def verdict(name: str, value: float, at_most: float = math.inf, at_least: float = -math.inf) -> bool:
-    target, met = f"at most {at_most:,g}" if at_most < math.inf else f"at least {at_least:,g}", at_least <= value <= at_most
+    target, met = (
+        f"at most {at_most:,g}" if at_most < math.inf else f"at least {at_least:,g}",
+        at_least <= value <= at_most,
+    )
     print(f"{name}: {value:,.3f} (target: {target}) {'met' if met else 'MISSED'}", flush=True)
     return met

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tenuto.losses import feature_matching_loss
-from tenuto.models.base import Conv
+from tenuto.models.base import Conv, Upsample
 from tenuto.models.bigvgan import Snake
 from tenuto.models.discriminators.waveform import PeriodCritic, RowConv
 from tenuto.portions import Plan
@@ -22,6 +22,7 @@ def plain_layers() -> Iterator[None]:
     rows = PeriodCritic.view
     with (
         patch.object(Conv, "forward", nn.Conv1d.forward),
+        patch.object(Upsample, "forward", nn.ConvTranspose1d.forward),
         patch.object(RowConv, "forward", nn.Conv2d.forward),
         patch.object(PeriodCritic, "view", lambda critic, wave: rows(critic, wave).mT.contiguous()),
         patch.object(Snake, "forward", Snake._activate),
@@ -31,7 +32,9 @@ def plain_layers() -> Iterator[None]:
 
 def critics_loss(gan: GANStep, real: Tensor, fake: Tensor) -> Tensor:
     pairs = [(critic(real), critic(fake.detach())) for critic in gan.critics]
-    return torch.stack([gan.loss.miss(one.scores, True) + gan.loss.miss(other.scores, False) for one, other in pairs]).sum()
+    return torch.stack(
+        [gan.loss.miss(one.scores, True) + gan.loss.miss(other.scores, False) for one, other in pairs]
+    ).sum()
 
 
 def fooling_loss(gan: GANStep, real: Tensor, fake: Tensor) -> Tensor:

@@ -39,9 +39,9 @@ WORKS = {  # recipe, batch, and the least ratio that is wanted
 VOCABULARY = Vocabulary({}, 60, [], [""], [""], [])
 
 
-def batch_of(shape: Shape) -> Any:
+def batch_of(shape: Shape, segment: int = 8192) -> Any:
     if not shape.tokens:
-        return 0.1 * torch.randn(shape.rows, 8192)
+        return 0.1 * torch.randn(shape.rows, segment)
     audio, zeros = 0.1 * torch.randn(shape.rows, shape.frames * 256), torch.zeros(shape.rows, dtype=torch.long)
     ids = torch.randint(VOCABULARY.rows, (shape.rows, shape.tokens))
     return [Speech(audio, ids, zeros + shape.frames, zeros + shape.tokens, zeros, zeros, zeros)]

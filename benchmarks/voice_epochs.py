@@ -5,7 +5,9 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from corpora import sentences, write_mixed_lengths
+import numpy as np
+
+from corpora import sentences, write_clips
 from epochs import is_level, peaks_by_epoch
 from measure import data_parser, verdict
 
@@ -13,7 +15,7 @@ from measure import data_parser, verdict
 def main() -> bool:
     data = data_parser(__doc__).parse_args().data
     with TemporaryDirectory() as scratch:
-        write_mixed_lengths(data, Path(scratch), clips=40)
+        write_clips(data, Path(scratch), list(np.geomspace(1, 25, 40)))
         few, many = (
             peaks_by_epoch("vits_small", Path(scratch), 20, f"text.test_sentences={json.dumps(sentences(data, count))}")
             for count in (2, 50)

@@ -5,9 +5,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tenuto.data.audio import AudioError
+from tenuto.data.cache import Cache
 from tenuto.data.corpus import Clip, Corpus, Split
 from tenuto.data.lists import Entry
-from tenuto.data.phonemes import PIPER_ROWS, PhonemeCache, piper_table
+from tenuto.data.phonemes import PIPER_ROWS, piper_table, remembering
 from tenuto.data.text import PIPER_FRAME, TextConfig, Vocabulary, count_tokens, list_symbols, spell, tidy
 from tenuto.data.transcripts import Source, find_utterances
 from tenuto.data.utterances import count_frames
@@ -25,14 +26,14 @@ class Admission:
     @contextmanager
     def transcribing(self) -> Iterator[Callable[[Clip], Clip]]:
         """Yields the function that gives a training clip its symbols, or raises AudioError."""
-        with PhonemeCache() if self.config.symbols == "espeak" else nullcontext() as cache:
-            table = piper_table() if cache else {}
+        with Cache("phonemes") if self.config.symbols == "espeak" else nullcontext() as cache:
+            table, phonemise = (piper_table(), remembering(cache)) if cache else ({}, None)
 
             def admit(clip: Clip) -> Clip:
                 if clip.seconds > self.max_seconds:
                     limit = f"data.max_seconds is {self.max_seconds:g}"
                     raise AudioError(clip.path, f"it lasts {clip.seconds:.1f} s and {limit}; split it or raise that")
-                symbols = spell(cache(clip.text, clip.language) if cache else clip.text, self.config)
+                symbols = spell(phonemise(clip.text, clip.language) if phonemise else clip.text, self.config)
                 if cache and (unknown := set(symbols) - table.keys() - {"\n"}):
                     warn(f"{clip.path}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
                     symbols = "".join(symbol for symbol in symbols if symbol not in unknown)

@@ -12,6 +12,7 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from tenuto import limits
 from tenuto.files import atomic
 from tenuto.messages import TenutoError
 
@@ -27,6 +28,7 @@ MP3_WARM_UP = 12 * 1152  # an MP3 frame borrows bits from those before it, so th
 class AudioError(TenutoError):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path}: {reason}")
+        self.reason = reason
 
 
 class _Reader(soundfile.SoundFile):  # type: ignore[misc]
@@ -41,11 +43,13 @@ def _native(path: Path) -> str | bytes:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
+def opened(path: Path) -> Iterator[soundfile.SoundFile]:
     try:
         with _Reader(_native(path)) as file:
             if file.frames <= 0:
                 raise AudioError(path, "it holds no samples")
+            if file.samplerate not in limits.RATES or file.channels > limits.CHANNELS:
+                raise AudioError(path, f"its header states {file.channels} channels at {file.samplerate:,} Hz")
             yield file
     except soundfile.LibsndfileError as error:
         if not path.is_file():
@@ -68,7 +72,8 @@ def _muted() -> Iterator[None]:
 
 
 def _read(file: soundfile.SoundFile, path: Path, count: int) -> Wave:
-    wave: Wave = file.read(count, dtype="float32", always_2d=True).mean(axis=1)
+    wave: Wave = file.read(count, dtype="float32")
+    wave = wave.mean(axis=1) if wave.ndim > 1 else wave
     if not np.isfinite(wave).all():
         raise AudioError(path, "it holds samples that are NaN or infinite")
     return wave
@@ -76,7 +81,7 @@ def _read(file: soundfile.SoundFile, path: Path, count: int) -> Wave:
 
 def probe(path: Path) -> tuple[int, int]:
     """The samples and the sample rate that the header states."""
-    with _opened(path) as file:
+    with opened(path) as file:
         return file.frames, file.samplerate
 
 
@@ -85,7 +90,7 @@ def read_crop(path: Path, sample_rate: int, samples: int, position: float, start
 
     A short clip gets trailing zeros.
     """
-    with _opened(path) as file:
+    with opened(path) as file:
         ratio = file.samplerate / sample_rate
         needed = math.ceil(samples * ratio)
         chosen = start is not None
@@ -109,11 +114,11 @@ def read_crop(path: Path, sample_rate: int, samples: int, position: float, start
 
 def read_pieces(path: Path, sample_rate: int) -> Iterator[Wave]:
     """The whole file, a piece at a time."""
-    with _opened(path) as file:
-        yield from resampled(_pieces(file, path), file.samplerate, sample_rate)
+    with opened(path) as file:
+        yield from resampled(pieces_of(file, path), file.samplerate, sample_rate)
 
 
-def _pieces(file: soundfile.SoundFile, path: Path) -> Iterator[Wave]:
+def pieces_of(file: soundfile.SoundFile, path: Path) -> Iterator[Wave]:
     while len(wave := _read(file, path, PIECE)):
         yield wave
 
@@ -139,10 +144,11 @@ def in_blocks(pieces: Iterable[Wave], size: int) -> Iterator[Wave]:
         yield held
 
 
-def read_whole(path: Path, sample_rate: int) -> Wave:
-    with _opened(path) as file:
-        wave = _read(file, path, file.frames)
-        if len(wave) < file.frames and file.format != "MP3":  # whose length may be an estimate
+def read_whole(path: Path, sample_rate: int, most: float = math.inf) -> Wave:
+    """No more than `most` seconds of it."""
+    with opened(path) as file:
+        wave = _read(file, path, wanted := int(min(file.frames, most * file.samplerate)))
+        if len(wave) < wanted and file.format != "MP3":  # whose length may be an estimate
             raise AudioError(path, "it ends before its header says it does")
         return wave if file.samplerate == sample_rate else soxr.resample(wave, file.samplerate, sample_rate)
 

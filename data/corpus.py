@@ -4,14 +4,19 @@ import hashlib
 import os
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from tenuto.data.audio import AudioError, probe
+from tenuto.data.audio import AudioError
+from tenuto.data.inspection import Finding, inspected
 from tenuto.data.lists import Entry, find_recordings
-from tenuto.messages import TenutoError, warn
+from tenuto.messages import TenutoError, counted, warn
 
 MAX_HELD_OUT = 100  # keeps validation short on a large corpus
+MAX_NAMED = 200  # clips that are left out of one source
+REPEATED = "it was already named once"
 
 
 class Clip(NamedTuple):
@@ -74,44 +79,74 @@ def recordings(source: Path) -> Listing:
     return Listing(source, find_recordings(source))
 
 
+class Skipped(NamedTuple):
+    path: Path
+    list: str | None
+    line: int | None
+    reason: str
+
+    def __str__(self) -> str:
+        place = f"{self.list}:{self.line}: " if self.list else ""
+        return place + ("" if str(self.path) == self.list else f"{self.path}: ") + self.reason
+
+
+def survey(
+    listings: Sequence[Listing],
+    exclude: Iterable[Path],
+    admit: Callable[[Clip], Clip] | None,
+    seen: set[int] | None = None,
+) -> Iterator[tuple[Clip, Finding] | Skipped]:
+    """The one admission check. `admit` may complete a clip, or refuse it with an AudioError.
+
+    Nothing in `exclude`, a file or a folder, is looked at.
+    """
+    real_folder, seen = lru_cache(1024)(os.path.realpath), set() if seen is None else seen
+    excluded = {os.path.realpath(path) for path in exclude}
+    below = tuple(path + os.sep for path in excluded if Path(path).is_dir())
+
+    def real(path: Path) -> str:
+        folder, name = os.path.split(path)
+        return os.path.realpath(path) if os.path.islink(path) else real_folder(folder) + os.sep + name  # noqa: PTH114
+
+    entries = (entry for listing in listings for entry in listing.entries)
+    wanted = (entry for entry in entries if not ((path := real(entry.path)) in excluded or path.startswith(below)))
+    for entry, finding in counted(inspected(wanted if excluded else entries), "Reading recordings"):
+        try:
+            if finding.problem or (identity := hash(real(entry.path))) in seen:
+                raise AudioError(entry.path, finding.problem or REPEATED)
+            said = entry.text, entry.speaker, entry.language
+            clip = Clip(entry.path, entry.name, finding.samples, finding.sample_rate, *said)
+            yield admit(clip) if admit else clip, finding
+            seen.add(identity)
+        except AudioError as error:
+            source, line = entry.origin or (None, None)
+            yield Skipped(entry.path, source and str(source), line, error.reason)
+
+
 def scan(
     listings: Sequence[Listing], exclude: Iterable[Path] = (), admit: Callable[[Clip], Clip] | None = None
 ) -> Corpus:
-    """Index the entries from their headers alone, naming whatever is left out. Nothing in `exclude` is taken.
+    """Index the clips that pass `survey`, and name those that do not."""
+    exclude, seen = list(exclude), set[int]()
 
-    `admit` may complete a clip, or refuse it with an AudioError.
-    """
-    excluded = {path.resolve() for path in exclude}
-    seen: set[str] = set()
-
-    def clips(source: Path, entries: Iterable[Entry]) -> Iterator[Clip]:
-        problems = []
-        usable = False
-        for path, name, origin, problem, text, speaker, language in entries:
-            real = path.resolve()
-            if excluded and not excluded.isdisjoint([real, *real.parents]):
-                usable = True
-            elif problem:
-                problems.append(problem)
-            elif str(real) in seen:
-                usable = True
-                problems.append(f"{origin}{path}: it was already named once")
-            else:
-                try:
-                    clip = Clip(path, name, *probe(path), text, speaker, language)
-                    yield admit(clip) if admit else clip
-                except AudioError as error:
-                    problems.append(f"{origin}{error}")
-                else:
-                    usable = True
-                    seen.add(str(real))
-        if not usable:
-            detail = f" The first problem of {len(problems):,}: {problems[0]}." if problems else ""
-            raise TenutoError(f"{source} holds no usable WAV, FLAC, MP3 or Ogg recording.{detail}")
+    def clips(listing: Listing) -> Iterator[Clip]:
+        problems, count, usable, entries = list[Skipped](), 0, False, iter(listing.entries)
+        first = list(islice(entries, 1))
+        for found in survey([listing._replace(entries=chain(first, entries))], exclude, admit, seen):
+            usable |= not isinstance(found, Skipped) or found.reason == REPEATED
+            if not isinstance(found, Skipped):
+                yield found[0]
+            elif (count := count + 1) <= MAX_NAMED:
+                problems.append(found)
+        if not usable and (problems or not first):
+            detail = f" The first problem of {count:,}: {problems[0]}." if problems else ""
+            raise TenutoError(f"{listing.source} holds no usable WAV, FLAC, MP3 or Ogg recording.{detail}")
         for problem in problems:
             warn(f"left out {problem}.")
+        if count > MAX_NAMED:
+            warn(f"left out {count - MAX_NAMED:,} more. `tenuto check {listing.source}` names them all.")
 
-    return Corpus(clip for listing in listings for clip in clips(*listing))
+    return Corpus(clip for listing in listings for clip in clips(listing))
 
 
 def choose_held_out(corpus: Corpus, fraction: float) -> set[str]:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from tenuto import limits
 from tenuto.files import read_text
 from tenuto.messages import TenutoError, note
 
@@ -28,7 +29,7 @@ class Table:
     """Blank lines and lines that start with # are passed over."""
 
     def __init__(self, path: Path) -> None:
-        text = read_text(path)
+        text = read_text(path, limits.LIST, limits.LINE)
         if "\0" in text:
             raise TenutoError(f"{path} is neither audio nor a text file. Give a folder, or a list with a clip a line.")
         self.path = path

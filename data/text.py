@@ -33,7 +33,11 @@ class TextConfig:
 
 def tidy(text: str) -> str:
     """Composed characters, with one space for every run of white space and control characters."""
-    plain = "".join(" " if unicodedata.category(c) in ("Cc", "Cs") or c == "\ufeff" else c for c in text)
+    plain = (
+        text
+        if text.isprintable()
+        else "".join(" " if unicodedata.category(c) in ("Cc", "Cs") or c == "\ufeff" else c for c in text)
+    )
     return unicodedata.normalize("NFC", " ".join(plain.split()))
 
 
@@ -75,6 +79,11 @@ class Vocabulary:
     languages: list[str]
     usual_languages: list[str]  # each speaker's most frequent
     frame: Frame = PIPER_FRAME
+
+    def __post_init__(self) -> None:
+        ids = [*self.symbols.values(), *(id for ids in self.frame for id in ids)]
+        if len(self.frame) != 3 or max(map(len, self.frame)) > 1 or not all(0 <= id < self.rows for id in ids):
+            raise ValueError("its symbols and framing tokens do not fit its embedding")
 
     @staticmethod
     def of(clips: Iterable[Clip], table: Mapping[str, int] | None = None, rows: int = 0) -> "Vocabulary":

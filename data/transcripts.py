@@ -7,7 +7,8 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import NamedTuple
 
-from tenuto.data.lists import Entry, find_recordings, is_list, listed
+from tenuto import limits
+from tenuto.data.lists import Entry, Finder, find_recordings, is_list
 from tenuto.data.tables import Record, Table, find_roles
 from tenuto.files import read_text
 from tenuto.messages import TenutoError, note
@@ -50,15 +51,31 @@ def find_utterances(source: Source, phonemes: bool) -> Iterator[Entry]:
         yield entry._replace(speaker=speaker or entry.speaker, language=source.language or entry.language)
 
 
+def has_transcripts(source: Source) -> bool:
+    path = source.path
+    if is_list(path):
+        table = Table(path)
+        if (records := table.named_records()) is not None:
+            return any("text" in record or "phonemes" in record for _, record in records)
+        return 2 * sum(len(table.cells(line)) > 1 for line in table.lines.values()) > len(table.lines)
+    if path.is_dir() and any(file.name.lower() in LISTS for file in path.iterdir()):
+        return True
+    return any(_read_beside(entry).text for entry in find_recordings(path))
+
+
 def _read_beside(entry: Entry) -> Entry:
     for suffix in BESIDE:
         if (path := entry.path.with_suffix(suffix)).is_file():
-            return entry._replace(text=read_text(path))
-    return entry._replace(problem=f"{entry.path}: it has no {entry.path.stem}.txt beside it, and no metadata.csv above")
+            if path.stat().st_size > limits.LINE:
+                return entry._replace(problem=f"{path.name} is over {limits.LINE:,} bytes; split the clip and its text")
+            return entry._replace(text=read_text(path, limits.LINE))
+    return entry._replace(
+        problem=entry.problem or f"it has no {entry.path.stem}.txt beside it, and no metadata.csv above"
+    )
 
 
 def _read_list(path: Path, phonemes: bool) -> Iterator[Entry]:
-    table = Table(path)
+    table, finder = Table(path), Finder(path)
     if table.header:
         roles = {column: role for role, column in find_roles(table.header).items()}
         if not {"text", "phonemes" if phonemes else "text"} & set(roles.values()):
@@ -67,7 +84,7 @@ def _read_list(path: Path, phonemes: bool) -> Iterator[Entry]:
     for number, record in table.named_records() or _read_without_header(table):
         text = (phonemes and record.get("phonemes")) or record.get("text", "")
         speaker, language = record.get("speaker", ""), record.get("language", "")
-        yield listed(path, number, record)._replace(text=text, speaker=speaker, language=language)
+        yield finder.listed(number, record)._replace(text=text, speaker=speaker, language=language)
 
 
 def _report(table: Table, columns: list[str]) -> None:

@@ -115,7 +115,7 @@ def read_utterances(plan: Plan, sample_rate: int, hop: int, segment: int) -> Bat
     for (shape, utterances), rows in zip(plan, readings, strict=True):
         for utterance in utterances:
             try:
-                rows.append((utterance, _read(utterance, sample_rate, hop)[: shape.frames * hop]))
+                rows.append((utterance, _read(utterance, sample_rate, hop, shape.frames)))
             except AudioError as error:
                 problems[utterance.path] = str(error)
 
@@ -131,8 +131,8 @@ def read_utterances(plan: Plan, sample_rate: int, hop: int, segment: int) -> Bat
     return Batch(groups, paths, problems)
 
 
-def _read(utterance: Utterance, sample_rate: int, hop: int) -> Wave:
-    wave = read_whole(utterance.path, sample_rate)
+def _read(utterance: Utterance, sample_rate: int, hop: int, room: int) -> Wave:
+    wave = read_whole(utterance.path, sample_rate, room * hop / sample_rate + 1)[: room * hop]
     if not wave.any():
         raise AudioError(utterance.path, "it is silent")
     if (frames := -(-len(wave) // hop)) < len(utterance.ids):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d
+from torch.nn.functional import conv2d, conv_transpose1d, conv_transpose2d
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.checkpoint import checkpoint
 
@@ -43,16 +43,27 @@ def set_checkpointing(model: nn.Module, enabled: bool) -> None:
             module.checkpointing = enabled
 
 
-class Conv(nn.Conv1d):
-    """Keeps channels last while its weight is not learning. A CPU is faster so, except at the weight's gradient."""
+def _channels_last(x: Tensor, weight: Tensor) -> Tensor | None:
+    """(B, C, 1, T) in that layout where it is faster: on a CPU, while the weight needs no gradient."""
+    if (weight.requires_grad and torch.is_grad_enabled()) or not x.is_cpu or torch.jit.is_tracing():
+        return None
+    return x[:, :, None].contiguous(memory_format=torch.channels_last)
 
+
+class Conv(nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if (weight.requires_grad and torch.is_grad_enabled()) or not x.is_cpu or torch.jit.is_tracing():
+        if (image := _channels_last(x, weight := self.weight)) is None:
             return self._conv_forward(x, weight, self.bias)
-        x = x[:, :, None].contiguous(memory_format=torch.channels_last)  # which only two dimensions can have
         sizes = (1, *self.stride), (0, int(self.padding[0])), (1, *self.dilation)
-        return conv2d(x, weight[:, :, None], self.bias, *sizes, self.groups)[:, :, 0]
+        return conv2d(image, weight[:, :, None], self.bias, *sizes, self.groups)[:, :, 0]
+
+
+class Upsample(nn.ConvTranspose1d):
+    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+        stride, padding = self.stride[0], int(self.padding[0])
+        if (image := _channels_last(x, weight := self.weight)) is None:
+            return conv_transpose1d(x, weight, self.bias, stride, padding)
+        return conv_transpose2d(image, weight[:, :, None], self.bias, (1, stride), (0, padding))[:, :, 0]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch.nn.functional import leaky_relu
 from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.dsp import AudioSpec
-from tenuto.models.base import Block, Conv, Generator
+from tenuto.models.base import Block, Conv, Generator, Upsample
 
 SLOPE = 0.1
 OUTPUT_SLOPE = 0.01  # the published weights were trained with another slope before the last layer
@@ -56,8 +56,8 @@ class HiFiGANConfig(UpsamplerConfig):
 def check_blocks(kernels: tuple[int, ...], dilations: tuple[tuple[int, ...], ...], key: str) -> None:
     if not 0 < len(kernels) == len(dilations):
         raise ValueError(f"{key}.block_dilations needs one list for each of the {key}.block_kernels")
-    if not all(kernel % 2 for kernel in kernels):
-        raise ValueError(f"{key}.block_kernels must be odd")
+    if not all(kernel % 2 for kernel in kernels) or not all(dilations):
+        raise ValueError(f"{key}.block_kernels must be odd, and each needs a dilation")
 
 
 def normed_conv(inputs: int, outputs: int, kernel: int, dilation: int = 1, bias: bool = True) -> nn.Module:
@@ -80,7 +80,7 @@ class ResidualBlock(Block):
             branch = dilated(leaky_relu(x, SLOPE))
             if self.plain:
                 branch = self.plain[index](leaky_relu(branch, SLOPE, inplace=True))
-            x = x + branch
+            x = branch.add_(x)
         return x
 
 
@@ -88,7 +88,7 @@ BlockMaker = Callable[[int, int, tuple[int, ...]], ResidualBlock]  # from channe
 
 
 def averaged(blocks: nn.ModuleList, x: Tensor) -> Tensor:
-    mean: Tensor = reduce(torch.add, (block(x) for block in blocks)) / len(blocks)
+    mean: Tensor = reduce(Tensor.add_, (block(x) for block in blocks)).div_(len(blocks))
     return mean
 
 
@@ -99,7 +99,7 @@ class Stage(nn.Module):
         super().__init__()
         channels, kernel = config.channels // 2**index, config.upsample_kernels[index]
         self.stride, self.padding = config.strides[index], (kernel - config.strides[index]) // 2
-        self.upsample = weight_norm(nn.ConvTranspose1d(channels, channels // 2, kernel, self.stride, self.padding))
+        self.upsample = weight_norm(Upsample(channels, channels // 2, kernel, self.stride, self.padding))
         sizes = zip(config.block_kernels, config.block_dilations, strict=True)
         blocks = [block(channels // 2, size, dilations) for size, dilations in sizes]
         self.blocks = nn.ModuleList(blocks)
@@ -127,7 +127,7 @@ class HiFiGAN(Generator):
         self.input = nn.Conv1d(inputs, config.channels, EDGE_KERNEL, padding=EDGE_KERNEL // 2)
         self.stages = nn.ModuleList(stages)
         last = config.channels // 2 ** len(stages)
-        self.output = nn.Conv1d(last, 1, EDGE_KERNEL, padding=EDGE_KERNEL // 2, bias=not plain_ends)
+        self.output = Conv(last, 1, EDGE_KERNEL, padding=EDGE_KERNEL // 2, bias=not plain_ends)
         if not plain_ends:
             weight_norm(self.input)
             weight_norm(self.output)

@@ -2,26 +2,24 @@
 
 import os
 import shutil
-import warnings
-import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import TypeAdapter
 
+from tenuto.archives import UnreadableError, read_tensors
 from tenuto.config import Config
 from tenuto.data.text import Vocabulary
 from tenuto.files import atomic
 from tenuto.messages import RunError, TenutoError, warn
+from tenuto.portions import Plan
 
 FORMAT = "tenuto"
 VERSION = 1
-
-
-class UnreadableError(TenutoError):
-    """The file is damaged, or is not one of ours."""
 
 
 @dataclass
@@ -37,7 +35,7 @@ class Progress:
     base: str | None = None  # the model that the run started from
     new_weights: list[str] = field(default_factory=list)  # the generator's that it did not have
     warm_up: bool = False  # whether it lacked some of the critics
-    plan: dict[str, Any] = field(default_factory=dict)
+    plan: Plan = field(default_factory=Plan)
     planned_for: str = ""  # the options that chose it
 
     def advance(self, steps_per_epoch: int) -> None:
@@ -56,6 +54,9 @@ class Checkpoint:
     progress: Progress
     state: dict[str, Any]
     vocabulary: Vocabulary | None = None
+
+
+PROGRESS, VOCABULARY = TypeAdapter(Progress), TypeAdapter(Vocabulary)
 
 
 def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> None:
@@ -89,24 +90,15 @@ def _link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def read(path: Path, lazy: bool = False) -> Checkpoint:
-    """With `lazy`, tensors are read from disk only as they are used, and checksums are not verified."""
-    with path.open("rb") as file:  # a file that we may not read is not a damaged one
-        try:
-            if not lazy and zipfile.ZipFile(file).testzip():
-                raise ValueError("wrong checksum")
-            with warnings.catch_warnings(action="ignore"):
-                content = torch.load(path, map_location="cpu", weights_only=True, mmap=lazy)
-            version = int(content["format_version"]) if content["format"] == FORMAT else 0
-            if version == VERSION:
-                config = Config.from_dict(content["config"])
-                vocabulary = Vocabulary(**content["vocabulary"]) if config.is_voice else None
-                return Checkpoint(config, Progress(**content["progress"]), content["state"], vocabulary)
-        except Exception as error:  # a broken archive can fail in any way
-            if isinstance(error, MemoryError):
-                raise
-            version = 0
-    refuse_later(path, version)
+def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
+    with suppress(ValueError, LookupError, TypeError):
+        if content["format"] == FORMAT:
+            refuse_later(path, content["format_version"])
+            config, progress = Config.from_dict(content["config"]), PROGRESS.validate_python(content["progress"])
+            vocabulary = VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
+            state = content["state"]
+            if all(isinstance(each, torch.Tensor) for each in dict(state["generator"]).values()):
+                return Checkpoint(config, progress, state, vocabulary)
     raise UnreadableError(f"{path} is damaged or is not a tenuto checkpoint.")
 
 
@@ -127,7 +119,7 @@ def newest(run_folder: Path, lazy: bool = False) -> tuple[Path, Checkpoint] | No
     paths = [*reversed(numbered(run_folder).values()), *(path for path in named if path.exists())]
     for tried, path in enumerate(paths):
         try:
-            checkpoint = read(path, lazy)
+            checkpoint = parse(path, read_tensors(path, lazy))
         except UnreadableError:
             continue
         for damaged in paths[:tried]:

@@ -62,6 +62,12 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--time", help="stop when this command has trained that long: 90s, 10m, 8h")
     train.add_argument("--device", help=DEVICE_HELP)
 
+    check = command("check", _check, "Say what tenuto makes of a corpus, and what it would leave out.")
+    check.add_argument("paths", nargs="+", metavar="PATH", help="as for train's --data")
+    check.add_argument("--recipe", help="admit clips as training it would; key=value may follow")
+    check.add_argument("--json", action="store_true", help="print JSON, with every clip")
+    check.set_defaults(overrides=[])
+
     plan = command("plan", _plan, "Say whether a run will fit, and where its memory will go. It needs no GPU.")
     plan.add_argument("recipe", metavar="RECIPE", help="as for train")
     plan.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as for train")
@@ -126,6 +132,23 @@ def _train(args: argparse.Namespace) -> None:
     train(args.recipe, args.data, args.out, base_config=args.config, **{name: getattr(args, name) for name in options})
 
 
+def _check(args: argparse.Namespace) -> None:
+    from tenuto.check import check, print_report
+
+    keys = [word for word in args.paths if re.match(r"\w+(\.\w+)+=", word) and not Path(word).exists()]
+    paths, overrides = [word for word in args.paths if word not in keys], [*keys, *args.overrides]
+    if not paths or (overrides and not args.recipe):
+        raise TenutoError("Give a PATH, and give key=value only with --recipe. See `tenuto check --help`.")
+    with redirect_stdout(sys.stderr) if args.json else nullcontext():
+        report = check(paths, args.recipe, overrides)
+    if args.json:
+        print(json.dumps(report, indent=1))
+    else:
+        print_report(report)
+    if not report["items"]:
+        raise TenutoError(f"There is no usable WAV, FLAC, MP3 or Ogg recording in {', '.join(paths)}.")
+
+
 def _plan(args: argparse.Namespace) -> None:
     from tenuto.plan import plan
 
@@ -178,7 +201,7 @@ def _dispatch(argv: Sequence[str] | None) -> None:
     args, rest = _parser().parse_known_args(argv)  # overrides and the text may stand anywhere among the flags
     if args.command == "say" and args.text is None and len(rest) == 1 and not re.match(r"--?\w", rest[0]):
         args.text = rest.pop()
-    if args.command in ("train", "plan") and not any(word.startswith("-") for word in rest):
+    if args.command in ("train", "plan", "check") and not any(word.startswith("-") for word in rest):
         args.overrides, rest = [*args.overrides, *rest], []
     if rest:
         raise TenutoError(f"Unrecognised arguments: {' '.join(rest)}. See `tenuto {args.command} --help`.")

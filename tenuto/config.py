@@ -8,17 +8,19 @@ from typing import Annotated, Any
 import torch
 from pydantic import ConfigDict, Field, PositiveInt, TypeAdapter, with_config
 
+from tenuto import limits
 from tenuto.data.loader import DataConfig
 from tenuto.data.script import Delivery
 from tenuto.data.text import TextConfig, Vocabulary
 from tenuto.dsp import AudioSpec
+from tenuto.gan import StepConfig
 from tenuto.losses import LossConfig
 from tenuto.models import ModelConfig
 from tenuto.models.discriminators import DiscriminatorsConfig
 from tenuto.models.vits.model import VITS, VITSConfig
 from tenuto.optimizer import OptimizerConfig
 from tenuto.ranks import ALONE, Ranks
-from tenuto.step import GANStep, StepConfig
+from tenuto.step import GANStep
 from tenuto.tasks import Task, VocoderTask, VoiceTask
 
 VOICE_KEYS = (
@@ -61,6 +63,8 @@ class Config:
 
     def __post_init__(self) -> None:
         audio, segment = self.audio, self.data.segment
+        for key, value in flatten(self.to_dict()):
+            limits.check_size(key, value)
         self.model.check(audio)
         if segment % audio.hop:
             raise ValueError(f"data.segment, {segment}, must be a multiple of audio.hop, {audio.hop}")
@@ -84,6 +88,7 @@ class Config:
 
     @staticmethod
     def from_dict(values: Mapping[str, Any]) -> "Config":
+        limits.check_values(values)
         return SCHEMA.validate_python(values)
 
     def to_dict(self) -> dict[str, Any]:

@@ -44,6 +44,8 @@ class Hollow(LiveTensors):
             or operator is torch.ops.aten._unsafe_view.default
         ):
             return operator(*args, **kwargs)
+        if operator.namespace == "profiler":
+            return operator(*args, **kwargs)
         if operator._schema.is_mutable:
             return kwargs.get("out", args[0]) if operator._schema.returns else None
         key = operator, _outline(args), _outline(list(kwargs.items()))

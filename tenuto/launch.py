@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -111,11 +110,9 @@ def _plan(planner: Planner, limit: float, progress: Progress, setting: str) -> P
     """A resumed run keeps its plan, and so its rounding, while that fits and nothing that chose it has changed."""
     train = planner.config.train
     setting += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
-    plan = Plan(**progress.plan)
-    if setting != progress.planned_for or planner.peak(plan) > limit:
-        plan = planner.choose(limit)
-    progress.plan, progress.planned_for = asdict(plan), setting
-    return plan
+    if setting != progress.planned_for or planner.peak(progress.plan) > limit:
+        progress.plan, progress.planned_for = planner.choose(limit), setting
+    return progress.plan
 
 
 def _workers(config: Config, device: torch.device) -> int:

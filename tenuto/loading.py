@@ -7,14 +7,14 @@ from pathlib import Path
 from safetensors import safe_open
 
 from tenuto import checkpoint, upstream
+from tenuto.archives import read_tensors
 from tenuto.config import Config
-from tenuto.data.text import Vocabulary
 from tenuto.devices import pick_device
 from tenuto.inference import Vocoder
 from tenuto.messages import TenutoError, extra
 from tenuto.models.base import Generator
 from tenuto.upstream.piper_onnx import constants
-from tenuto.upstream.place import Place, read_tensors, under
+from tenuto.upstream.place import Place, under
 from tenuto.voice import Voice
 from tenuto.weights import State, Trained
 
@@ -58,7 +58,7 @@ def _of_file(place: Place) -> Trained:
             if label := (file.metadata() or {}).get(checkpoint.FORMAT):
                 return _of_export(place, label, tensors)
     if tensors.get("format") == checkpoint.FORMAT:
-        return _of_checkpoint(place.name, checkpoint.read(place.path, lazy=True))
+        return _of_checkpoint(place.name, checkpoint.parse(place.path, tensors))
     return upstream.recognise(place, tensors)
 
 
@@ -84,7 +84,7 @@ def _of_export(place: Place, label: str, state: State) -> Trained:
         content = json.loads(label)
         checkpoint.refuse_later(place.path, content["format_version"])
         config = Config.from_dict(content["config"])
-        vocabulary = Vocabulary(**content["vocabulary"]) if config.is_voice else None
-    except (ValueError, LookupError, TypeError):
+        vocabulary = checkpoint.VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
+    except (ValueError, LookupError, TypeError, RecursionError):
         raise TenutoError(f"{place.path} is damaged. Export it again.") from None
     return Trained(place.name, checkpoint.FORMAT, config, state, vocabulary)

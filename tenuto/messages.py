@@ -1,12 +1,17 @@
 """How tenuto speaks to its user: notes on stdout, warnings and errors on stderr."""
 
+import re
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import Console
+
+Item = TypeVar("Item")
+CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class TenutoError(Exception):
@@ -34,6 +39,18 @@ def note(text: str) -> None:
     stdout.print(_printable(text, stdout))
 
 
+def counted(items: Iterable[Item], what: str) -> Iterator[Item]:
+    """Pass the items on, and say how many there have been once that takes a while."""
+    start = shown = time.monotonic()
+    for count, item in enumerate(items, 1):
+        if (now := time.monotonic()) > shown + (0.5 if stderr.is_terminal else 30):
+            shown = now
+            stderr.print(f"{what}: {count:,} in {duration(now - start)}", end="\r" if stderr.is_terminal else "\n")
+        yield item
+    if shown > start and stderr.is_terminal:
+        stderr.print(" " * 60, end="\r")
+
+
 def row(heading: str, text: str) -> None:
     note(f"{heading:<11} {text}")
 
@@ -55,17 +72,19 @@ def warn(text: str, label: str = "warning") -> None:
 
 
 def _printable(text: str, console: Console) -> str:
-    """File names may hold characters that the terminal's encoding lacks."""
+    """Users' text may hold characters that would steer the terminal, or that its encoding lacks."""
+    text = CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
-def extra(module: str, name: str) -> Any:
+def extra(module: str, name: str, package: str = "") -> Any:
     """A module that comes with the extra of that name."""
     try:
         return import_module(module)
     except ImportError:
         raise TenutoError(
-            f"This needs the {name} extra: run `pip install {module}`, or `pip install '.[{name}]'` in tenuto's folder."
+            f"This needs the {name} extra: run `pip install {package or module}`, or `pip install '.[{name}]'` in "
+            "tenuto's folder."
         ) from None
 
 

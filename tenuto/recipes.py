@@ -12,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from tenuto import limits
 from tenuto.config import Config
 from tenuto.configs import BUILT_IN
 from tenuto.files import read_text
@@ -50,6 +51,8 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), inherit: Inhe
     except ValidationError as error:
         problems = (_explain(problem, _kind(values), origins, str(recipe)) for problem in error.errors())
         raise TenutoError("\n".join(dict.fromkeys(problems))) from None
+    except ValueError as error:
+        raise TenutoError(f"{recipe}: {error}.") from None
 
 
 def known_keys(section: Any = Config, kind: str | None = None, prefix: str = "") -> Iterator[str]:
@@ -75,8 +78,11 @@ def _find(recipe: str, folder: Path, origin: str = "") -> Path:
 def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
     if path.resolve() in extended_by:
         raise TenutoError(f"{path} is its own base. Remove one `base:` line from the circle.")
-    text = read_text(path)
+    if len(extended_by) > limits.DEPTH:
+        raise TenutoError(f"{extended_by[0]} has over {limits.DEPTH} bases, one upon another. Join some of them.")
+    text = read_text(path, limits.RECIPE)
     try:
+        limits.check_yaml(text)
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise TenutoError(f"{path}:1: a recipe is a YAML mapping. Start it with a line such as `base: hifigan_v1`.")
@@ -85,7 +91,7 @@ def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise TenutoError(f"{path}:{line}: {error.problem}. Correct the YAML there; indent with spaces.") from None
-    except (yaml.YAMLError, OmegaConfBaseException) as error:
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError) as error:
         raise TenutoError(f"{path} is not a YAML recipe: {str(error).splitlines()[0]}.") from None
     if "base" not in layer.values:
         return [layer]
@@ -104,14 +110,15 @@ def _read_overrides(overrides: Sequence[str]) -> Iterator[Layer]:
     given: dict[str, str] = {}
     # A change of generator goes first, wherever it was typed, since it discards the model's other keys.
     for override in sorted(overrides, key=lambda text: not text.startswith("model.kind=")):
-        key, _, value = override.partition("=")
-        if not key or not value:
+        key, _, value = map(str.strip, override.partition("="))
+        if not key or not value or key.count(".") > limits.DEPTH:
             raise TenutoError(f"'{override}' is not of the form key=value, such as train.precision=bf16.")
         if given.setdefault(key, value) != value:
             raise TenutoError(f"{key} is given twice, as {given[key]} and as {value}. Keep one.")
         try:
-            values = _plain(OmegaConf.from_dotlist([override]))
-        except (yaml.YAMLError, OmegaConfBaseException):
+            limits.check_yaml(value)
+            values = _plain(OmegaConf.from_dotlist([f"{key}={value}"]))
+        except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError):
             raise TenutoError(f"{override}: the value is not valid YAML. Write a list as [1,2,3].") from None
         yield Layer(values, {key: override})
 

@@ -1,5 +1,6 @@
 """The run folder: who may write in it, what it keeps, and what may change when it resumes."""
 
+import re
 from pathlib import Path
 from typing import Self
 
@@ -10,7 +11,7 @@ from tenuto import checkpoint
 from tenuto.checkpoint import Checkpoint, Progress
 from tenuto.config import Config
 from tenuto.data.corpus import Split
-from tenuto.files import PARTIAL, atomic, read_text
+from tenuto.files import PARTIAL, atomic
 from tenuto.messages import TenutoError, note
 
 HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
@@ -30,7 +31,9 @@ class Run:
         if self.folder.exists() and not self.folder.is_dir():
             raise TenutoError(f"--out {self.folder} is a file. Name a folder.")
         config = self.folder / "config.yaml"
-        if checkpoint.numbered(self.folder) or (config.is_file() and read_text(config).startswith(HEADER.strip())):
+        if _is_ours(config) or any(
+            re.fullmatch(r"step_\d{8}", path.stem) for path in checkpoint.numbered(self.folder).values()
+        ):
             self._acquire()
         elif any(path.suffix not in LOG_SUFFIXES and path.name[0] != "." for path in self.folder.glob("*")):
             raise TenutoError(f"--out {self.folder} holds files that are not a tenuto run. Name a new or empty folder.")
@@ -83,6 +86,8 @@ class Run:
         if not self.writes:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
+        if not self._lock.is_locked and checkpoint.numbered(self.folder):
+            raise TenutoError(f"Another run has begun in {self.folder} meanwhile. Name another --out.")
         self._acquire()
         with atomic(self.folder / "config.yaml") as scratch:
             text = yaml.safe_dump(config.to_dict(), sort_keys=False, default_flow_style=False)
@@ -103,6 +108,13 @@ class Run:
             for old in list(checkpoint.numbered(self.folder).values())[: -current.config.train.keep_checkpoints]:
                 old.unlink()
         return aliases[-1] if final else path
+
+
+def _is_ours(config: Path) -> bool:
+    if not config.is_file():
+        return False
+    with config.open("rb") as file:
+        return HEADER.strip().encode() in file.read(200)
 
 
 def _follow(progress: Progress, split: Split) -> None:

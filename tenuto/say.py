@@ -1,10 +1,12 @@
 """`tenuto say`: from text to a file, a piece at a time."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from tenuto.files import decode, read_text
+from tenuto import limits
+from tenuto.files import decode, read_within
 from tenuto.loading import load
 from tenuto.messages import TenutoError
 from tenuto.vocode import write_sound
@@ -23,7 +25,8 @@ def say(
     if isinstance(text, Path):
         if output.exists() and text.exists() and output.samefile(text):
             raise TenutoError(f"{output} is the input and would be overwritten. Give -o another name.")
-        source, text = text, decode(sys.stdin.buffer.read()) if str(text) == "-" else read_text(text)
+        with nullcontext(sys.stdin.buffer) if str(text) == "-" else text.open("rb") as file:
+            source, text = text, decode(read_within(file, str(text), limits.TEXT))
         if "\0" in text:
             raise TenutoError(f"{source} is not plain text. Save it as UTF-8.")
     voice = load(model, device, config=config)

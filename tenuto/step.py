@@ -1,44 +1,25 @@
 """The one GAN step. Its update is upstream's; only the order of the work differs, to keep little alive."""
 
-import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from pydantic import NonNegativeInt, PositiveInt
-from torch import Tensor, nn
-from torch.optim.swa_utils import get_ema_multi_avg_fn
+from torch import Tensor
 
-from tenuto.devices import Precision, autocast, is_out_of_memory, pick_precision, tuned
-from tenuto.losses import LossConfig, feature_matching_loss
-from tenuto.messages import RunError, TenutoError, nearest, warn
-from tenuto.models.base import Generator, folded, set_checkpointing
+from tenuto.devices import autocast, is_out_of_memory, tuned
+from tenuto.gan import GAN
+from tenuto.losses import feature_matching_loss
+from tenuto.messages import RunError, warn
+from tenuto.models.base import folded, set_checkpointing
 from tenuto.models.discriminators.critic import Critic
-from tenuto.models.vits.model import VITS
-from tenuto.optimizer import Fraction, Optimizer, OptimizerConfig
-from tenuto.portions import Plan
-from tenuto.ranks import ALONE, Ranks
-from tenuto.tasks import Generated, Part, Task
+from tenuto.optimizer import Optimizer
+from tenuto.ranks import ALONE
+from tenuto.tasks import Generated, Part
 
 Figures = dict[str, Tensor]
 """Scalars still on the device, under the names they are logged by. Reading one makes the host wait."""
-
-
-@dataclass(frozen=True)
-class StepConfig:
-    seed: NonNegativeInt = 1234
-    precision: Precision = "auto"
-    micro_batch: PositiveInt | None = None
-    micro_batch_frames: PositiveInt | None = None
-    checkpointing: bool | None = None
-    compile: bool = False
-    reconstruction_steps: NonNegativeInt = 0
-    critic_warmup_steps: NonNegativeInt = 500
-    freeze: tuple[str, ...] = ()
-    ema: Fraction | None = None
 
 
 class Work(NamedTuple):
@@ -50,45 +31,13 @@ class Work(NamedTuple):
     made: list[Generated]  # one for each micro-batch, once the critics have needed them
 
 
-class GANStep:
-    """Owns everything that a step changes: networks, optimisers, loss scale and moving average."""
-
-    def __init__(
-        self,
-        task: Task,
-        families: dict[str, list[Critic]],
-        config: StepConfig,
-        loss: LossConfig,
-        optimizer: OptimizerConfig,
-        device: torch.device,
-        ranks: Ranks = ALONE,
-    ) -> None:
-        self.task, self.config, self.loss, self.device, self.ranks = task, config, loss, device, ranks
-        critics = {f"{name}{index}": each for name, family in families.items() for index, each in enumerate(family)}
-        self.critics, self.discriminators = list(critics.values()), nn.ModuleDict(critics)
-        if device.type != "cpu":
-            nn.ModuleList([task, self.discriminators]).to(device)
-        self.average = copy.deepcopy(task.generator).requires_grad_(False).eval() if config.ema else None
-        self.precision = pick_precision(config.precision, device)
-        self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
-        self.generator_optimizer = Optimizer([task.generator], optimizer, self.scaler)
-        networks = [nn.ModuleList(family) for family in families.values()]
-        self.critic_optimizer = Optimizer(networks, optimizer, self.scaler) if critics else None
-        self.plan = Plan(config.micro_batch, config.micro_batch_frames, bool(config.checkpointing))
-        self.warm_up, self.new_weights = range(0), set[str]()
-        self._frozen, self._warming = _weights_in(task.generator, config.freeze), False
-        self._set_learners(False)
-        for network in (*task.networks, *self.critics) if config.compile else ():
-            network.compile()
-
+class GANStep(GAN):
     def __call__(self, batch: Any, step: int, rate: float) -> Figures:
         """Take the step that follows `step` earlier ones."""
         if self._warming != (step in self.warm_up):
             self._set_learners(step in self.warm_up)
         figures = self._update(batch, step, rate, adversarial=step >= self.config.reconstruction_steps, apply=True)
-        if self.average is not None and self.config.ema:
-            decay = min(self.config.ema, (step + 1) / (step + 10))  # forget the random start quickly
-            get_ema_multi_avg_fn(decay)(list(self.average.parameters()), self.generator_optimizer.parameters, None)
+        self._update_average(step)
         return figures
 
     def _update(self, batch: Any, step: int, rate: float, adversarial: bool, apply: bool) -> Figures:
@@ -219,60 +168,6 @@ class GANStep:
         self.scaler.load_state_dict(scale)
         for buffer, value in zip(buffers, values, strict=True):
             buffer.copy_(value)
-
-    def plan_warm_up(self, new_weights: Iterable[str]) -> None:
-        """New critics first learn with no say in the generator, of which only the new weights move meanwhile."""
-        first = self.config.reconstruction_steps
-        self.warm_up, self.new_weights = range(first, first + self.config.critic_warmup_steps), set(new_weights)
-
-    def _set_learners(self, warming: bool) -> None:
-        self._warming = warming
-        for name, weight in self.task.generator.named_parameters():
-            weight.requires_grad_(name not in self._frozen and (not warming or name in self.new_weights))
-
-    def _prepare_critics(self, learning: bool) -> None:
-        for critic in self.critics:
-            critic.requires_grad_(learning).refresh()
-
-    @property
-    def result(self) -> Generator | VITS:
-        """The generator to listen to: the moving average where there is one."""
-        return self.average or self.task.generator
-
-    def _stateful(self) -> dict[str, Any]:
-        parts = {
-            "generator": self.task.generator,
-            "average": self.average,
-            "discriminators": self.discriminators,
-            "generator_optimizer": self.generator_optimizer,
-            "discriminator_optimizer": self.critic_optimizer,
-            "scaler": self.scaler if self.scaler.is_enabled() else None,
-        }
-        return {name: part for name, part in parts.items() if part is not None}
-
-    def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._stateful().items()}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        # On resume, a newly wanted average starts from the generator, and a newly needed loss scale afresh.
-        state = {"average": state["generator"], "scaler": self.scaler.state_dict(), **state}
-        for name, part in self._stateful().items():
-            part.load_state_dict(state[name])
-
-
-def _weights_in(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
-    modules = [name for name, module in generator.named_modules() if name and list(module.parameters())]
-    for part in parts:
-        if part not in modules:
-            raise TenutoError(
-                f"train.freeze: there is no part {part}. Did you mean {nearest(part, modules)}? The main ones are "
-                f"{', '.join(name for name in modules if '.' not in name)}."
-            )
-    names = {name for name, _ in generator.named_parameters()}
-    frozen = {name for name in names if name.startswith(tuple(f"{part}." for part in parts))}
-    if frozen == names:
-        raise TenutoError("train.freeze leaves nothing of the generator to train. Take a part out of it.")
-    return frozen
 
 
 def _finite(figures: Figures) -> Tensor:

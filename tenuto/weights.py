@@ -1,20 +1,24 @@
 """A trained model, whoever trained it, and putting its tensors into our modules."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from tenuto import limits
 from tenuto.config import Config
 from tenuto.data.text import Vocabulary
+from tenuto.devices import is_out_of_memory
 from tenuto.messages import TenutoError, shorten
 from tenuto.models.base import Generator
 from tenuto.models.vits.model import VITS
 
 State = dict[str, Tensor]
+SPARE = 2**26  # weights, beyond those that weight norm counts twice and an ONNX file lacks
 GAIN, DIRECTION = "parametrizations.weight.original0", "parametrizations.weight.original1"  # of weight norm
 
 
@@ -32,7 +36,7 @@ class Trained:
 
     def network(self) -> tuple[Generator | VITS, list[str]]:
         """The generator, ready to play, and the tensors that the file lacks. Only training may need those."""
-        with torch.random.fork_rng([]):
+        with torch.random.fork_rng([]), self._within_reason():
             network = self.config.build_task(self.vocabulary).generator
         missing, spare = transplant(network, self.generator, self.name)
         needed = [name for name in missing if not name.startswith(VITS.TRAINING_ONLY)]
@@ -42,9 +46,28 @@ class Trained:
                 f"{self.name} does not match its config: it {problem}. Give the right one with --config. "
                 "A fork's changes to the network cannot be imported."
             )
+        if (network if isinstance(network, Generator) else network.decoder).context > limits.CONTEXT:
+            raise TenutoError(f"{self.name} looks over {limits.CONTEXT:,} frames to each side. Check its dilations.")
         if isinstance(network, Generator):
             network.in_use = True
         return network.requires_grad_(False).eval(), missing
+
+    @contextmanager
+    def _within_reason(self) -> Iterator[None]:
+        """Stop building a network that is far larger than the file's, before its weights take any memory."""
+        room = 4 * sum(tensor.numel() for tensor in self.generator.values()) + SPARE
+        refusal = TenutoError(f"{self.name} does not match its config, which describes a far larger network.")
+
+        def count(_: nn.Module, __: str, weight: Tensor) -> None:
+            nonlocal room
+            if (room := room - weight.numel()) < 0:
+                raise refusal
+
+        try:
+            with nn.modules.module.register_module_parameter_registration_hook(count):
+                yield
+        except RuntimeError as error:
+            raise refusal if is_out_of_memory(error) else error from None
 
 
 def transplant(module: nn.Module, state: State, source: str) -> tuple[list[str], list[str]]:

@@ -14,6 +14,7 @@ from tenuto.recipes import load_recipe
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.yaml"
 TINY_VOICE = ROOT / "tests" / "tiny_voice.yaml"
+TORCHRUN = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1")
 CPU = torch.device("cpu")
 ENGLISH = ["Hello there.", "The quick brown fox,", "jumps over it!", "A lazy dog?", "Good morning."]
 PERSIAN = ["سلام دنیا.", "صبح بخیر", "دنیا بخیر، سلام"]

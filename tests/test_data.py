@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from helpers import python, scan
-from tenuto.data.audio import read_crop, read_pieces, write_pieces
+from tenuto.data.audio import probe, read_crop, read_pieces, write_pieces
 from tenuto.data.corpus import MAX_HELD_OUT, Clip, Corpus, choose_held_out, load_split, recordings
 from tenuto.data.crops import Crop, Crops, read_crops
 from tenuto.data.loader import load_batches
@@ -62,7 +62,7 @@ def test_every_format_gives_the_same_sound(tmp_path, capfd, name, subtype, rate,
 def test_an_mp3_that_states_no_length_gives_whole_crops(tmp_path):
     path = tmp_path / "a.mp3"
     soundfile.write(path, chord(22050, 9), 22050, compression_level=0.98, bitrate_mode="CONSTANT")
-    assert scan([path])[0].samples > sum(map(len, read_pieces(path, 22050)))
+    assert probe(path)[0] > scan([path])[0].samples == sum(map(len, read_pieces(path, 22050)))
     assert np.abs(read_crop(path, 22050, 4096, 0.99999)[-100:]).max() > 0.1
 
 
@@ -70,7 +70,7 @@ def test_only_the_crop_is_read(tmp_path, monkeypatch):
     soundfile.write(tmp_path / "long.flac", chord(44100, 60), 44100)
     counts, read = [], soundfile.SoundFile.read
     monkeypatch.setattr(soundfile.SoundFile, "read", lambda *a, **k: counts.append(a[1]) or read(*a, **k))
-    read_crop(scan([tmp_path])[0].path, 22050, 8192, 0.5)
+    read_crop(tmp_path / "long.flac", 22050, 8192, 0.5)
     assert 2 * 8192 <= sum(counts) <= 2.2 * 8192
 
 

@@ -5,10 +5,12 @@ import pytest
 import torch
 
 import tenuto
-from helpers import GENERATORS, SPECTRAL, crops, tiny, train, train_voice
+from helpers import GENERATORS, ROOT, SPECTRAL, TINY, TINY_VOICE, TORCHRUN, crops, python, tiny, train, train_voice
 from tenuto.devices import send
 from tenuto.export import export
 from tenuto.logs import read_metrics
+from tenuto.recipes import load_recipe
+from test_voice_step import VOCABULARY, speech
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 
@@ -49,6 +51,40 @@ def test_the_step_never_synchronises(precision):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures["loss/mel"].isfinite()
+
+
+def test_a_voices_step_never_synchronises():
+    device = torch.device("cuda:0")
+    gan, batch = load_recipe(TINY_VOICE).build_step(device, VOCABULARY), send([speech()], device)
+    gan(batch, 0, 1e-3)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        figures = gan(batch, 1, 1e-3)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert figures["loss/kl"].isfinite()
+
+
+@pytest.mark.parametrize("option", ["train.compile=true", "train.precision=tf32"])
+def test_the_faster_options_train(corpus, voices, tmp_path, option):
+    for run in (
+        train(corpus, tmp_path / "a", option, device="cuda"),
+        train_voice(voices, tmp_path / "b", option, device="cuda"),
+    ):
+        assert not any(line.get("skipped") for line in read_metrics(run.parent.parent))
+
+
+def test_the_budget_bounds_reserved_memory(corpus, tmp_path):
+    torch.cuda.empty_cache(), torch.cuda.reset_peak_memory_stats()
+    tenuto.train("hifigan_v1", corpus, tmp_path / "run", steps=3, batch_size=32, memory="2GB", device="cuda")
+    assert 2**30 < max(line["memory/device_reserved_mib"] for line in read_metrics(tmp_path / "run")) * 2**20 <= 2**31
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
+def test_two_cards(corpus, tmp_path):
+    assert "Finished at step 6" in python(
+        *TORCHRUN, ROOT / "train.py", TINY, "--data", corpus, "--out", tmp_path / "run"
+    )
 
 
 def test_an_exported_voice_is_rebuilt_and_fine_tuned(voice_run, voices, tmp_path):

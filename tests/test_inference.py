@@ -1,5 +1,7 @@
 """Chunked inference equals the whole clip, in few shapes, and keeps lengths and levels."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import soundfile
@@ -11,6 +13,8 @@ from tenuto.cli import main
 from tenuto.data.synthetic import babble
 from tenuto.dsp import LogMel
 from tenuto.inference import Vocoder
+from tenuto.portions import Plan
+from tenuto.ranks import ALONE
 from tenuto.recipes import load_recipe
 from tenuto.upstream.names import upsampler
 from tenuto.validation import Validator
@@ -108,7 +112,12 @@ def test_validation_equals_the_whole_clip_error(name, tmp_path):
     generator, audio = build(name)
     real, mel, samples = torch.from_numpy(SPEECH)[None], LogMel(audio), []
     fake = generator(mel(real))[:, : real.shape[1]]
-    error = Validator(generator, tiny(*GENERATORS[name]), scan([tmp_path]), None)(samples.append, lambda: False)
+    error = Validator(
+        SimpleNamespace(result=generator, plan=Plan(), ranks=ALONE, config=tiny().train),
+        tiny(*GENERATORS[name]),
+        scan([tmp_path]),
+        None,
+    )(samples.append, lambda: False)
     assert error == pytest.approx((mel(real) - mel(fake)).abs().mean().item(), rel=1e-4)
     np.testing.assert_allclose(samples[0].waves, torch.cat([real, fake])[:, :80000], atol=1e-5)
 

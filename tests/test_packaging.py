@@ -1,6 +1,7 @@
 """The folders at the top of the repository arrive inside `tenuto`, however it is obtained."""
 
 import os
+import re
 import shutil
 import zipfile
 
@@ -42,3 +43,19 @@ def test_a_clone_without_symlinks_finds_its_folders(clone):
         (clone / "tenuto" / folder).write_text(f"../{folder}", encoding="utf-8")
     code = "import tenuto.configs, tenuto.data.loader; print(tenuto.configs.__file__, tenuto.data.loader.__file__)"
     assert python("-c", code, cwd=clone).count(str(clone)) == 2
+
+
+def test_the_guides_new_generator_takes_a_file_a_member_of_the_union_and_a_recipe(clone, corpus):
+    guide = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
+    for language, path in (("python", "models/stairs.py"), ("yaml", "configs/stairs.yaml")):
+        (clone / path).write_text(re.search(f"```{language}\n(.*?)```", guide, re.DOTALL)[1], encoding="utf-8")
+    union = clone / "models/__init__.py"
+    member = "from tenuto.models.stairs import StairsConfig\nGeneratorConfig = StairsConfig | "
+    union.write_text(union.read_text(encoding="utf-8").replace("GeneratorConfig = ", member), encoding="utf-8")
+    commands = [
+        ["train", "stairs", "--data", str(corpus), "--out", "run", "--steps=2", "train.reconstruction_steps=1"],
+        ["vocode", "run", str(corpus / "babble_000.wav"), "-o", "copy.wav"],
+        ["export", "run", "-o", "stairs.safetensors"],
+    ]
+    printed = python("-c", f"from tenuto.cli import main; assert not any(map(main, {commands!r}))", cwd=clone)
+    assert all(fact in printed for fact in ("stairs, 0.10 M parameters", "copy.wav: 0.5 s", "matched PyTorch"))

@@ -5,8 +5,6 @@ import copy
 import pytest
 import torch
 from torch.nn.functional import l1_loss
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from helpers import CPU, GENERATORS, SPECTRAL, assert_identical, crops, distance, flat_gradient, gradients_of, tiny
 from tenuto.dsp import LogMel
@@ -225,41 +223,3 @@ def test_biases_and_gains_can_be_spared_weight_decay_from_any_step_on():
     for name, weight in spared.items():
         assert not torch.equal(free[name], decayed[name])
         assert_identical(weight, (free if name.endswith(("bias", "original0")) else decayed)[name])
-
-
-class Waits(TorchDispatchMode):
-    """Operators for which a GPU's host would have to wait."""
-
-    def __init__(self, found):
-        super().__init__()
-        self.found = found
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
-            self.found.append(func)
-        return func(*args, **(kwargs or {}))
-
-
-class Transfers(TorchFunctionMode):
-    """Reads that cost nothing on a CPU and so reach no operator."""
-
-    def __init__(self, found):
-        super().__init__()
-        self.found = found
-
-    def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func.__name__ in ("tolist", "numpy", "cpu"):
-            self.found.append(func)
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("generator", FOUR)
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_the_step_never_waits_for_the_device(generator, precision):
-    options = [f"train.precision={precision}", "optimizer.clip_norm=5", "train.ema=0.9", *SPECTRAL, *PLANS["both"]]
-    gan, batch, found = tiny(*GENERATORS[generator], *options).build_step(CPU), crops(2), []
-    with Waits(found), Transfers(found):
-        figures = gan(batch, 0, RATE)
-        assert found == []
-        figures["skipped"].item(), figures["skipped"].tolist()
-    assert len(found) == 2

@@ -8,8 +8,9 @@ import pytest
 
 from helpers import TINY_VOICE
 from tenuto.data import phonemes
+from tenuto.data.cache import Cache
 from tenuto.data.corpus import Clip
-from tenuto.data.phonemes import PhonemeCache, phonemise, piper_table
+from tenuto.data.phonemes import phonemise, piper_table
 from tenuto.data.script import MAX_SYMBOLS, prepare
 from tenuto.data.text import TextConfig, Vocabulary, count_tokens, spell, tidy
 from tenuto.messages import TenutoError
@@ -94,11 +95,11 @@ def test_phonemes_are_computed_once_for_each_text_and_language(tmp_path, monkeyp
     calls, asked = [], [("Hand", "en"), ("Hand", "de"), ("Hand", "en"), ("Arm", "en")]
     monkeypatch.setattr(phonemes, "phonemise", lambda *pair: calls.append(pair) or phonemise(*pair))
     for _ in range(2):
-        with PhonemeCache() as cache:
-            assert [cache(*pair) for pair in asked] == [phonemise(*pair) for pair in asked]
+        with Cache("phonemes") as cache:
+            assert [phonemes.remembering(cache)(*pair) for pair in asked] == [phonemise(*pair) for pair in asked]
     assert len(calls) == 3
 
     cache.path.write_bytes(b"not a database" * 100)
-    with PhonemeCache() as cache:
-        assert cache("Hand", "de") == phonemise("Hand", "de")
-    assert "without the phoneme cache" in capsys.readouterr().err
+    with Cache("phonemes") as cache:
+        assert phonemes.remembering(cache)("Hand", "de") == phonemise("Hand", "de")
+    assert "without the cache" in capsys.readouterr().err

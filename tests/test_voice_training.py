@@ -84,7 +84,7 @@ def test_a_worst_batch_that_does_not_fit_ends_the_run_before_step_1(voices, tmp_
         return fit(model, ids, token_mask, latent, *rest)
 
     monkeypatch.setattr(VITS, "fit", small_card)
-    with pytest.raises(RunError, match=r"largest batch did not fit.*micro_batch_frames"):
+    with pytest.raises(RunError, match=r"even for one clip at a time.*max_seconds"):
         train_voice(voices, tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -36,7 +36,7 @@ def recognise(place: Place, content: Any) -> Trained:
         problem = error.errors()[0]
         reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": Value error, ")
         raise TenutoError(f"{place.name} has settings that tenuto cannot follow ({reason}).") from None
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise TenutoError(
             f"{place.name} cannot be read with {place.config or 'its settings'}: {reason}. Give the config that it "

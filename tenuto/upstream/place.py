@@ -3,17 +3,15 @@
 import json
 import posixpath
 import re
-import warnings
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import json5
-import safetensors.torch
-import torch
 import yaml
 
+from tenuto import limits
+from tenuto.archives import read_tensors
 from tenuto.files import read_text
 from tenuto.messages import TenutoError, extra, note, shorten
 from tenuto.weights import State
@@ -100,49 +98,22 @@ def _choose(folder: Path) -> Path:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    as_yaml = path.suffix in (".yaml", ".yml")
+    text = read_text(path, limits.RECIPE if as_yaml else limits.SETTINGS)
     try:
+        if as_yaml:
+            limits.check_yaml(text)
         try:
-            values = yaml.safe_load(text) if path.suffix in (".yaml", ".yml") else json.loads(text)
+            values = yaml.safe_load(text) if as_yaml else json.loads(text)
         except ValueError:
+            if len(text) > limits.RECIPE:
+                raise
             values = json5.loads(text)  # Amphion's dialect, whose parser is too slow to go first
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise TenutoError(f"{path} is not valid JSON or YAML: {' '.join(str(error).split())}. Correct it.") from None
     if not isinstance(values, dict):
         raise TenutoError(f"{path} holds no settings. Name the model's config with --config.")
     return values
-
-
-class _Inert(dict[Any, Any]):
-    """Stands in for a pickled path, optimiser or function, so that nothing of it is imported or run."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, _: object) -> None:
-        pass
-
-
-def read_tensors(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:  # a file that we may not read is not a damaged one
-        archive = zipfile.is_zipfile(file)  # PyTorch wrote another format until 1.6
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if archive else []
-        # The safe unpickler fills only true dictionaries. It needs a separate object for each name.
-        stand_ins: list[Any] = [
-            ((lambda *_: {}) if name.endswith("dict") else type("Inert", (_Inert,), {}), name) for name in names
-        ]
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(stand_ins):
-            return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=archive))
-    except MemoryError:
-        raise
-    except Exception:  # a broken file can fail in any way
-        raise TenutoError(
-            f"{path} is damaged, is no checkpoint, or could be opened only by running code in it, which tenuto never "
-            "does. Copy it again, or have its maker save the state dict alone."
-        ) from None
 
 
 def under(prefix: str, state: State) -> State:

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from tenuto.archives import read_tensors
 from tenuto.data.text import Vocabulary
 from tenuto.messages import TenutoError, warn
 from tenuto.upstream import names, symbols
 from tenuto.upstream.critics import Critics
 from tenuto.upstream.names import count, shape
-from tenuto.upstream.place import Place, read_settings, read_tensors, under
+from tenuto.upstream.place import Place, read_settings, under
 from tenuto.upstream.vocoders import COQUI_AUDIO, UPSAMPLER, Settings, audio_from, configured, require, upsampler_from
 from tenuto.weights import State, Trained
 

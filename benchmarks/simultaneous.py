@@ -1,0 +1,66 @@
+"""Does a simultaneous update, which shares the critics' forward pass, reach the usual step's quality sooner?
+
+Both train `vocoder_small` adversarially for the same CPU time, from each of a few seeds.
+"""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from measure import data_parser
+from tenuto.data.audio import read_whole
+from tenuto.devices import send
+from tenuto.inference import Vocoder
+from tenuto.losses import feature_matching_loss
+from tenuto.material import gather
+from tenuto.metrics import Pair, available_metrics
+from tenuto.models.base import Generator, folded
+from tenuto.portions import Plan
+from tenuto.recipes import load_recipe
+from tenuto.step import GANStep
+
+SCORES = ("mel_l1", "stft_error", "pesq")
+
+
+def simultaneous_step(gan: GANStep, batch: Tensor, step: int, rate: float) -> None:
+    """Seven passes through the critics for nine: the generator meets them as they were before their update."""
+    (part,) = gan.task.split(batch, Plan(), gan.task.count(batch))
+    real, fake, _, losses = part(True)
+    wave, pull, miss = fake.detach().requires_grad_(), torch.zeros_like(fake), gan.loss.miss
+    for critic in gan.critics:
+        with folded(critic):
+            target, verdict = critic(real), critic(wave)
+            matching = feature_matching_loss([each.detach() for each in target.features], verdict.features)
+            fooling = gan.loss.adversarial * miss(verdict.scores, True) + gan.loss.feature_matching * matching
+            pull += torch.autograd.grad(critic.importance * fooling, wave, retain_graph=True)[0]
+            (critic.importance * (miss(target.scores, True) + miss(verdict.scores, False))).backward()
+    (sum(losses.values()) + (fake * pull).sum()).backward()
+    for optimizer in filter(None, (gan.critic_optimizer, gan.generator_optimizer)):
+        optimizer.update(rate, torch.tensor(True))
+
+
+def trial(data: Path, seed: int, seconds: float, simultaneous: bool) -> str:
+    config = load_recipe("vocoder_small", [f"train.seed={seed}", "train.reconstruction_steps=0", "train.ema=null"])
+    material, gan, step = gather(config, [data], None, None), config.build_step(torch.device("cpu")), 0
+    batches, end = material.feed.batches(0, 0, 0), time.process_time() + seconds
+    while time.process_time() < end:
+        given = send(next(batches).arrays, gan.device), step, config.optimizer.rate(step, 0)
+        simultaneous_step(gan, *given) if simultaneous else gan(*given)
+        step += 1
+    assert isinstance(gan.result, Generator)
+    rate, vocoder, metrics = config.audio.sample_rate, Vocoder(gan.result, config.audio), available_metrics()
+    waves = [read_whole(clip.path, rate) for clip in material.split.validation]
+    pairs = [Pair(np.stack([wave, vocoder.vocode(wave)]), rate) for wave in waves]
+    return f"{step} steps, " + ", ".join(f"{name} {np.mean(list(map(metrics[name], pairs))):.3f}" for name in SCORES)
+
+
+if __name__ == "__main__":
+    parser = data_parser(__doc__)
+    parser.add_argument("--seconds", type=float, default=75)
+    args = parser.parse_args()
+    for seed in (1, 2):
+        for name in ("alternating", "simultaneous"):
+            print(f"seed {seed}, {name}: {trial(args.data, seed, args.seconds, name == 'simultaneous')}", flush=True)

@@ -1,0 +1,68 @@
+"""Results that are slow to make, remembered in the user's cache folder. A failure costs only time."""
+
+import hashlib
+import os
+import sqlite3
+from pathlib import Path
+from typing import Self
+
+from tenuto.messages import warn
+
+SAVE_EVERY = 5000
+
+
+class Cache:
+    """Text by key. The key must hold everything that the text depends on."""
+
+    def __init__(self, name: str) -> None:
+        self.path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tenuto", f"{name}.sqlite")
+        self._database: sqlite3.Connection | None = None
+        self._new: dict[bytes, str] = {}
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self._database = sqlite3.connect(self.path, timeout=30)
+            self._database.execute("CREATE TABLE IF NOT EXISTS texts (key BLOB PRIMARY KEY, text TEXT) WITHOUT ROWID")
+        except (OSError, sqlite3.Error) as error:
+            self._give_up(error)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._save()
+        if self._database:
+            self._database.close()
+
+    def get(self, key: str) -> str | None:
+        digest = _digest(key)
+        try:
+            query = "SELECT text FROM texts WHERE key = ?"
+            if self._database and (rows := self._database.execute(query, [digest]).fetchall()):
+                return str(rows[0][0])
+        except sqlite3.Error as error:
+            self._give_up(error)
+        return self._new.get(digest)
+
+    def put(self, key: str, text: str) -> None:
+        if len(self._new) >= SAVE_EVERY:
+            self._save()
+        self._new[_digest(key)] = text
+
+    def _save(self) -> None:
+        try:
+            if self._database:
+                with self._database:  # one short transaction: a kill or a second process finds all of it or none
+                    self._database.executemany("INSERT OR IGNORE INTO texts VALUES (?, ?)", sorted(self._new.items()))
+        except sqlite3.Error as error:
+            self._give_up(error)
+        self._new.clear()
+
+    def _give_up(self, error: Exception) -> None:
+        warn(f"going on without the cache {self.path}: {error}. It is safe to delete.")
+        if self._database:
+            self._database.close()
+        self._database = None
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()[:16]

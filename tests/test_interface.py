@@ -1,0 +1,66 @@
+"""What has been released: the Python API, flags, config keys and checkpoints. Add to these; remove nothing."""
+
+import inspect
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import tenuto
+from helpers import ROOT, stored, write_voices
+from tenuto import cli
+from tenuto.configs import BUILT_IN
+from tenuto.data.synthetic import babble, write_corpus
+from tenuto.inference import Vocoder
+from tenuto.recipes import known_keys
+from tenuto.voice import Voice
+
+RELEASED = ROOT / "tests" / "released"
+METHODS = {Vocoder: ("mel", "vocode", "stream"), Voice: ("say", "stream", "convert", "convert_stream")}
+
+
+def interface():
+    """Each promise as a line. A parameter's place counts only if it can be given by place."""
+    lines = [f"tenuto.{name}" for name in tenuto.__all__]
+    functions = [tenuto.load, tenuto.train, *(getattr(kind, name) for kind in METHODS for name in METHODS[kind])]
+    for function in functions:
+        for place, each in enumerate(inspect.signature(function).parameters.values()):
+            default = "" if each.default is each.empty else f"={each.default!r}"
+            lines.append(
+                f"{function.__qualname__} {'*' if each.kind is each.KEYWORD_ONLY else place} {each.name}{default}"
+            )
+    for command, parser in cli._parser()._subparsers._group_actions[0].choices.items():
+        for action in parser._actions:
+            lines += [f"tenuto {command} {flag}" for flag in action.option_strings or [action.metavar]]
+    return sorted({*lines, *(f"key {key}" for key in known_keys()), *(f"recipe {name}" for name in BUILT_IN)})
+
+
+def test_the_interface_is_the_one_that_is_pinned():
+    assert interface() == (RELEASED / "interface.txt").read_text(encoding="utf-8").splitlines()
+
+
+def sound_of(model):
+    if isinstance(model, Vocoder):
+        assert (model.sample_rate, model.audio.hop) == (8000, 32)
+        return model.vocode(babble(0, 1, 8000))
+    assert (model.speakers, model.languages, model.converts) == (["anna", "ben", "cyrus"], ["en-us", "fa"], True)
+    return np.concatenate([model.say("Hello there.", speaker="ben"), model.convert(babble(0, 1, 8000), "anna", "ben")])
+
+
+@pytest.mark.parametrize("name", ["vocoder_v1", "voice_v1"])
+def test_a_released_run_loads_sounds_the_same_and_resumes(tmp_path, capsys, name):
+    run = shutil.copytree(RELEASED / name, tmp_path / "run")
+    sound, expected = sound_of(tenuto.load(run, "cpu")), json.loads((run / "sound.json").read_text(encoding="utf-8"))
+    assert len(sound) == expected["samples"]
+    np.testing.assert_allclose(sound[:: len(sound) // 50], expected["probe"], atol=1e-5)
+
+    write_voices(tmp_path / "clips") if "voice" in name else write_corpus(tmp_path / "clips", 5, 0.5, 8000)
+    before = stored(run / "checkpoints/step_00000004.pt")
+    after = stored(tenuto.train(run / "config.yaml", tmp_path / "clips", run, steps=5, device="cpu"))
+    assert before["format_version"] == 1
+    assert "Resuming at step 4" in capsys.readouterr().out
+    for optimizer in ("generator_optimizer", "discriminator_optimizer"):
+        assert {moments["step"].item() for moments in after["state"][optimizer].values()} == {5}
+    for key, weight in before["state"]["generator"].items():
+        assert (after["state"]["generator"][key] - weight).abs().max() < 0.01  # one step on from there
