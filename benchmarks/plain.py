@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from tenuto.losses import feature_matching_loss
-from tenuto.models.base import Conv, Upsample
 from tenuto.models.bigvgan import Snake
+from tenuto.models.convolution import Conv, Upsample
 from tenuto.models.discriminators.waveform import PeriodCritic, RowConv
 from tenuto.portions import Plan
 from tenuto.step import GANStep

@@ -26,7 +26,7 @@ Record = dict[str, str]
 
 
 class Table:
-    """Blank lines and lines that start with # are passed over."""
+    """Blank lines and comments, which start with #, are passed over."""
 
     def __init__(self, path: Path) -> None:
         text = read_text(path, limits.LIST, limits.LINE)
@@ -36,11 +36,19 @@ class Table:
         self.lines = {
             number: line.strip(" ")
             for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1)
-            if line.strip(' \t,;|"') and not line.lstrip().startswith("#")
+            if line.strip(' \t,;|"')
+        }
+        hashed = {
+            number: self.lines.pop(number) for number, line in list(self.lines.items()) if line.lstrip()[:1] == "#"
         }
         self.is_json = 2 * sum(bool(re.match(r'\s*\{\s*"', line)) for line in self.lines.values()) > len(self.lines)
         self.mark = self._find_mark()
         self.header = None if self.is_json else self._take_header()
+        if self.header:  # then a line that has all its columns is no comment, as when a text opens with "#1"
+            wide = {number: line for number, line in hashed.items() if len(self.cells(line)) >= len(self.header) > 1}
+            text_first = find_roles(self.header).get("audio") != 0
+            rows = {number: line for number, line in wide.items() if text_first and number > self._header_line}
+            self.lines = dict(sorted((self.lines | rows).items())) if rows else self.lines
 
     def _find_mark(self) -> str:
         """Pipes and tabs are rare in sentences, so they come before commas and semicolons."""
@@ -60,6 +68,7 @@ class Table:
                 for title in opening[:place]:
                     note(f"{self.path}:{title}: passed over, since it stands above the header.")
                 self.lines = {later: line for later, line in self.lines.items() if later > number}
+                self._header_line = number
                 return cells
         return None
 

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv_transpose1d, conv_transpose2d
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.checkpoint import checkpoint
 
@@ -43,29 +42,6 @@ def set_checkpointing(model: nn.Module, enabled: bool) -> None:
             module.checkpointing = enabled
 
 
-def _channels_last(x: Tensor, weight: Tensor) -> Tensor | None:
-    """(B, C, 1, T) in that layout where it is faster: on a CPU, while the weight needs no gradient."""
-    if (weight.requires_grad and torch.is_grad_enabled()) or not x.is_cpu or torch.jit.is_tracing():
-        return None
-    return x[:, :, None].contiguous(memory_format=torch.channels_last)
-
-
-class Conv(nn.Conv1d):
-    def forward(self, x: Tensor) -> Tensor:
-        if (image := _channels_last(x, weight := self.weight)) is None:
-            return self._conv_forward(x, weight, self.bias)
-        sizes = (1, *self.stride), (0, int(self.padding[0])), (1, *self.dilation)
-        return conv2d(image, weight[:, :, None], self.bias, *sizes, self.groups)[:, :, 0]
-
-
-class Upsample(nn.ConvTranspose1d):
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        stride, padding = self.stride[0], int(self.padding[0])
-        if (image := _channels_last(x, weight := self.weight)) is None:
-            return conv_transpose1d(x, weight, self.bias, stride, padding)
-        return conv_transpose2d(image, weight[:, :, None], self.bias, (1, stride), (0, padding))[:, :, 0]
-
-
 @contextmanager
 def folded(network: nn.Module) -> Iterator[None]:
     """Compute each normed weight once for all passes in the block. What they gave it is carried back at the end."""
@@ -83,3 +59,15 @@ def folded(network: nn.Module) -> Iterator[None]:
         if (gradient := leaves.pop().grad) is not None:
             weights[-1].backward(gradient)
         weights.pop()
+
+
+def as_operator(name: str, function: Callable[..., Tensor], outline: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Hide a function's loops from torch.compile and from the planner. `outline` gives an empty tensor like its result.
+
+    `torch.library.custom_op` would do the same, but its first call takes seconds to import the compiler.
+    """
+    torch.library.define(f"tenuto::{name}", torch.library.infer_schema(function, mutates_args=()))
+    torch.library.impl(f"tenuto::{name}", "default", function)
+    torch.library.register_fake(f"tenuto::{name}", outline)
+    operator: Callable[..., Tensor] = getattr(torch.ops.tenuto, name).default
+    return operator

@@ -14,7 +14,8 @@ from torch.nn.functional import leaky_relu
 from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.dsp import AudioSpec
-from tenuto.models.base import Block, Conv, Generator, Upsample
+from tenuto.models.base import Block, Generator
+from tenuto.models.convolution import Conv, Upsample
 
 SLOPE = 0.1
 OUTPUT_SLOPE = 0.01  # the published weights were trained with another slope before the last layer

@@ -30,7 +30,7 @@ def read_within(file: BinaryIO, name: str, limit: int, line_limit: int | None = 
         if line_limit and line_end and len(raw) - len(block) + line_end.start() - line_start > line_limit:
             line = raw.count(b"\n", 0, line_start) + 1
             raise TenutoError(f"{name}:{line}: the line is over {line_limit:,} bytes long. Give one clip a line.")
-        line_start = max(raw.rfind(b"\n", line_start), raw.rfind(b"\r", line_start), line_start)
+        line_start = max(raw.rfind(b"\n", line_start) + 1, raw.rfind(b"\r", line_start) + 1, line_start)
     if size > limit:
         raise TenutoError(f"{name} is over {limit:,} bytes, the limit for a file of its kind. Is it the right one?")
     return bytes(raw)

@@ -19,11 +19,13 @@ from tenuto.data.text import Vocabulary
 from tenuto.data.utterances import Speech
 from tenuto.hollow import Hollow
 from tenuto.models.base import Generator
+from tenuto.models.convolution import by_blocks, taps_by_blocks
 from tenuto.portions import Plan
 
 PROBE = Shape(10007, 2003, 2011)
 POWERS = [(rows, frames, tokens) for rows in (0, 1) for frames in (0, 1) for tokens in (0, 1, 2)]
 CONVOLUTIONS = (torch.ops.aten.convolution.default, torch.ops.aten.convolution_backward.default)
+BY_BLOCKS = (by_blocks, taps_by_blocks)
 Terms = NDArray[np.float64]  # bytes as a polynomial: a coefficient for each of POWERS
 
 
@@ -48,7 +50,8 @@ class Trace(Hollow):
         self._now = self._now + _terms(after) - _terms(before)
 
     def ran(self, operator: Callable[..., Any], tensors: list[torch.Tensor]) -> None:
-        copies = [_terms(tensor.nbytes) for tensor in tensors if operator in CONVOLUTIONS]
+        copies = [_terms(tensor.nbytes) for tensor in tensors if operator in CONVOLUTIONS + BY_BLOCKS]
+        copies += [4 * _terms(tensors[1].nbytes)] if operator in BY_BLOCKS else []  # the weight's transform
         if copies or not self._moments or self._now is not self._moments[-1][0]:
             self._moments.append((self._now, sum(copies, self._now)))
 
@@ -123,7 +126,7 @@ _forecast = lru_cache(64)(Forecast)
 def forecast(config: Config, vocabulary: Vocabulary | None, half_precision: bool) -> Forecast:
     """Only what bears on memory is passed on, so that runs which share that share one forecast."""
     train = TrainConfig(precision="bf16" if half_precision else "fp32", freeze=config.train.freeze)
-    sizes = (vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages)) if vocabulary else (1, 1, 1)
+    sizes = (vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages)) if vocabulary else (3, 1, 1)
     data = DataConfig(config.data.segment)
     return _forecast(
         Config(config.model, config.audio, config.discriminators, config.loss, data=data, train=train), sizes

@@ -12,6 +12,7 @@ from tenuto.losses import multiscale_mel_loss
 from tenuto.memory import LiveTensors
 from tenuto.messages import TenutoError
 from tenuto.models.bigvgan import BigVGANConfig, Snake
+from tenuto.models.convolution import convolve
 from tenuto.models.discriminators import MultiPeriodConfig, MultiScaleConfig
 from tenuto.models.discriminators.cqt import LOWEST, ConstantQ
 from tenuto.recipes import load_recipe
@@ -196,3 +197,27 @@ def test_narrowed_recipes_step_at_other_rates(recipe, rate):
 def test_a_combination_that_cannot_work_is_refused_with_the_reason(recipe, override, reason):
     with pytest.raises(TenutoError, match=reason):
         load_recipe(recipe, [override])
+
+
+@pytest.mark.parametrize(
+    ("taps", "stride", "dilation", "groups", "length"),
+    [
+        (5, 1, 1, 1, 1),
+        (7, 1, 5, 1, 2000),
+        (11, 1, 3, 2, 90),
+        (41, 2, 1, 4, 301),
+        (41, 4, 1, 2, 7),
+        (15, 3, 1, 1, 50),
+        (101, 1, 1, 1, 70),
+    ],
+)
+def test_a_convolution_by_blocks_is_pytorchs(taps, stride, dilation, groups, length):
+    torch.manual_seed(0)
+    given = [torch.randn(shape, requires_grad=True) for shape in ((3, 8, length), (12, 8 // groups, taps), (12,))]
+    ours = convolve(*given, stride, dilation, groups)
+    theirs = torch.conv1d(*given, stride, dilation * (taps // 2), dilation, groups)
+    gradient = torch.randn(theirs.shape)
+    for mine, expected in zip(
+        *([each, *torch.autograd.grad(each, given, gradient)] for each in (ours, theirs)), strict=True
+    ):
+        torch.testing.assert_close(mine, expected, rtol=0, atol=5e-6 * expected.abs().max().item())

@@ -14,6 +14,7 @@ from tenuto.models.vits.alignment import log_densities, search
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
 from tenuto.models.vits.spline import BINS, spline
+from tenuto.portions import Plan
 from tenuto.recipes import load_recipe
 from tenuto.upstream import names
 from tenuto.voice import Performer
@@ -47,7 +48,11 @@ def test_upstreams_numbers(name, speakers, durations, monkeypatch):
     fit = model.fit(ids, length_mask(tokens, 21), mean, log_scale, mask, who)
     assert fit.frames[:, 0].tolist() == expected["aligned_frames_per_id"]
 
-    (part,) = task.split([Speech(tone(12800), ids, frames, tokens, rows, zeros, zeros)], None, None)
+    (part,) = task.split(
+        [Speech(tone(12800), ids, frames, tokens, rows, zeros, zeros)],
+        Plan(),
+        torch.stack([torch.tensor(2), frames.sum(), tokens.sum()]),
+    )
     losses = part(True).losses
     assert [losses[key].item() for key in ("kl", "duration")] == pytest.approx(
         [expected["kl"], expected["duration"]], rel=1e-4

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-from tenuto.models.base import Conv
+from tenuto.models.convolution import Conv, convolve, suits_blocks
 from tenuto.models.discriminators.critic import Critic, Family, narrow
 
 
@@ -22,8 +22,11 @@ class RowConv(nn.Conv2d):
         super().__init__(inputs, outputs, (kernel, 1), (stride, 1), (kernel // 2, 0))
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.squeeze(3).unsqueeze(2)
-        return functional.conv2d(x, weight, self.bias, self.stride[::-1], (0, weight.shape[3] // 2))
+        weight = self.weight.squeeze(3)
+        if suits_blocks(x, weight, self.stride[0]):
+            rows = convolve(rearrange(x, "b c period t -> (b period) c t"), weight, self.bias, self.stride[0], 1, 1)
+            return rearrange(rows, "(b period) c t -> b c period t", b=len(x)).contiguous()
+        return functional.conv2d(x, weight[:, :, None], self.bias, self.stride[::-1], (0, weight.shape[2] // 2))
 
 
 class PeriodCritic(Critic):

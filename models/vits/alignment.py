@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tenuto.models.base import as_operator
+
 
 @torch.no_grad()
 def log_densities(frames: Tensor, mean: Tensor, log_scale: Tensor) -> Tensor:
@@ -43,6 +45,4 @@ def best_paths(scores: Tensor, frames: Tensor, tokens: Tensor) -> Tensor:
     return steps[:, :-1].cumsum(1)
 
 
-# As one operator, its loop is hidden from torch.compile and from the planner.
-search = torch.library.custom_op("tenuto::search", best_paths, mutates_args=())
-search.register_fake(lambda scores, frames, tokens: frames.new_empty(scores.shape[:2]))
+search = as_operator("search", best_paths, lambda scores, frames, tokens: frames.new_empty(scores.shape[:2]))

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.models.base import Block
+from tenuto.models.convolution import Conv
 
 WAVENET_KERNEL = 5
 
@@ -31,7 +32,7 @@ class ChannelNorm(nn.LayerNorm):
 class GatedLayer(Block):
     def __init__(self, channels: int, outputs: int) -> None:
         super().__init__()
-        self.input = weight_norm(nn.Conv1d(channels, 2 * channels, WAVENET_KERNEL, padding=WAVENET_KERNEL // 2))
+        self.input = weight_norm(Conv(channels, 2 * channels, WAVENET_KERNEL, padding=WAVENET_KERNEL // 2))
         self.output = weight_norm(nn.Conv1d(channels, outputs, 1))
 
     def compute(self, x: Tensor, speaker: Tensor | None) -> Tensor:
