@@ -20,12 +20,6 @@ from tenuto.recognition import Recogniser
 from tenuto.voice import Voice
 
 JOHN, RATE = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx", 22050
-OPTIONS = (
-    "--batch-size=2",
-    "discriminators.mpd.width=0.25",
-    "discriminators.light_scale.width=0.25",
-    "train.critic_warmup_steps=50",
-)
 SENTENCES = (
     "The kettle began to whistle just as the doorbell rang.",
     "We walked along the beach until the tide came in.",
@@ -77,15 +71,12 @@ def compare(run: Path, data: Path, whisper: str) -> bool:
 
 def main() -> bool:
     parser = data_parser(__doc__)
-    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--whisper", default="openai/whisper-base")
     parser.add_argument("--out", type=Path, help="keep the run in this new folder")
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:
         run, start = args.out or Path(scratch), time.monotonic()
-        peak = peak_mib(
-            "train", "vits_medium", "--from", JOHN, "--data", args.data, "--out", run, "--steps", args.steps, *OPTIONS
-        )
+        peak = peak_mib("train", "vits_medium_gentle", "--from", JOHN, "--data", args.data, "--out", run)
         first, *_, last = metrics(run, "val/mel")
         print(f"{last['step']:,} steps, {(time.monotonic() - start) / 60:.1f} minutes in all, peak {peak:,.0f} MiB")
         print(f"val/mel {first['val/mel']:.3f} once rebuilt, and {last['val/mel']:.3f} at the end")

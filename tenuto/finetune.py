@@ -107,6 +107,10 @@ def start_from(base: Trained, gan: GANStep, vocabulary: Vocabulary | None, progr
     progress.new_weights, progress.warm_up = new, bool(new_critics)
 
 
+def rebuilds(base: Trained | None) -> bool:
+    return bool(base and base.vocabulary and "posterior.input.bias" not in base.generator)
+
+
 def complete(gan: GANStep, config: Config, material: Material, new: list[str]) -> None:
     """Rebuild what an ONNX file lacks, and start the moving average from the result."""
     generator, vocabulary = gan.task.generator, material.vocabulary

@@ -54,6 +54,9 @@ class Hollow(LiveTensors):
                 _RESULTS.clear()
             args, kwargs = tree_map_only(Tensor, _meta, (args, kwargs))
             takes_device = any(each.name == "device" for each in operator._schema.arguments)
-            _RESULTS[key] = operator(*args, **kwargs | ({"device": "meta"} if takes_device else {}))
+            result = operator(*args, **kwargs | ({"device": "meta"} if takes_device else {}))
+            if operator is torch.ops.aten.convolution.default and args[0].ndim == 4 and args[0].stride(1) == 1:
+                result = result.contiguous(memory_format=torch.channels_last)  # as real kernels keep it
+            _RESULTS[key] = result
         result = _RESULTS[key]
         return _hollow(result) if isinstance(result, Tensor) else tree_map_only(Tensor, _hollow, result)

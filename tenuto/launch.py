@@ -68,7 +68,9 @@ def train(
         ranks.agree(configuration=config, clips=split.training.fingerprint, checkpoint=(progress.step, bool(saved)))
 
         workers, on_host = _workers(config, target), max(ranks.gather(process)) if target.type == "cpu" else None
-        planner = Planner(config, vocabulary, feed.shapes, half, on_host, workers, ranks.count)
+        planner = Planner(
+            config, vocabulary, feed.shapes, half, on_host, workers, ranks.count, finetune.rebuilds(trained)
+        )
         plan = _plan(planner, limit, progress, f"{asked} {ranks.count} {target.type} {half}")
         expected, others = planner.peak(plan), WORKER * workers * (target.type == "cpu")
 

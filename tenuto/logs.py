@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.image import imsave
 from numpy.typing import NDArray
-from torch.utils.tensorboard import SummaryWriter
 
+from tenuto.board import Board
 from tenuto.checkpoint import Progress
 from tenuto.data.audio import write_pieces
 from tenuto.dsp import AudioSpec
@@ -28,7 +28,7 @@ class Logs:
     def __init__(self, folder: Path, audio: AudioSpec, progress: Progress) -> None:
         self.folder, self.audio, self.progress = folder, audio, progress
         self._failed: set[str] = set()
-        self._board: SummaryWriter | None = None
+        self._board: Board | None = None
         # A killed run has logged steps that its checkpoint lacks. They are about to be taken again.
         first_new = progress.step + 1 if progress.step or progress.validated is not None else 0
         with self._guard("metrics.jsonl"):
@@ -36,7 +36,7 @@ class Logs:
             with atomic(folder / "metrics.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
                 file.writelines(kept)
         with self._guard("TensorBoard"):
-            self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=first_new, flush_secs=30)
+            self._board = Board(folder / "tensorboard", first_new)
 
     def scalars(self, values: dict[str, float]) -> None:
         step = self.progress.step
@@ -46,7 +46,7 @@ class Logs:
         if self._board:
             with self._guard("TensorBoard"):
                 for name, value in values.items():
-                    self._board.add_scalar(name, value, step)
+                    self._board.scalar(name, value, step)
 
     def show(self, sample: Sample | Spoken) -> None:
         if isinstance(sample, Spoken):
@@ -62,8 +62,8 @@ class Logs:
             imsave(path.with_suffix(".png"), picture)
         if self._board:
             with self._guard("TensorBoard"):
-                self._board.add_audio(f"{spoken.name}/spoken", np.nan_to_num(spoken.wave).clip(-1, 1), step, rate)
-                self._board.add_image(f"{spoken.name}/alignment", picture, step, dataformats="HWC")
+                self._board.sound(f"{spoken.name}/spoken", spoken.wave, rate, step)
+                self._board.picture(f"{spoken.name}/alignment", picture, step)
 
     def _copy(self, sample: Sample) -> None:
         step, rate = self.progress.step, self.audio.sample_rate
@@ -77,16 +77,11 @@ class Logs:
         if self._board:
             with self._guard("TensorBoard"):
                 if new:
-                    self._board.add_audio(f"{sample.name}/real", real.clip(-1, 1), step, rate)
-                self._board.add_audio(f"{sample.name}/generated", np.nan_to_num(fake).clip(-1, 1), step, rate)
+                    self._board.sound(f"{sample.name}/real", real, rate, step)
+                self._board.sound(f"{sample.name}/generated", fake, rate, step)
                 levels = 1 + (np.concatenate(sample.mels[:, ::-1]) - sample.mels[0].max()) / PICTURE_RANGE
                 picture = colormaps["magma"](levels, bytes=True)[..., :3]
-                self._board.add_image(f"{sample.name}/real_over_generated", picture, step, dataformats="HWC")
-
-    def close(self) -> None:
-        if self._board:
-            with self._guard("TensorBoard"):
-                self._board.close()
+                self._board.picture(f"{sample.name}/real_over_generated", picture, step)
 
     @contextmanager
     def _guard(self, target: str) -> Iterator[None]:

@@ -58,8 +58,6 @@ class Monitor:
     def __exit__(self, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
-        if self.logs:
-            self.logs.close()
 
     @property
     def completed(self) -> float:

@@ -19,6 +19,7 @@ SLACK = 0.08  # of the whole, for the holes between allocations
 CPU_LIBRARIES = 230 * MIB  # code and tables that the first steps bring in
 CPU_SHAPE = 12 * MIB  # the kernels that are built for each shape
 WORKER = 75 * MIB
+REBUILD = 250 * MIB  # its pool of speech and its activations
 PASSES = 12  # forward passes' worth of work in a step: three through the generator and nine through the critics
 OVERHEAD = 1.0  # of a micro-batch, in clips
 
@@ -33,11 +34,13 @@ class Planner:
         process: float | None = None,
         workers: int = 0,
         ranks: int = 1,
+        rebuilds: bool = False,
     ) -> None:
         """`shapes` are those of one rank's batches. On a CPU, `process` is what it holds before it has networks."""
         self.config, self.shapes, self.process, self.workers = config, shapes, process, workers
         self.rows, self.fewest = -(-config.train.batch_size // ranks), config.train.batch_size // ranks
         self.forecast = forecast(config, vocabulary, half_precision)
+        self.rebuilding = rebuilds * (3 * self.forecast.generator + REBUILD)
 
     def breakdown(self, plan: Plan) -> dict[str, float]:
         """Where the bytes go at the peak."""
@@ -52,6 +55,7 @@ class Planner:
             "convolutions' workspace": workspace,
             "batch": 4 * self.rows * samples,
         }
+        parts["rebuilding"] = max(0, self.rebuilding + ahead.weights - live - ahead.moments)
         if self.process is not None:
             parts["Python and libraries"] = self.process + CPU_LIBRARIES + CPU_SHAPE * len(self.shapes)
             parts["loader workers"] = WORKER * self.workers

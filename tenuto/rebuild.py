@@ -27,6 +27,7 @@ from tenuto.voice import Performer
 POOL_FRAMES = 80_000  # at most: 15 minutes at the usual sizes, and 110 MiB
 ROWS, FRAMES, TOKENS = 4, 128, 64  # of a batch
 RATE, WARM_UP = 1e-3, 30
+DURATIONS_EVERY = 2  # steps. They cost as much as the posterior encoder, and have less to learn
 
 
 class Pair(NamedTuple):
@@ -57,7 +58,7 @@ def rebuild(model: VITS, missing: list[str], config: Config, clips: Corpus, voca
         error = ((frames[:, bins:] - mean) * (-log_scale).exp()).square() / 2 + log_scale
         loss = (error * mask).mean(1).sum() / mask.sum()
         history.append(loss.detach())
-        if any(name.startswith("durations.") for name in missing):
+        if step % DURATIONS_EVERY == 0 and any(name.startswith("durations.") for name in missing):
             tokens, mask = (each.to(device) for each in _crops([row.tokens for row in rows], TOKENS))
             loss = loss + _duration_loss(model, tokens, mask, who)
         loss.backward()

@@ -19,10 +19,10 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+            self._previous = {number: signal.signal(number, self.request) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 
-    def _note(self, number: int, _: object) -> None:
+    def request(self, number: int, _: object = None) -> None:
         # Launchers forward the terminal's signal, so one key press can arrive twice in quick succession.
         if number == self.signal == signal.SIGINT and time.monotonic() > self._since + 1:
             raise KeyboardInterrupt

@@ -104,12 +104,11 @@ class VoiceTask(nn.Module):
             return Generated(real, fake, share, {})
 
         target = self.mel.compress(_cut(spectrogram, speech.starts, frames))  # of the whole clip, as upstream has it
-        fit = model.fit(speech.ids, length_mask(speech.tokens, speech.ids.shape[1]), latent, log_scale, mask, who)
-        losses = {
-            "mel": share * weights.mel * l1_loss(self.mel(fake), target),
-            "kl": weights.kl * fit.kl / all_frames,
-            "duration": weights.duration * fit.duration / all_tokens,
-        }
+        losses = {"mel": share * weights.mel * l1_loss(self.mel(fake), target)}
+        if weights.kl or weights.duration:
+            token_mask = length_mask(speech.tokens, speech.ids.shape[1])
+            fit = model.fit(speech.ids, token_mask, latent, log_scale, mask, who)
+            losses |= {"kl": weights.kl * fit.kl / all_frames, "duration": weights.duration * fit.duration / all_tokens}
         if self.multiscale:
             losses["multiscale_mel"] = share * weights.multiscale_mel * self.multiscale(real, fake)
         return Generated(real, fake, share, losses)

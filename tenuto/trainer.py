@@ -56,18 +56,18 @@ class Trainer:
         best = self._validate()
         finished = not self.stop()
         path = self._save(best, final=finished)
-        self.gan.ranks.gather(None)  # no rank leaves before the save is done, or torchrun would end the first
         if finished and progress.step >= settings.steps:
             note(f"Finished at step {progress.step:,}: {path}. A larger --steps goes on from there.")
         else:
             note(f"Stopped at step {progress.step:,}: {path}. Repeat the command to go on.")
+        self.gan.ranks.gather(None)  # no rank leaves before the save is done, or torchrun would end the first
         return path
 
     def _goes_on(self) -> bool:
         """A signal to any rank, or the end of its time, stops all of them at the same step."""
         signals, shares = zip(*self.gan.ranks.gather((self.stop.signal, self.monitor.completed)), strict=True)
-        if any(signals):
-            self.stop.signal = next(filter(None, signals))
+        if any(signals) and not self.stop():
+            self.stop.request(next(filter(None, signals)))
         return not any(signals) and max(shares) < 1
 
     def _validate(self) -> bool:

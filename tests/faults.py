@@ -156,8 +156,9 @@ def _poison():
 
 
 def failing_logger(corpus, run, random):
-    """TensorBoard's writing thread fails: one warning, and the run ends bit-identical."""
-    Job(corpus, run, prepare=_break_the_log).ends(0, "could not write to TensorBoard")
+    """TensorBoard's file cannot be written: one warning, and the run ends bit-identical."""
+    (job := Job(corpus, run, prepare=_break_the_log)).ends(0)
+    assert job.said().count("could not write to TensorBoard") == 1
     resumes_exactly(corpus, run, STEPS)
 
 

@@ -11,6 +11,7 @@ from tenuto.dsp import AudioSpec, InverseSTFT, LogMel
 from tenuto.losses import multiscale_mel_loss
 from tenuto.memory import LiveTensors
 from tenuto.messages import TenutoError
+from tenuto.models import convolution
 from tenuto.models.bigvgan import BigVGANConfig, Snake
 from tenuto.models.convolution import convolve
 from tenuto.models.discriminators import MultiPeriodConfig, MultiScaleConfig
@@ -23,7 +24,8 @@ CONFIGS = {name: tiny(*overrides) for name, overrides in GENERATORS.items()} | {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_context_covers_the_receptive_field_and_little_more(name):
+def test_context_covers_the_receptive_field_and_little_more(name, monkeypatch):
+    monkeypatch.setattr(convolution, "MIN_POSITIONS", 10**9)  # rounding in a block reaches further
     config = CONFIGS[name]
     generator, hop = config.model.build(config.audio), config.audio.hop
     generator.in_use = True

@@ -10,7 +10,6 @@ import soundfile
 import torch
 from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.tensorboard import SummaryWriter
 
 import tenuto
 from helpers import GENERATORS, assert_identical, stored, train
@@ -210,12 +209,6 @@ def test_a_streak_stops_the_run_and_keeps_the_good_checkpoint(corpus, tmp_path, 
     with pytest.raises(RunError, match="3 steps in a row"):
         train(corpus, tmp_path / "run", *options, f"train.precision={precision}", steps=20)
     assert checkpoints(tmp_path / "run") == ["best.pt", "step_00000002.pt"]
-
-
-def test_a_failing_logger_does_not_end_the_run(corpus, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(SummaryWriter, "add_scalar", lambda *_: 1 / 0)
-    assert stored(train(corpus, tmp_path / "run"))["progress"]["step"] == 6
-    assert capsys.readouterr().err.count("could not write to TensorBoard") == 1
 
 
 def test_a_folder_in_use_or_not_ours_is_refused(corpus, tmp_path):

@@ -1,0 +1,27 @@
+# For --from a Piper .onnx, with minutes of speech and a CPU. Only the decoder's last stage learns, so the voice takes
+# on the new speaker's timbre and keeps its own pitch, rhythm and clarity. With a GPU, take vits_medium.
+base: vits_medium
+
+discriminators:
+  light_scale: {width: 0.25}
+  mpd: {width: 0.25}
+
+loss: # nothing that reads text learns, so the text need not be read
+  kl: 0
+  duration: 0
+
+optimizer:
+  learning_rate: 1e-4
+
+data:
+  segment: 16384
+
+train:
+  steps: 300
+  batch_size: 2
+  rebuild_steps: 400
+  critic_warmup_steps: 20
+  freeze: [text_encoder, durations, flow, posterior, decoder.input, decoder.stages.0, decoder.stages.1]
+  ema: 0.98
+  log_every: 50
+  validate_every: 100
