@@ -10,7 +10,7 @@ import torch
 def coqui_step(voice: bool, device: torch.device) -> Callable[[Any], None]:
     if voice:
         config = import_module("TTS.tts.configs.vits_config").VitsConfig()
-        model = import_module("TTS.tts.models.vits").Vits.init_from_config(config)
+        model = import_module("TTS.tts.models.vits").Vits(config)
     else:
         model = import_module("TTS.vocoder.models.gan").GAN(import_module("TTS.vocoder.configs").HifiganConfig())
         model.train_disc = True

@@ -67,15 +67,17 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilati
         weight = pad(weight, (spare := -reach % stride, spare + stride - 1))
         weight = rearrange(weight, "o c (k s) -> o (c s) k", s=stride)
         x = rearrange(pad(x, (0, -x.shape[2] % stride)), "b c (t s) -> b t (c s)", s=stride).mT
-    y: Tensor = by_blocks(x, weight, dilation, groups)
-    return y if bias is None else y.add_(bias[:, None])
+    return by_blocks(x, weight, bias, dilation, groups)
+
+
+def _block_size(taps: int) -> int:
+    return 16 if taps <= 5 else 24 if taps <= 11 else max(64, 2 * taps - 32)
 
 
 @cache
 def _transforms(taps: int) -> tuple[Tensor, ...]:
     """From a block's samples and from the taps to the factors of the products, and from those to the outputs."""
-    size = 16 if taps <= 5 else 24 if taps <= 11 else 64
-    size += 2 * max(0, taps - 48)
+    size = _block_size(taps)
     waves, inner, ends = np.fft.rfft(np.eye(size)).T, slice(1, -1), [0, -1]
     a, b = waves.real, waves.imag
     back_a, back_b = (np.fft.irfft(unit * np.eye(len(waves)))[:, : size - taps + 1] for unit in (1, 1j))
@@ -106,20 +108,21 @@ def _through(transform: Tensor, blocks: Tensor) -> Tensor:
     return (transform @ blocks.reshape(len(blocks), -1)).view(len(transform) * blocks.shape[1], -1, blocks.shape[4])
 
 
-def _by_blocks(x: Tensor, weight: Tensor, dilation: int, groups: int) -> Tensor:
+def _by_blocks(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, groups: int) -> Tensor:
     (rows, _, length), (outputs, inputs, taps) = x.shape, weight.shape
     of_samples, of_taps, to_outputs = _transforms(taps)
     size, hop, reach = of_samples.shape[1], len(to_outputs), dilation * (taps // 2)
     factors = (of_taps @ weight.reshape(-1, taps).T).view(-1, outputs // groups, inputs).mT
     joined = _joined(x, reach, reach, hop * dilation)
-    y = x.new_empty(len(joined) - 2 * reach, outputs)
+    y, shift = x.new_empty(len(joined) - 2 * reach, outputs), 0 if bias is None else bias.view(groups, 1, 1, -1)
     for source, target in zip(
         *(_blocks(*each, hop, dilation, groups) for each in ((joined, size), (y, hop))), strict=True
     ):
         products = torch.bmm(_through(of_samples, source), factors)
-        target.copy_((to_outputs @ products.view(len(of_taps), -1)).view(target.shape))
+        torch.add((to_outputs @ products.view(len(of_taps), -1)).view(target.shape), shift, out=target)
     del joined
-    return _laid_out(x, weight).copy_(y[: rows * (length + reach)].view(rows, -1, outputs)[:, :length].mT)
+    clips = y[: rows * (length + reach)].view(rows, -1, outputs)[:, :length].contiguous()
+    return clips.as_strided((rows, outputs, length), (length * outputs, 1, outputs)).detach()
 
 
 def _taps_by_blocks(x: Tensor, weight: Tensor, gradient: Tensor, dilation: int, groups: int) -> Tensor:
@@ -135,22 +138,22 @@ def _taps_by_blocks(x: Tensor, weight: Tensor, gradient: Tensor, dilation: int, 
     return (total.view(len(of_taps), -1).T @ of_taps).view(weight.shape)
 
 
-def _laid_out(x: Tensor, weight: Tensor, *_: int) -> Tensor:
-    rows, length, outputs = len(x), x.shape[2], len(weight)
-    return x.new_empty_strided((rows, outputs, length), (length * outputs, 1, outputs))
+def _laid_out(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty_strided((len(x), len(weight), x.shape[2]), (x.shape[2] * len(weight), 1, len(weight)))
 
 
 def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, weight, *ctx.sizes = inputs
+    x, weight, _, *ctx.sizes = inputs
     ctx.save_for_backward(x if weight.requires_grad else None, weight)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight), (of_x, of_weight, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    (x, weight), (of_x, of_weight, of_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
     mirrored = rearrange(weight.flip(2), "(g o) c k -> (g c) o k", g=ctx.sizes[1])
     return (
-        by_blocks(gradient, mirrored, *ctx.sizes) if of_x else None,
+        by_blocks(gradient, mirrored, None, *ctx.sizes) if of_x else None,
         taps_by_blocks(x, weight, gradient, *ctx.sizes) if of_weight else None,
+        gradient.sum((0, 2)) if of_bias else None,
         None,
         None,
     )

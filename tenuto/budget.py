@@ -19,6 +19,7 @@ CUDA_LIBRARIES = 400 * MIB  # that cuDNN, cuBLAS and NCCL will take outside the 
 GROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's
 POLL_SECONDS = 0.005
+LEEWAY = 1.06  # over the forecast, where the budget has room: what is handed back must be faulted in again
 
 
 def free(device: torch.device) -> float:
@@ -61,11 +62,11 @@ def _heap_below(expected: float, budget: float) -> Iterator[None]:
     libc, done = ctypes.CDLL(None), threading.Event()
 
     def watch() -> None:
-        line, told = 0.97 * expected, False
+        line, told = min(LEEWAY * expected, 0.98 * budget), False
         while not done.wait(POLL_SECONDS):
             if resident() > line:
                 libc.malloc_trim(0)
-                line = max(line, min(1.02 * (needed := resident()), 0.97 * budget), 1.005 * needed)
+                line = max(line, min(1.02 * (needed := resident()), 0.98 * budget), 1.005 * needed)
                 if needed > budget and not told:
                     told = True
                     warn(f"this process needs {gib(needed)}, over its budget. Lower train.micro_batch.")
