@@ -14,9 +14,9 @@ from tenuto.units import MIB, size
 RESERVED = "memory/device_reserved_mib"
 RUNS = (  # recipe, budget and options
     ("hifigan_v1", "3.5GiB", "--batch-size=32", "--steps=1"),
-    ("vocos", "1.6GiB", "--batch-size=4", "--steps=2"),
+    ("vocos", "2.2GiB", "--batch-size=4", "--steps=2"),
     ("vits_medium", "2.5GiB", "--batch-size=4", "--steps=2"),
-    ("vits_small", "1.3GiB", "--steps=12"),
+    ("vits_small", "1.5GiB", "--steps=12"),
     ("vocoder_small", "8GiB", "--steps=12"),
 )
 

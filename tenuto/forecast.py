@@ -4,13 +4,15 @@ That step has a prime number of clips, of frames and of tokens. The factors of e
 grows with the three, so one trace answers for every shape.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tenuto.config import Config, TrainConfig
 from tenuto.data.buckets import Shape
@@ -81,7 +83,7 @@ class Forecast:
         self.config, self._trace = config, Trace()
         self._steps: dict[tuple[bool, bool], Terms] = {}
         self._windows: dict[int, Terms] = {}
-        with torch.random.fork_rng([]), self._trace:
+        with self._tracing():
             vocabulary = Vocabulary({}, symbols, [], [""] * speakers, [""] * languages, [])
             self._gan = gan = config.build_step(torch.device("cpu"), vocabulary)
         self._trace.take()
@@ -96,7 +98,7 @@ class Forecast:
         """Two micro-batches take as much as any number."""
         if (whole, checkpointing) not in self._steps:
             self._gan.plan = Plan(PROBE.rows, None, checkpointing)
-            with torch.random.fork_rng([]), self._trace, torch.enable_grad():
+            with self._tracing(), torch.enable_grad():
                 self._gan(self._batch(PROBE.rows * (1 if whole else 2)), 0, 0)
             self._steps[whole, checkpointing] = self._trace.take()
         return _peaks(self._steps[whole, checkpointing], part)
@@ -108,10 +110,16 @@ class Forecast:
             frames, channels = window, getattr(self.config.model, "latent_channels", self.config.audio.bands)
             while frames <= 5 * network.context // 2:  # as in_windows does
                 frames *= 2
-            with self._trace, torch.no_grad():
+            with self._tracing(), torch.no_grad():
                 network(torch.zeros(1, channels, frames))
             self._windows[window] = self._trace.take()
         return _peaks(self._windows[window], PROBE)
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        """Unseen by the caller's random numbers, and by any counter of operators that it has."""
+        with torch.random.fork_rng([]), _disable_current_modes(), self._trace:  # type: ignore[no-untyped-call]
+            yield
 
     def _batch(self, rows: int) -> Any:
         if not self.config.is_voice:

@@ -78,7 +78,7 @@ def test_a_circle_of_bases_is_refused(tmp_path):
     ("arguments", "message"),
     [
         ("hifigan_v1 trian.seed=3", "no key trian.seed. Did you mean train.seed?"),
-        ("hifigan_v1 train.precision=half", "should be 'auto', 'fp32', 'bf16' or 'fp16'"),
+        ("hifigan_v1 train.precision=half", "should be 'auto', 'fp32', 'tf32', 'bf16' or 'fp16'"),
         ("hifigan_v1 optimizer.learning_rate=.nan", "finite"),
         ("hifigan_v1 model.strides=[8,8,4,2]", "multiply to 512, not to audio.hop, 256"),
         ("hifigan_v1 model.strides=[8,", "not valid YAML"),

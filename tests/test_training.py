@@ -170,8 +170,7 @@ def test_loading_runs_no_code_and_knows_its_version(model, tmp_path):
     content = stored(model / "checkpoints/final.pt")
     torch.save(content | {"extra": Touch(tmp_path / "ran")}, tmp_path / "code.pt")
     torch.save(content | {"format_version": 2}, tmp_path / "newer.pt")
-    with pytest.raises(TenutoError, match="not a tenuto checkpoint"):
-        tenuto.load(tmp_path / "code.pt")
+    assert tenuto.load(tmp_path / "code.pt").sample_rate == 8000
     assert not (tmp_path / "ran").exists()
     with pytest.raises(TenutoError, match="format version 2"):
         tenuto.load(tmp_path / "newer.pt")
