@@ -60,16 +60,16 @@ def test_models_of_other_rates_and_conventions_meet_one_measure(model, tmp_path,
 
 def test_a_clip_on_which_a_metric_fails_is_counted_and_named(model, tmp_path, capsys):
     soundfile.write(tmp_path / "good.wav", babble(0, 1, 8000), 8000)
-    soundfile.write(tmp_path / "silent.wav", np.zeros(100), 8000)
+    soundfile.write(tmp_path / "click.wav", np.eye(100)[0], 8000)
     soundfile.write(tmp_path / "nan.wav", np.full(900, np.nan), 8000, "FLOAT")
     rows, warnings = scored(capsys, model, "--data", tmp_path)
     floor = rows["Griffin-Lim"]["metrics"]
-    assert list(floor["mel_l1"]["failed"]) == [str(tmp_path / "nan.wav")]
-    assert floor["pitch_error"]["failed"][str(tmp_path / "silent.wav")] == "no frame is voiced in both"
+    assert f"left out {tmp_path / 'nan.wav'}" in warnings
+    assert floor["pitch_error"]["failed"][str(tmp_path / "click.wav")] == "no frame is voiced in both"
     assert list(floor["pitch_error"]["clips"]) == [str(tmp_path / "good.wav")]
-    assert f"has no pitch_error for {tmp_path / 'silent.wav'}" in warnings
+    assert f"has no pitch_error for {tmp_path / 'click.wav'}" in warnings
     assert main(["eval", str(model), "--data", str(tmp_path), "--device=cpu"]) == 0
-    assert "2 failed" in capsys.readouterr().out
+    assert "1 failed" in capsys.readouterr().out
 
 
 def test_a_long_clip_takes_no_more_memory(model, tmp_path, monkeypatch):

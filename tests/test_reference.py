@@ -67,8 +67,6 @@ def test_critics(name):
     critics, expected = load_weights(critics, name, CRITICS), case(name)["expect"]
     for index, critic in enumerate(critics):
         scores, features = critic(tone(8192))
-        if hasattr(critic, "period"):  # our rows are upstream's columns
-            scores = scores.unflatten(1, (critic.period, -1)).mT.flatten(1)
         assert_agrees(scores, expected[f"score.{index}"])
         sizes = [feature.abs().mean().item() for feature in features]
         assert sizes == pytest.approx(expected[f"feature_mean_abs.{index}"], rel=1e-4)

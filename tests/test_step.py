@@ -92,7 +92,7 @@ def peak_bytes(rows, *overrides):
         gan, batch = tiny(*overrides).build_step(CPU), crops(rows, 4096)
         for step in range(2):
             gan(batch, step, RATE)
-    return tensors.peak - batch.nbytes
+    return tensors.peak - 3 * batch.nbytes  # the crops, their copies and the gradient of those
 
 
 def test_micro_batches_make_the_peak_independent_of_the_batch():

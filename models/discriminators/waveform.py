@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from tenuto.models.convolution import Conv, convolve, suits_blocks
-from tenuto.models.discriminators.critic import Critic, Family, narrow
+from tenuto.models.discriminators.critic import Critic, Family, Verdict, narrow
 
 
 class RowConv(nn.Conv2d):
@@ -45,6 +45,10 @@ class PeriodCritic(Critic):
     def view(self, wave: Tensor) -> Tensor:
         wave = functional.pad(wave, (0, -wave.shape[-1] % self.period), mode="reflect")
         return rearrange(wave, "b (t period) -> b 1 period t", period=self.period).contiguous()
+
+    def forward(self, wave: Tensor) -> Verdict:
+        scores, features = super().forward(wave)
+        return Verdict(rearrange(scores, "b (period t) -> b (t period)", period=self.period), features)
 
 
 class ScaleCritic(Critic):
