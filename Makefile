@@ -7,8 +7,9 @@ EXTRAS := dev,phonemes,onnx,hub,metrics,whisper
 demo: .venv/.runtime
 	$(BIN)/tenuto demo
 
+# The tests' networks are tiny, so cores are better spent on processes than on threads.
 test: .venv/.extras
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/.extras
 	$(BIN)/ruff check .

@@ -27,7 +27,8 @@ def measure(name: str, speak: Callable[[str], Iterable[Sized]]) -> float:
 
 
 if __name__ == "__main__":
-    ours, theirs = tenuto.load(JOHN, "cpu"), PiperVoice.load(*open_model(JOHN).files)
+    graph, settings = open_model(JOHN).files
+    ours, theirs = tenuto.load(JOHN, "cpu"), PiperVoice.load(graph, settings)
     assert isinstance(ours, Voice)
     own = measure("tenuto", ours.stream)
     peer = measure("onnxruntime", lambda text: (chunk.audio_float_array for chunk in theirs.synthesize(text)))

@@ -53,6 +53,6 @@ def plain_step(gan: GANStep, batch: Any) -> None:
         (gan.generator_optimizer, lambda: fooling_loss(gan, real, fake) + sum(losses.values())),
     ):
         optimizer.adamw.zero_grad()
-        loss().backward()
+        torch.autograd.backward(loss())
         gan.ranks.add_up(weight.grad for weight in optimizer.parameters if weight.grad is not None)
         optimizer.adamw.step()

@@ -5,10 +5,10 @@ Both train `vocoder_small` adversarially for the same CPU time, from each of a f
 
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from measure import data_parser
 from tenuto.data.audio import read_whole
@@ -25,7 +25,7 @@ from tenuto.step import GANStep
 SCORES = ("mel_l1", "stft_error", "pesq")
 
 
-def simultaneous_step(gan: GANStep, batch: Tensor, step: int, rate: float) -> None:
+def simultaneous_step(gan: GANStep, batch: Any, step: int, rate: float) -> None:
     """Seven passes through the critics for nine: the generator meets them as they were before their update."""
     (part,) = gan.task.split(batch, Plan(), gan.task.count(batch))
     real, fake, _, losses = part(True)

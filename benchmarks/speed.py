@@ -47,12 +47,12 @@ def batch_of(shape: Shape, segment: int = 8192) -> Any:
     return [Speech(audio, ids, zeros + shape.frames, zeros + shape.tokens, zeros, zeros, zeros)]
 
 
-def timed(work: Callable[[Any], object], warm_up: Any, given: Any, device: torch.device) -> float:
-    """A card is given three rounds to tune its kernels in, and is timed over ten."""
-    rounds = 10 if device.type == "cuda" else 1
-    for each in [warm_up] if rounds == 1 else [given] * 3:
-        work(send(each, device))
+def timed(work: Callable[[Any], object], given: Any, device: torch.device, rounds: int = 1) -> float:
+    """The first rounds build and tune kernels, and are not timed."""
+    first, rounds = (3, 10) if device.type == "cuda" else (1, rounds)
     given, wait = send(given, device), torch.get_device_module(device).synchronize
+    for _ in range(first):
+        work(given)
     wait()
     start = time.perf_counter()
     for _ in range(rounds):
@@ -65,13 +65,13 @@ def vocoding(contender: str, device: torch.device) -> float:
     config = load_recipe("hifigan_v1")
     network = config.build_task().generator.to(device).requires_grad_(False)
     assert isinstance(network, Generator)
-    mels = torch.randn(80, 20), torch.randn(80, WORKS["vocode"][1].frames)
+    mel = torch.randn(80, WORKS["vocode"][1].frames)
     if contender == "tenuto":
-        return timed(Vocoder(network, config.audio).vocode, *mels, device)
+        return timed(Vocoder(network, config.audio).vocode, mel, device, rounds=3)
     for module in filter(parametrize.is_parametrized, list(network.modules())):
         parametrize.remove_parametrizations(module, "weight")
     with plain_layers():
-        return timed(lambda mel: network(mel[None]).cpu(), *mels, device)
+        return timed(lambda whole: network(whole[None]).cpu(), mel, device, rounds=3)
 
 
 def seconds(name: str, contender: str, device: torch.device, memory: float, overrides: list[str]) -> float:
@@ -93,7 +93,7 @@ def seconds(name: str, contender: str, device: torch.device, memory: float, over
             stack.enter_context(budget.held(device, planner.peak(plan), memory))
             gan = config.build_step(device, VOCABULARY)
             gan.plan, step = plan, partial(gan, step=0, rate=2e-4)
-        return timed(step, batch_of(shape._replace(rows=1)), batch_of(shape), device)
+        return timed(step, batch_of(shape), device)
 
 
 def main() -> bool:

@@ -120,7 +120,7 @@ def survey(
             seen.add(identity)
         except AudioError as error:
             source, line = entry.origin or (None, None)
-            yield Skipped(entry.path, source and str(source), line, error.reason)
+            yield Skipped(entry.path, str(source) if source else None, line, error.reason)
 
 
 def scan(

@@ -12,11 +12,14 @@ import numpy as np
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.functional import conv2d, conv_transpose1d, conv_transpose2d, pad
+from torch.nn.functional import conv1d, conv2d, conv_transpose1d, conv_transpose2d, pad
 
 from tenuto.models.base import as_operator
 
 MIN_TAPS, MIN_CHANNELS, MIN_POSITIONS = 5, 16, 1000  # below these, the transforms cost more than they save
+# With AVX-512, PyTorch's convolutions can do three times the work of its matrix products, and blocks then win only
+# for some grouped ones.
+BLOCKS_PAY = torch.backends.cpu.get_cpu_capability() == "AVX2"
 BLOCKS = 128  # at a time, which then stay in the cache
 
 
@@ -25,11 +28,13 @@ class Conv(nn.Conv1d):
         weight, (stride,), (dilation,), padding = self.weight, self.stride, self.dilation, int(self.padding[0])
         if suits_blocks(x, weight, stride):
             return convolve(x, weight, self.bias, stride, dilation, self.groups)
+        if stride > 2 and _is_plain_cpu(x):
+            x, weight = _phases(x, weight, stride)
+            return conv1d(x.contiguous(), weight, self.bias, padding=weight.shape[2] // 2, groups=self.groups)
         if (image := _channels_last(x, weight)) is None:
             return self._conv_forward(x, weight, self.bias)
-        return conv2d(image, weight[:, :, None], self.bias, (1, stride), (0, padding), (1, dilation), self.groups)[
-            :, :, 0
-        ]
+        image = conv2d(image, weight[:, :, None], self.bias, (1, stride), (0, padding), (1, dilation), self.groups)
+        return image[:, :, 0]
 
 
 class Upsample(nn.ConvTranspose1d):
@@ -41,7 +46,8 @@ class Upsample(nn.ConvTranspose1d):
 
 
 def _is_plain_cpu(x: Tensor) -> bool:
-    return x.is_cpu and not (torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
+    traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return x.is_cpu and not (traced or torch.is_autocast_enabled("cpu"))
 
 
 def _channels_last(x: Tensor, weight: Tensor) -> Tensor | None:
@@ -52,8 +58,10 @@ def _channels_last(x: Tensor, weight: Tensor) -> Tensor | None:
 
 
 def suits_blocks(x: Tensor, weight: Tensor, stride: int) -> bool:
+    slow_in_pytorch = weight.shape[1] < x.shape[1] and (stride == 1 or (stride == 2 and weight.requires_grad))
     return (
-        _is_plain_cpu(x)
+        (BLOCKS_PAY or slow_in_pytorch)
+        and _is_plain_cpu(x)
         and weight.shape[2] >= MIN_TAPS * stride
         and min(weight.shape[1] * stride, len(weight)) >= MIN_CHANNELS
         and x.numel() // x.shape[1] >= MIN_POSITIONS * stride
@@ -62,12 +70,14 @@ def suits_blocks(x: Tensor, weight: Tensor, stride: int) -> bool:
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int, groups: int) -> Tensor:
     """`conv1d` of (B, C, T) with an odd kernel, padded by half of it."""
-    if stride > 1:  # each phase becomes a channel, which leaves a shorter kernel and no stride
-        reach = weight.shape[2] // 2
-        weight = pad(weight, (spare := -reach % stride, spare + stride - 1))
-        weight = rearrange(weight, "o c (k s) -> o (c s) k", s=stride)
-        x = rearrange(pad(x, (0, -x.shape[2] % stride)), "b c (t s) -> b t (c s)", s=stride).mT
-    return by_blocks(x, weight, bias, dilation, groups)
+    return by_blocks(*(_phases(x, weight, stride) if stride > 1 else (x, weight)), bias, dilation, groups)
+
+
+def _phases(x: Tensor, weight: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    """Each phase of the stride becomes a channel, which leaves a shorter kernel and no stride."""
+    spare = -(weight.shape[2] // 2) % stride
+    weight = rearrange(pad(weight, (spare, spare + stride - 1)), "o c (k s) -> o (c s) k", s=stride)
+    return rearrange(pad(x, (0, -x.shape[2] % stride)), "b c (t s) -> b t (c s)", s=stride).mT, weight
 
 
 def _block_size(taps: int) -> int:

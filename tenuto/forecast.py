@@ -4,7 +4,7 @@ That step has a prime number of clips, of frames and of tokens. The factors of e
 grows with the three, so one trace answers for every shape.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -68,7 +68,7 @@ def _peaks(moments: Terms, shape: Shape) -> tuple[float, float]:
     return float(live), float(working - live)
 
 
-def _release(weights: list[torch.Tensor], _: float, healthy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _release(weights: Iterable[torch.Tensor], _: float, healthy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """In place of an optimiser's update, which takes nothing beyond its moments."""
     for weight in weights:
         weight.grad = None
@@ -118,7 +118,7 @@ class Forecast:
     @contextmanager
     def _tracing(self) -> Iterator[None]:
         """Unseen by the caller's random numbers, and by any counter of operators that it has."""
-        with torch.random.fork_rng([]), _disable_current_modes(), self._trace:  # type: ignore[no-untyped-call]
+        with torch.random.fork_rng([]), _disable_current_modes(), self._trace:
             yield
 
     def _batch(self, rows: int) -> Any:

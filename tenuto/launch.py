@@ -10,18 +10,19 @@ import torch
 from tenuto import budget, finetune, units
 from tenuto.checkpoint import Progress
 from tenuto.config import Config
+from tenuto.data.text import Vocabulary
 from tenuto.devices import HALVES, pick_device, pick_precision, send
 from tenuto.loading import open_model
 from tenuto.logs import Logs
-from tenuto.material import gather
+from tenuto.material import Material, gather
 from tenuto.memory import resident
 from tenuto.messages import TenutoError, muted, warn
 from tenuto.monitor import Monitor
 from tenuto.planner import WORKER, Planner
-from tenuto.portions import Plan
 from tenuto.ranks import Ranks, joined, on_this_machine
 from tenuto.run import Run
 from tenuto.signals import StopRequest
+from tenuto.step import GANStep
 from tenuto.summary import summarise
 from tenuto.trainer import Trainer
 from tenuto.upstream.place import HUB
@@ -48,73 +49,98 @@ def train(
     overrides = [*overrides, *(f"{key}={value}" for key, value in flags.items() if value is not None)]
     seconds, asked, target = units.seconds(time), units.size(memory), pick_device(device)
     sources = [data] if isinstance(data, str | Path) else data
-    address = None if base is None else str(base if str(base).startswith(HUB) else Path(base).resolve())
     if base_config and not base:
         raise TenutoError("--config describes the model of --from. Give both, or neither.")
 
     with joined(target) as ranks, Run(Path(out), ranks.leads) as run:
         with muted(not ranks.leads):  # every rank would say the same
-            limit, process = _budget(asked, target, ranks), resident()
-            saved = run.saved(address)
-            trained = open_model(base, base_config, with_critics=True) if base and not saved else None
-            config = finetune.configure(recipe, overrides, trained, saved)
-            half = pick_precision(config.train.precision, target) in HALVES  # refuse it before the scan
-            if saved:
-                run.resume(saved, config)
-            progress, origin = saved.progress if saved else Progress(base=address), saved or trained
-            known, process = origin.vocabulary if origin else None, process - resident()
-            material = gather(config, sources, validation, run.folder, progress.held_out, known, bool(saved), ranks)
-            (split, feed, vocabulary, mels), process = material, process + resident()  # without those weights
-        ranks.agree(configuration=config, clips=split.training.fingerprint, checkpoint=(progress.step, bool(saved)))
+            launch = Launch(run, ranks, target, asked)
+            launch.configure(recipe, overrides, base, base_config)
+            material = launch.gather(sources, validation)
+        return launch.fit(material, seconds)
 
-        workers, on_host = _workers(config, target), max(ranks.gather(process)) if target.type == "cpu" else None
-        planner = Planner(
-            config, vocabulary, feed.shapes, half, on_host, workers, ranks.count, finetune.rebuilds(trained)
-        )
-        plan = _plan(planner, limit, progress, f"{asked} {ranks.count} {target.type} {half}")
-        expected, others = planner.peak(plan), WORKER * workers * (target.type == "cpu")
 
-        with budget.held(target, expected - others, limit - others):
-            gan, fresh = config.build_step(target, vocabulary, ranks), trained is not None
-            gan.plan, validator = plan, Validator(gan, config, split.validation, vocabulary, mels)
-            if saved:
-                gan.load_state_dict(saved.state)
-            elif trained:
-                finetune.start_from(trained, gan, vocabulary, progress)
-            if progress.warm_up:
-                gan.plan_warm_up(progress.new_weights)
-            del saved, trained, origin  # a second copy of every weight
-            summarise(config, material, gan, workers, seconds, expected, limit)
+class Launch:
+    """The stages of starting a run, in their order. Whatever can be refused is, before the first one that writes."""
+
+    def __init__(self, run: Run, ranks: Ranks, device: torch.device, asked: float | None) -> None:
+        self.run, self.ranks, self.device, self.asked = run, ranks, device, asked
+        free = min(ranks.gather(budget.free(device)))
+        if asked and asked > free:
+            warn(f"--memory is {units.gib(asked)}, but only {units.gib(free)} is free, so the run is planned for that.")
+        self.limit = min(asked or free, free)
+        self.process = resident()  # what it holds apart from any weights
+
+    def configure(
+        self, recipe: str | Path, overrides: Sequence[str], base: str | Path | None, base_config: str | Path | None
+    ) -> None:
+        address = None if base is None else str(base if str(base).startswith(HUB) else Path(base).resolve())
+        self.saved = self.run.saved(address)
+        self.base = open_model(base, base_config, with_critics=True) if base and not self.saved else None
+        self.config = finetune.configure(recipe, overrides, self.base, self.saved)
+        self.half = pick_precision(self.config.train.precision, self.device) in HALVES
+        self.progress = self.saved.progress if self.saved else Progress(base=address)
+        if self.saved:
+            self.run.resume(self.saved, self.config)
+
+    def gather(self, sources: Sequence[str | Path], validation: str | Path | None) -> Material:
+        origin, resumes, before = self.saved or self.base, bool(self.saved), resident()
+        known, held_out = origin.vocabulary if origin else None, self.progress.held_out
+        material = gather(self.config, sources, validation, self.run.folder, held_out, known, resumes, self.ranks)
+        self.process += resident() - before
+        return material
+
+    def fit(self, material: Material, seconds: float) -> Path:
+        config, progress, (split, feed, vocabulary, mels) = self.config, self.progress, material
+        position, workers = (progress.step, bool(self.saved)), _workers(config, self.device)
+        self.ranks.agree(configuration=config, clips=split.training.fingerprint, checkpoint=position)
+        expected, others = self._plan(material, workers), WORKER * workers * (self.device.type == "cpu")
+
+        with budget.held(self.device, expected - others, self.limit - others):
+            fresh, gan = self.base is not None, self._networks(vocabulary)
+            validator = Validator(gan, config, split.validation, vocabulary, mels)
+            summarise(config, material, gan, workers, seconds, expected, self.limit)
             if fresh:
                 finetune.complete(gan, config, material, progress.new_weights)
-            for batch in feed.worst_batches(plan.part) if progress.step < config.train.steps else ():
-                gan.rehearse(send(batch.arrays, target))
-            run.begin(config, progress, split)
+            for batch in feed.worst_batches(gan.plan.part) if progress.step < config.train.steps else ():
+                gan.rehearse(send(batch.arrays, self.device))
+            self.run.begin(config, progress, split)
 
-            logs = Logs(run.folder, config.audio, progress) if ranks.leads else None
+            logs = Logs(self.run.folder, config.audio, progress) if self.ranks.leads else None
             with (
                 StopRequest() as stop,
                 closing(feed.batches(progress.epoch, progress.batch, workers)) as batches,
                 Monitor(logs, config.train, progress, gan, seconds) as monitor,
             ):
-                trainer = Trainer(config, vocabulary, progress, gan, validator, run, monitor, stop)
+                trainer = Trainer(config, vocabulary, progress, gan, validator, self.run, monitor, stop)
                 return trainer.fit(batches, feed.steps_per_epoch)
 
+    def _plan(self, material: Material, workers: int) -> float:
+        """Settle the plan, and return its peak.
 
-def _budget(asked: float | None, device: torch.device, ranks: Ranks) -> float:
-    free = min(ranks.gather(budget.free(device)))
-    if asked and asked > free:
-        warn(f"--memory is {units.gib(asked)}, but only {units.gib(free)} is free, so the run is planned for that.")
-    return min(asked or free, free)
+        A resumed run keeps its own, and so its rounding, while that fits and nothing that chose it has changed.
+        """
+        train, progress, count = self.config.train, self.progress, self.ranks.count
+        process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
+        shapes, rebuilds = material.feed.shapes, finetune.rebuilds(self.base)
+        planner = Planner(self.config, material.vocabulary, shapes, self.half, process, workers, count, rebuilds)
+        setting = f"{self.asked} {count} {self.device.type} {self.half}"
+        setting += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
+        if setting != progress.planned_for or planner.peak(progress.plan) > self.limit:
+            progress.plan, progress.planned_for = planner.choose(self.limit), setting
+        return planner.peak(progress.plan)
 
-
-def _plan(planner: Planner, limit: float, progress: Progress, setting: str) -> Plan:
-    """A resumed run keeps its plan, and so its rounding, while that fits and nothing that chose it has changed."""
-    train = planner.config.train
-    setting += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
-    if setting != progress.planned_for or planner.peak(progress.plan) > limit:
-        progress.plan, progress.planned_for = planner.choose(limit), setting
-    return progress.plan
+    def _networks(self, vocabulary: Vocabulary | None) -> GANStep:
+        gan = self.config.build_step(self.device, vocabulary, self.ranks)
+        gan.plan = self.progress.plan
+        if self.saved:
+            gan.load_state_dict(self.saved.state)
+        elif self.base:
+            finetune.start_from(self.base, gan, vocabulary, self.progress)
+        self.saved = self.base = None  # a second copy of every weight
+        if self.progress.warm_up:
+            gan.plan_warm_up(self.progress.new_weights)
+        return gan
 
 
 def _workers(config: Config, device: torch.device) -> int:

@@ -85,7 +85,8 @@ class GANStep(GAN):
 
         def learn(index: int, generated: Generated) -> None:
             total = self._record(generated.losses, figures)
-            total = total + (generated.fake * waves[index].grad).sum() if waves else total
+            if waves and (pull := waves[index].grad) is not None:
+                total = total + (generated.fake * pull).sum()
             if total.requires_grad:
                 total.backward()
 

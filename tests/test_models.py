@@ -25,7 +25,7 @@ CONFIGS = {name: tiny(*overrides) for name, overrides in GENERATORS.items()} | {
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_context_covers_the_receptive_field_and_little_more(name, monkeypatch):
-    monkeypatch.setattr(convolution, "MIN_POSITIONS", 10**9)  # rounding in a block reaches further
+    monkeypatch.setattr(convolution, "BLOCKS_PAY", False)  # rounding in a block reaches further
     config = CONFIGS[name]
     generator, hop = config.model.build(config.audio), config.audio.hop
     generator.in_use = True

@@ -10,6 +10,7 @@ from helpers import CPU, GENERATORS, SPECTRAL, assert_identical, crops, distance
 from tenuto.dsp import LogMel
 from tenuto.losses import multiscale_mel_loss
 from tenuto.memory import LiveTensors
+from tenuto.models import convolution
 
 RATE = 1e-3
 FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
@@ -223,3 +224,14 @@ def test_biases_and_gains_can_be_spared_weight_decay_from_any_step_on():
     for name, weight in spared.items():
         assert not torch.equal(free[name], decayed[name])
         assert_identical(weight, (free if name.endswith(("bias", "original0")) else decayed)[name])
+
+
+def test_a_step_by_blocks_has_the_same_gradients_on_any_cpu(monkeypatch):
+    config = tiny("model.channels=64", "model.block_kernels=[7]", "discriminators.msd={width: 0.25}")
+    transforms, used, gradients = convolution._transforms, [], []
+    monkeypatch.setattr(convolution, "_transforms", lambda taps: used.append(taps) or transforms(taps))
+    for wanted in (False, True):
+        monkeypatch.setattr(convolution, "BLOCKS_PAY", wanted)
+        gradients.append(gradients_of(config.build_step(CPU), crops(4, 2048)))
+        assert (7 in used) == wanted
+    assert max(map(distance, *gradients)) < 1e-3
