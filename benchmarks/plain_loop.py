@@ -28,12 +28,16 @@ from tenuto.tasks import VocoderTask
 CPU = torch.device("cpu")
 
 
+def known_ids(symbols: str, vocabulary: Vocabulary) -> list[int]:
+    return vocabulary.ids("".join(filter(vocabulary.symbols.__contains__, symbols)))
+
+
 def collate(clips: list[Clip], config: Config, vocabulary: Vocabulary | None) -> Any:
     rate, hop, segment = config.audio.sample_rate, config.audio.hop, config.data.segment
     if not vocabulary:
         return torch.tensor(np.stack([read_crop(clip.path, rate, segment, np.random.rand()) for clip in clips]))
     waves = [torch.tensor(read_whole(clip.path, rate)) for clip in clips]
-    ids = [torch.tensor(vocabulary.ids(clip.symbols)) for clip in clips]
+    ids = [torch.tensor(known_ids(clip.symbols, vocabulary)) for clip in clips]
     frames, tokens = torch.tensor([len(wave) // hop for wave in waves]), torch.tensor(list(map(len, ids)))
     who = torch.tensor([(vocabulary.speakers.index(c.speaker), vocabulary.languages.index(c.language)) for c in clips])
     starts = (torch.rand(len(clips)) * (frames - segment // hop)).long()
@@ -51,7 +55,8 @@ def validate(gan: GANStep, clips: list[Clip], config: Config, vocabulary: Vocabu
             task.mel(task.generator(task.mel(torch.tensor(read_whole(clip.path, config.audio.sample_rate))[None])))
     elif vocabulary and gan.ranks.leads:
         sounds = [
-            speak(task.generator, vocabulary.ids(spell(text, config.text))) for text in config.text.test_sentences
+            speak(task.generator, known_ids(spell(text, config.text), vocabulary))
+            for text in config.text.test_sentences
         ]
         for figure in [plt.figure(figsize=(16, 10)) for _ in sounds]:
             figure.gca().imshow(task.mel(sounds.pop())[0], aspect="auto")

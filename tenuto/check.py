@@ -80,9 +80,9 @@ def _doubts(items: list[Item]) -> Iterator[Item]:
     for item in items:
         symbols, due = len(item["symbols"] or ""), usual * item["seconds"]
         pace = f"{symbols:,} symbols in {item['seconds']:.1f} s, where {due:,.0f} are usual"
+        original = first.setdefault(item["digest"], item["path"])
         reasons = {
-            f"the same sound as {first.setdefault(item['digest'], item['path'])}": first[item["digest"]]
-            != item["path"],
+            f"the same sound as {original}": original != item["path"],
             f"clipped: {item['clipped']:.1%} of its samples are at full scale": item["clipped"] > CLIPPED_SHARE,
             f"very quiet: {item['loudness_db']:.0f} dB": item["loudness_db"] < QUIET_DB,
             f"its transcript looks too long: {pace}": symbols > PACE * due + PACE_SLACK,

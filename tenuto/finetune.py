@@ -20,11 +20,7 @@ from tenuto.run import FIXED_SECTIONS
 from tenuto.step import GANStep
 from tenuto.weights import DIRECTION, State, Trained, parts, transplant
 
-ADAPTED = (
-    "discriminators.",
-    "model.always_embed",
-    "model.language_channels",
-)  # these may differ unasked
+ADAPTED = ("discriminators.", "model.always_embed", "model.language_channels")  # these may differ unasked
 RECIPES_OWN = ("weight", "first_features")  # these keys of a discriminator shape the loss, not the network
 
 
@@ -102,7 +98,7 @@ def start_from(base: Trained, gan: GANStep, vocabulary: Vocabulary | None, progr
         "dropped": [parts(dropped, state), *_families(dropped_critics), "any optimiser state"],
     }
     for heading, items in rows.items():
-        row(heading, f"{', '.join(filter(None, items)) or 'nothing'}")
+        row(heading, ", ".join(filter(None, items)) or "nothing")
 
     progress.new_weights, progress.warm_up = new, bool(new_critics)
 
@@ -147,7 +143,7 @@ def _tables(model: VITS, state: State, before: Vocabulary, after: Vocabulary) ->
             "dropped": [name or "the unnamed" for name in old if name not in new],
         }
         told = (f"{plural(len(names), kind)} {what}: {shorten(names, 8)}" for what, names in groups.items() if names)
-        row(kind + "s", f"{'; '.join(told)}")
+        row(kind + "s", "; ".join(told))
     return tables
 
 

@@ -60,7 +60,7 @@ def test_models_of_other_rates_and_conventions_meet_one_measure(model, tmp_path,
 
 def test_a_clip_on_which_a_metric_fails_is_counted_and_named(model, tmp_path, capsys):
     soundfile.write(tmp_path / "good.wav", babble(0, 1, 8000), 8000)
-    soundfile.write(tmp_path / "click.wav", np.eye(100)[0], 8000)
+    soundfile.write(tmp_path / "click.wav", np.eye(1, 4000, 2000)[0], 8000)
     soundfile.write(tmp_path / "nan.wav", np.full(900, np.nan), 8000, "FLOAT")
     rows, warnings = scored(capsys, model, "--data", tmp_path)
     floor = rows["Griffin-Lim"]["metrics"]

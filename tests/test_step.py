@@ -123,7 +123,9 @@ def test_no_gradient_or_graph_outlives_the_step():
 
 @pytest.mark.parametrize("generator", FOUR)
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
-def test_half_precision_follows_fp32(generator, precision, dtype):
+def test_half_precision_follows_fp32(generator, precision, dtype, monkeypatch):
+    # oneDNN's bf16 kernels leave part of a weight's gradient unwritten for an input of one column, as here.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     overrides = [*GENERATORS[generator], *SPECTRAL, "train.micro_batch=2", "train.checkpointing=true"]
     gan = tiny(*overrides, f"train.precision={precision}").build_step(CPU)
     used = set()
@@ -227,7 +229,7 @@ def test_biases_and_gains_can_be_spared_weight_decay_from_any_step_on():
 
 
 def test_a_step_by_blocks_has_the_same_gradients_on_any_cpu(monkeypatch):
-    config = tiny("model.channels=64", "model.block_kernels=[7]", "discriminators.msd={width: 0.25}")
+    config = tiny("model.channels=64", "model.block_kernels=[7,3]", "discriminators.msd={width: 0.25}")
     transforms, used, gradients = convolution._transforms, [], []
     monkeypatch.setattr(convolution, "_transforms", lambda taps: used.append(taps) or transforms(taps))
     for wanted in (False, True):
