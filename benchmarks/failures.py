@@ -32,7 +32,7 @@ class Replay(NamedTuple):
 
 def replays(data: Path, folder: Path) -> list[Replay]:
     write_pieces(folder / "long.wav", speech(data, 300, RATE), RATE)
-    write_clips(data, folder / "mostly_short", [2.0] * 94 + [25.0] * 2)
+    write_clips(data, folder / "mostly_short", [2.0] * 159 + [25.0])
     write_clips(data, folder / "mixed", list(np.geomspace(1, 25, 40)))
     write_clips(data, folder / "other", list(np.geomspace(1.1, 24, 8)))
     write_clips(data, folder / "few", list(np.linspace(1, 3, 9)))

@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
-from torch.utils._pytree import tree_map
 
 from tenuto.messages import TenutoError
 from tenuto.ranks import on_this_machine
@@ -74,9 +73,7 @@ def describe_device(device: torch.device) -> str:
 
 def send(arrays: Any, device: torch.device) -> Any:
     """Copy an array, or lists and tuples of them, to the device. From pinned memory, CUDA does so without waiting."""
-
-    def copy(array: Any) -> torch.Tensor:
-        tensor = torch.as_tensor(array)
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-    return tree_map(copy, arrays)
+    if isinstance(arrays, list | tuple):
+        return getattr(arrays, "_make", list)(send(each, device) for each in arrays)  # a named tuple stays one
+    tensor = torch.as_tensor(arrays)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -7,6 +7,7 @@ grows with the three, so one trace answers for every shape.
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -79,6 +80,7 @@ class Forecast:
     """Its answers are the peak of live bytes, weights included, and what convolutions take beyond that."""
 
     def __init__(self, config: Config, sizes: tuple[int, int, int]) -> None:
+        import_module("torch._dynamo")  # as an optimiser would; but that can compute, which hollow tensors cannot
         symbols, speakers, languages = sizes
         self.config, self._trace = config, Trace()
         self._steps: dict[tuple[bool, bool], Terms] = {}

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from tenuto.memory import LiveTensors
 
+aten = torch.ops.aten
 _NOWHERE = torch.empty(2**20)  # where every hollow tensor claims to lie. No operator goes there
 _RESULTS: dict[Any, Any] = {}  # as meta tensors, by operator and arguments
 MAX_RESULTS = 20_000
@@ -38,14 +39,11 @@ class Hollow(LiveTensors):
 
     def run(self, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         assert isinstance(operator, torch._ops.OpOverload)
-        if (
-            operator.is_view
-            or torch.Tag.inplace_view in operator.tags
-            or operator is torch.ops.aten._unsafe_view.default
-        ):
+        views = operator.is_view or torch.Tag.inplace_view in operator.tags or operator is aten._unsafe_view.default
+        if views or operator.namespace == "profiler":
             return operator(*args, **kwargs)
-        if operator.namespace == "profiler":
-            return operator(*args, **kwargs)
+        if operator is aten._weight_norm_interface_backward.default:  # PyTorch 2.6 has no meta kernel for it
+            return _hollow(_meta(args[1])), _hollow(_meta(args[2]))
         if operator._schema.is_mutable:
             return kwargs.get("out", args[0]) if operator._schema.returns else None
         key = operator, _outline(args), _outline(list(kwargs.items()))
@@ -55,7 +53,7 @@ class Hollow(LiveTensors):
             args, kwargs = tree_map_only(Tensor, _meta, (args, kwargs))
             takes_device = any(each.name == "device" for each in operator._schema.arguments)
             result = operator(*args, **kwargs | ({"device": "meta"} if takes_device else {}))
-            if operator is torch.ops.aten.convolution.default and args[0].ndim == 4 and args[0].stride(1) == 1:
+            if operator is aten.convolution.default and args[0].ndim == 4 and args[0].stride(1) == 1:
                 result = result.contiguous(memory_format=torch.channels_last)  # as real kernels keep it
             _RESULTS[key] = result
         result = _RESULTS[key]
