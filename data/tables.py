@@ -79,7 +79,7 @@ class Table:
             cells = next(csv.reader([line], delimiter=self.mark, skipinitialspace=True))
         elif '"' in line:
             spreadsheet = self.mark == "\t" or line.startswith('"')
-            cells = [_unquote(cell) if spreadsheet else cell for cell in cells]
+            cells = [_unquote(cell) if spreadsheet or '""' in cell else cell for cell in cells]
         while cells and not cells[-1].strip():
             cells.pop()
         return cells

@@ -153,6 +153,8 @@ def _second_half(cells: list[str], mark: str) -> str:
 
 def _with_second_text(cells: list[str], mark: str) -> Record:
     """LJSpeech's layout: the text as printed, then as spoken. A mark inside the text is there twice."""
-    if len(cells) > 3 and not _alike(mark.join(cells[1 : (len(cells) + 1) // 2]), _second_half(cells, mark)):
-        return {"audio": cells[0], "problem": f"the line has {len(cells)} columns; take the {mark!r} out of its text"}
-    return {"audio": cells[0], "text": _second_half(cells, mark)}
+    printed, spoken = mark.join(cells[1 : (len(cells) + 1) // 2]), _second_half(cells, mark)
+    if len(cells) > 3 and not (len(cells) % 2 and _alike(printed, spoken)):
+        cure = f"take the {mark!r} out of its text, or give the list a header"
+        return {"audio": cells[0], "problem": f"the line has {len(cells)} columns; {cure}"}
+    return {"audio": cells[0], "text": spoken.strip()}

@@ -72,6 +72,17 @@ def test_a_pipe_inside_the_text_stays_in_it(folder):
     assert read(folder)[1].text == "This | or that."
 
 
+def test_quotes_that_a_csv_writer_doubled_are_undone_and_others_stay(folder):
+    texts = ['He said "go" and left.', '"A whole quotation."', "Plain."]
+    listing(folder, [f"a|{quoted(texts[0])}", f"b|{texts[1]}", f"c|{texts[2]}"])
+    assert [entry.text for entry in read(folder)] == texts
+
+
+def test_a_column_after_ljspeechs_is_not_taken_for_text(folder):
+    listing(folder, [f"{id}|{text}|{text}" + "|ok" * (id == "a") for id, _, text in ROWS])
+    assert ["4 columns" in entry.problem for entry in read(folder)] == [True, False, False, False]
+
+
 def test_columns_that_could_be_two_things_are_refused(folder):
     path = listing(folder, ["a|It was late.|Es war spät.", "b|We went home.|Wir gingen heim."])
     with pytest.raises(TenutoError, match=r"metadata\.csv:1: it is not clear .* header"):
