@@ -1,6 +1,5 @@
 """Results that are slow to make, remembered in the user's cache folder. A failure costs only time."""
 
-import hashlib
 import os
 import sqlite3
 from pathlib import Path
@@ -34,19 +33,19 @@ class Cache:
             self._database.close()
 
     def get(self, key: str) -> str | None:
-        digest = _digest(key)
+        stored = _encoded(key)
         try:
             query = "SELECT text FROM texts WHERE key = ?"
-            if self._database and (rows := self._database.execute(query, [digest]).fetchall()):
+            if self._database and (rows := self._database.execute(query, [stored]).fetchall()):
                 return str(rows[0][0])
         except sqlite3.Error as error:
             self._give_up(error)
-        return self._new.get(digest)
+        return self._new.get(stored)
 
     def put(self, key: str, text: str) -> None:
         if len(self._new) >= SAVE_EVERY:
             self._save()
-        self._new[_digest(key)] = text
+        self._new[_encoded(key)] = text
 
     def _save(self) -> None:
         try:
@@ -64,5 +63,6 @@ class Cache:
         self._database = None
 
 
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()[:16]
+def _encoded(key: str) -> bytes:
+    """Not hashed: the files of a folder then share pages, and a large cache is as quick as a small one."""
+    return key.encode(errors="surrogatepass")

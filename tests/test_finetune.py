@@ -47,14 +47,16 @@ def test_a_run_starts_at_step_0_as_its_base_and_never_writes_it(model, corpus, t
     assert before == {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
 
 
-def test_new_critics_warm_up_first_and_a_resume_needs_no_base(model, corpus, tmp_path):
+def test_new_critics_warm_up_first_and_a_resume_needs_no_base(model, corpus, tmp_path, capsys):
     export(str(model), base := tmp_path / "alone.safetensors")
     options = ("train.critic_warmup_steps=3", *AT_ONCE[1:])
     whole = train(corpus, run := tmp_path / "whole", *options, base=base)
     assert not moved(at_step(run, 0), at_step(run, 3))
     assert moved(at_step(run, 0), at_step(run, 3), "discriminators") == {"mpd0", "mpd1", "msd0", "msd1"}
     assert moved(at_step(run, 3), at_step(run, 4)) == {"input", "stages", "output"}
+    assert "learns nothing" not in capsys.readouterr().err
     train(corpus, tmp_path / "parts", *options, base=base, steps=1)
+    assert "the base learns nothing" in capsys.readouterr().err
     base.unlink()
     train(corpus, tmp_path / "parts", *options, base=base, steps=2)
     assert_identical(stored(train(corpus, tmp_path / "parts", *options))["state"], stored(whole)["state"])
