@@ -65,7 +65,7 @@ def main() -> bool:
         print(f"{count:,} clips: {seconds:.1f} CPU seconds; workers' MiB:", *(f"{level:.1f}" for level in levels))
         met += [
             verdict("  bytes a clip", size, 300),
-            verdict("  workers' rise, %", 100 * (levels[-1] / levels[1] - 1), 3),
+            verdict("  workers' rise, MiB", levels[-1] - levels[1], 2),  # Python takes memory a MiB at a time
         ]
     return verdict("time a clip, the longest list's over the shortest's", paces[-1] / paces[0], 1.2) and all(met)
 
