@@ -60,13 +60,21 @@ def _heap_below(expected: float, budget: float) -> Iterator[None]:
     Left alone, glibc maps each large tensor anew and lets the holes between small ones add up.
     """
     libc, done = ctypes.CDLL(None), threading.Event()
+    process, libraries = psutil.Process(), 0
+
+    def taken() -> int:
+        """Libraries' pages count even while the kernel has taken them back, or holes would grow into their place."""
+        nonlocal libraries
+        memory = process.memory_info()
+        libraries = max(libraries, memory.shared)
+        return int(memory.rss - memory.shared + libraries)
 
     def watch() -> None:
         line, told = min(LEEWAY * expected, 0.98 * budget), False
         while not done.wait(POLL_SECONDS):
-            if resident() > line:
+            if taken() > line:
                 libc.malloc_trim(0)
-                line = max(line, min(1.02 * (needed := resident()), 0.98 * budget), 1.005 * needed)
+                line = max(line, min(1.02 * (needed := taken()), 0.98 * budget), 1.005 * needed)
                 if needed > budget and not told:
                     told = True
                     warn(f"this process needs {gib(needed)}, over its budget. Lower train.micro_batch.")
