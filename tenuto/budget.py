@@ -38,6 +38,7 @@ def free(device: torch.device) -> float:
 
 @contextmanager
 def held(device: torch.device, expected: float, budget: float) -> Iterator[None]:
+    """Enter it only once no checkpoint is mapped into memory, whose pages would count as a library's."""
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.empty_cache()

@@ -95,9 +95,9 @@ class Launch:
         position, workers = (progress.step, bool(self.saved)), _workers(config, self.device)
         self.ranks.agree(configuration=config, clips=split.training.fingerprint, checkpoint=position)
         expected, others = self._plan(material, workers), WORKER * workers * (self.device.type == "cpu")
+        fresh, gan = self.base is not None, self._networks(vocabulary)
 
         with budget.held(self.device, expected - others, self.limit - others):
-            fresh, gan = self.base is not None, self._networks(vocabulary)
             validator = Validator(gan, config, split.validation, vocabulary, mels)
             summarise(config, material, gan, workers, seconds, expected, self.limit)
             if fresh:
