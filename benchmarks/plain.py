@@ -48,11 +48,11 @@ def plain_step(gan: GANStep, batch: Any) -> None:
     assert gan.critic_optimizer
     (part,) = gan.task.split(batch, Plan(), gan.task.count(batch))
     real, fake, _, losses = part(True)
-    for optimizer, loss in (
-        (gan.critic_optimizer, lambda: critics_loss(gan, real, fake)),
-        (gan.generator_optimizer, lambda: fooling_loss(gan, real, fake) + sum(losses.values())),
-    ):
+    for optimizer in (gan.critic_optimizer, gan.generator_optimizer):
         optimizer.adamw.zero_grad()
-        torch.autograd.backward(loss())
+        if optimizer is gan.critic_optimizer:
+            critics_loss(gan, real, fake).backward()
+        else:
+            (fooling_loss(gan, real, fake) + sum(losses.values())).backward()
         gan.ranks.add_up(weight.grad for weight in optimizer.parameters if weight.grad is not None)
         optimizer.adamw.step()

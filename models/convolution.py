@@ -32,7 +32,7 @@ class Conv(nn.Conv1d):
             x, weight = _phases(x, weight, stride)
             return conv1d(x.contiguous(), weight, self.bias, padding=weight.shape[2] // 2, groups=self.groups)
         if (image := _channels_last(x, weight)) is None:
-            return self._conv_forward(x, weight, self.bias)
+            return conv1d(x, weight, self.bias, stride, padding, dilation, self.groups)
         image = conv2d(image, weight[:, :, None], self.bias, (1, stride), (0, padding), (1, dilation), self.groups)
         return image[:, :, 0]
 
