@@ -22,7 +22,7 @@ from tenuto import budget
 from tenuto.data.buckets import Shape
 from tenuto.data.text import Vocabulary
 from tenuto.data.utterances import Speech
-from tenuto.devices import describe_device, pick_device, send
+from tenuto.devices import HALVES, describe_device, pick_device, send
 from tenuto.inference import Vocoder
 from tenuto.memory import resident
 from tenuto.models.base import Generator
@@ -87,7 +87,7 @@ def seconds(name: str, contender: str, device: torch.device, memory: float, over
             step = partial(plain_step, config.build_step(device, VOCABULARY))
         else:
             config = load_recipe(recipe, [f"train.batch_size={shape.rows}", *(overrides or ["train.precision=fp32"])])
-            half = config.train.precision.endswith("16")
+            half = config.train.precision in HALVES
             planner = Planner(config, VOCABULARY, [shape], half, resident() if device.type == "cpu" else None)
             plan = planner.choose(memory)
             stack.enter_context(budget.held(device, planner.peak(plan), memory))

@@ -50,7 +50,7 @@ def _if_readable(entry: Entry) -> Entry:
     return entry
 
 
-def walk(root: Path, suffixes: set[str] = SUFFIXES) -> Iterator[Entry]:
+def walk(root: Path, suffixes: set[str]) -> Iterator[Entry]:
     """The files below `root` with those suffixes, in a fixed order, following links."""
     visited = set()
     others: list[Path] = []

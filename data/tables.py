@@ -44,11 +44,12 @@ class Table:
         self.is_json = 2 * sum(bool(re.match(r'\s*\{\s*"', line)) for line in self.lines.values()) > len(self.lines)
         self.mark = self._find_mark()
         self.header = None if self.is_json else self._take_header()
-        if self.header:  # then a line that has all its columns is no comment, as when a text opens with "#1"
-            wide = {number: line for number, line in hashed.items() if len(self.cells(line)) >= len(self.header) > 1}
-            text_first = find_roles(self.header).get("audio") != 0
-            rows = {number: line for number, line in wide.items() if text_first and number > self._header_line}
-            self.lines = dict(sorted((self.lines | rows).items())) if rows else self.lines
+        if self.header and find_roles(self.header)["audio"] > 0:
+            # A text may then open the line, as with "#1", so a line that has all its columns is no comment.
+            for number, line in hashed.items():
+                if number > self._header_line and len(self.cells(line)) >= len(self.header):
+                    self.lines[number] = line
+            self.lines = dict(sorted(self.lines.items()))
 
     def _find_mark(self) -> str:
         """Pipes and tabs are rare in sentences, so they come before commas and semicolons."""

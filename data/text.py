@@ -33,12 +33,9 @@ class TextConfig:
 
 def tidy(text: str) -> str:
     """Composed characters, with one space for every run of white space and control characters."""
-    plain = (
-        text
-        if text.isprintable()
-        else "".join(" " if unicodedata.category(c) in ("Cc", "Cs") or c == "\ufeff" else c for c in text)
-    )
-    return unicodedata.normalize("NFC", " ".join(plain.split()))
+    if not text.isprintable():
+        text = "".join(" " if unicodedata.category(c) in ("Cc", "Cs") or c == "\ufeff" else c for c in text)
+    return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
 def spell(text: str, config: TextConfig) -> str:

@@ -9,7 +9,7 @@ import torch
 from tenuto import budget
 from tenuto.data.buckets import Shape
 from tenuto.data.text import Vocabulary
-from tenuto.devices import pick_device, pick_precision
+from tenuto.devices import HALVES, pick_device, pick_precision
 from tenuto.material import gather
 from tenuto.memory import resident
 from tenuto.messages import TenutoError, note, row
@@ -43,14 +43,15 @@ def plan(
         shapes = [Shape(config.train.batch_size, SECONDS * config.audio.sample_rate // config.audio.hop, TOKENS)]
         note(f"Without --data, this is for one speaker and clips of {SECONDS} s with {TOKENS} tokens.")
     process = resident() if target.type == "cpu" else None
-    planner = Planner(config, vocabulary, shapes, precision.endswith("16"), process, config.data.workers or 0)
+    planner = Planner(config, vocabulary, shapes, precision in HALVES, process, config.data.workers or 0)
     chosen = planner.choose(limit)
-    parts = planner.breakdown(chosen)
+    parts, least = planner.breakdown(chosen), planner.least()
+    peak = sum(parts.values())
 
     hint = "; for a card, present or not, add --device cuda" if not device and target.type == "cpu" else ""
     row("device", f"{'a CUDA card' if absent else target}, {precision}{hint}")
     row("batch", f"{config.train.batch_size:,}: {chosen}")
-    row("fits", f"in {gib(sum(parts.values()))} of {gib(limit)}; the least that would do is {gib(planner.least())}")
+    row("fits", f"in {gib(peak)} of {gib(limit)}; the least that would do is {gib(least)}")
     for name, count in parts.items():
         row("", f"{count / MIB:7,.0f} MiB  {name}")
     return {
@@ -59,7 +60,7 @@ def plan(
         "batch_size": config.train.batch_size,
         "plan": asdict(chosen),
         "budget_mib": limit / MIB,
-        "peak_mib": sum(parts.values()) / MIB,
-        "least_mib": planner.least() / MIB,
+        "peak_mib": peak / MIB,
+        "least_mib": least / MIB,
         "parts_mib": {name: count / MIB for name, count in parts.items()},
     }

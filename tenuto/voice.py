@@ -72,11 +72,8 @@ class Performer:
         mask = length_mask(torch.tensor([length], device=device), length + spare)
         who = self.model.identify(*torch.tensor([[script.speaker], [script.language]], device=device))
         text, frames = self.model.predict(torch.tensor([ids + [0] * spare], device=device), mask, who, noise.to(device))
-        frames = (
-            (frames[0, 0, :length].nan_to_num(1).clamp(max=longest_token(self.audio)) / delivery.speed)
-            .ceil()
-            .clamp(min=1)
-        )
+        frames = frames[0, 0, :length].nan_to_num(1).clamp(max=longest_token(self.audio))
+        frames = (frames / delivery.speed).ceil().clamp(min=1)
         return torch.cat([text.mean, text.log_scale]), frames.long().cpu()
 
     def convert(self, waves: Iterable[Tensor], source: int, target: int) -> Iterator[Wave]:
