@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
 from measure import data_parser, metrics, peak_mib, verdict
-from tenuto.units import MIB, size
+from tenuto.runtime.units import MIB, size
 
 RESERVED = "memory/device_reserved_mib"
 RUNS = (  # recipe, budget and options

@@ -9,7 +9,7 @@ import soundfile
 
 import tenuto
 from measure import data_parser, judged, metrics, peak_mib, verdict
-from tenuto.voice import Voice
+from tenuto.inference.voice import Voice
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 SEEDS = 3

@@ -6,8 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from measure import Watermark, data_parser, metrics, start, verdict
-from tenuto.material import gather
-from tenuto.recipes import load_recipe
+from tenuto.config.recipes import load_recipe
+from tenuto.training.dataset import gather
 
 
 def peaks_by_epoch(recipe: str, data: Path, epochs: int, *overrides: str) -> list[float]:

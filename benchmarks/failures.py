@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from corpora import RATE, sentences, speech, write_clips
 from measure import TENUTO, data_parser, tree
 from tenuto.data.audio import write_pieces
-from tenuto.units import GIB
+from tenuto.runtime.units import GIB
 
 NARROW = [f"discriminators.{name}.width=0.25" for name in ("mpd", "msd", "ms_stft", "cqt")]
 

@@ -16,8 +16,8 @@ import tenuto
 from measure import data_parser, metrics, peak_mib, verdict
 from tenuto.data.audio import Wave, read_whole
 from tenuto.data.lists import find_recordings
-from tenuto.recognition import Recogniser
-from tenuto.voice import Voice
+from tenuto.evaluation.asr import Recogniser
+from tenuto.inference.voice import Voice
 
 JOHN, RATE = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx", 22050
 SENTENCES = (

@@ -10,10 +10,10 @@ from tempfile import TemporaryDirectory
 
 import tenuto
 from measure import metrics
+from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import write_pieces
 from tenuto.data.synthetic import babble
-from tenuto.export import export
-from tenuto.recipes import load_recipe
+from tenuto.export.write import export
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 standins, upstream = import_module("standins"), import_module("upstream")

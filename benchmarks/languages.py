@@ -14,7 +14,7 @@ import soundfile
 
 import tenuto
 from measure import judged, metrics, peak_mib, verdict
-from tenuto.voice import Voice
+from tenuto.inference.voice import Voice
 
 LANGUAGES, SPEAKERS, SPEEDS = ("en", "de"), ("m3", "f2"), range(130, 180, 8)
 

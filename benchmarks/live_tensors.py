@@ -11,10 +11,10 @@ import torch
 from measure import verdict
 from plain import plain_layers, plain_step
 from speed import VOCABULARY, batch_of
+from tenuto.config.recipes import load_recipe
 from tenuto.data.buckets import Shape
-from tenuto.hollow import Hollow
-from tenuto.recipes import load_recipe
-from tenuto.units import MIB
+from tenuto.memory.fake_tensors import Hollow
+from tenuto.runtime.units import MIB
 
 LEAN_VOICE = ["train.micro_batch=16", "train.micro_batch_frames=8192"]
 CASES = (  # recipe, batch, options and target

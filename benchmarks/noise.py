@@ -9,7 +9,7 @@ import numpy as np
 from measure import data_parser
 from tenuto.data.audio import read_whole
 from tenuto.data.corpus import recordings, scan
-from tenuto.metrics import MetricError, Pair, available_metrics
+from tenuto.evaluation.metrics import MetricError, Pair, available_metrics
 
 RATE, CLIPS = 22050, 4
 DECIBELS = (np.inf, 40, 30, 20, 10, 0)  # of signal over noise

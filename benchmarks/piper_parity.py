@@ -10,10 +10,10 @@ from piper import PiperVoice, SynthesisConfig
 
 import tenuto
 from measure import verdict
+from tenuto.checkpoints.upstream.source import Place
 from tenuto.data.audio import Wave
-from tenuto.export import export
-from tenuto.upstream.place import Place
-from tenuto.voice import Voice
+from tenuto.export.write import export
+from tenuto.inference.voice import Voice
 
 VOICES = (
     "en_US/ljspeech/medium/en_US-ljspeech-medium",

@@ -8,8 +8,8 @@ from piper import PiperVoice
 
 import tenuto
 from finetune import JOHN, RATE, SENTENCES
-from tenuto.loading import open_model
-from tenuto.voice import Voice
+from tenuto.checkpoints.reader import open_model
+from tenuto.inference.voice import Voice
 
 
 def measure(name: str, speak: Callable[[str], Iterable[Sized]]) -> float:

@@ -8,12 +8,12 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from tenuto.gan.plan import Plan
+from tenuto.gan.step import GANStep
 from tenuto.losses import feature_matching_loss
 from tenuto.models.bigvgan import Snake
-from tenuto.models.convolution import Conv, Upsample
 from tenuto.models.discriminators.waveform import PeriodCritic, RowConv
-from tenuto.portions import Plan
-from tenuto.step import GANStep
+from tenuto.runtime.cpu_conv import Conv, Upsample
 
 
 @contextmanager

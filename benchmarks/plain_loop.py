@@ -13,17 +13,17 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from plain import critics_loss, fooling_loss, plain_layers, plain_step
-from tenuto.config import Config
+from tenuto.config.recipes import load_recipe
+from tenuto.config.schema import Config
 from tenuto.data.audio import read_crop, read_whole
 from tenuto.data.corpus import Clip
 from tenuto.data.text import Vocabulary, spell
 from tenuto.data.utterances import Speech
-from tenuto.material import gather
+from tenuto.gan.step import GANStep
+from tenuto.gan.tasks import VocoderTask
 from tenuto.models.vits.model import VITS
-from tenuto.ranks import joined
-from tenuto.recipes import load_recipe
-from tenuto.step import GANStep
-from tenuto.tasks import VocoderTask
+from tenuto.runtime.distributed import joined
+from tenuto.training.dataset import gather
 
 CPU = torch.device("cpu")
 

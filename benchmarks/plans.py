@@ -2,9 +2,9 @@
 
 import time
 
+from tenuto.cli.plan import plan
 from tenuto.configs import BUILT_IN
-from tenuto.messages import stdout
-from tenuto.plan import plan
+from tenuto.runtime.messages import stdout
 
 SIZES = ("6GB", "16GB", "24GB")
 

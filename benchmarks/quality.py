@@ -14,8 +14,8 @@ from tenuto.data.lists import find_recordings
 def compare(run: Path, held_out: Path, scratch: Path) -> bool:
     import torch  # only now: a child's recorded peak starts from its parent's size
 
-    from tenuto.evaluate import evaluate
-    from tenuto.report import print_table
+    from tenuto.evaluation.evaluate import evaluate
+    from tenuto.evaluation.report import print_table
 
     content = torch.load(run / "checkpoints/final.pt")
     content["config"]["model"]["refinements"] = 0

@@ -5,9 +5,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from measure import data_parser, metrics, peak_mib, verdict
+from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import read_whole, write_pieces
 from tenuto.data.corpus import recordings, scan
-from tenuto.recipes import load_recipe
 
 CHANNELS = {  # of the narrowed copy
     "hifigan_v1": 64,

@@ -19,7 +19,7 @@ import psutil
 from measure import apart, tree, verdict
 from tenuto.data.audio import write_pieces
 from tenuto.data.crops import Crops
-from tenuto.units import MIB
+from tenuto.runtime.units import MIB
 
 TEXT, PER_FOLDER = "Go.", 10_000
 
@@ -37,8 +37,8 @@ def write_list(folder: Path, count: int) -> Path:
 
 def measure(listing: Path) -> tuple[float, float, list[float]]:
     """Seconds until a voice's batches are planned, bytes a clip, and the workers' MiB at each tenth of an epoch."""
-    from tenuto.material import gather
-    from tenuto.recipes import load_recipe
+    from tenuto.config.recipes import load_recipe
+    from tenuto.training.dataset import gather
 
     config, start = load_recipe("vits_small", ["audio.sample_rate=48000"]), time.process_time()
     corpus = gather(config, [listing], None, None).split.training

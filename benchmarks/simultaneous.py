@@ -11,16 +11,16 @@ import numpy as np
 import torch
 
 from measure import data_parser
+from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import read_whole
-from tenuto.devices import send
-from tenuto.inference import Vocoder
+from tenuto.evaluation.metrics import Pair, available_metrics
+from tenuto.gan.plan import Plan
+from tenuto.gan.step import GANStep
+from tenuto.inference.vocoder import Vocoder
 from tenuto.losses import feature_matching_loss
-from tenuto.material import gather
-from tenuto.metrics import Pair, available_metrics
 from tenuto.models.base import Generator, folded
-from tenuto.portions import Plan
-from tenuto.recipes import load_recipe
-from tenuto.step import GANStep
+from tenuto.runtime.devices import send
+from tenuto.training.dataset import gather
 
 SCORES = ("mel_l1", "stft_error", "pesq")
 

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 from measure import data_parser, metrics, start, tree, verdict
-from tenuto.units import MIB
+from tenuto.runtime.units import MIB
 
 OPTIONS = ("--batch-size=4", "data.workers=2", "train.reconstruction_steps=0", "--steps=10000000")
 NAMES = ("memory without libraries' pages, MiB", "open files", "threads")

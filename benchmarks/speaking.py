@@ -13,7 +13,7 @@ SPEED = 0.7  # gives a barely trained voice about the pace of speech
 
 
 def growth(run: Path, texts: list[str]) -> bool:
-    from tenuto.voice import Voice  # only now: a child's recorded peak starts from its parent's size
+    from tenuto.inference.voice import Voice  # only now: a child's recorded peak starts from its parent's size
 
     voice, peaks, samples = tenuto.load(run, "cpu"), [], 0
     assert isinstance(voice, Voice)

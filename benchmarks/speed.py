@@ -18,17 +18,17 @@ from torch.nn.utils import parametrize
 from coqui import coqui_step
 from measure import apart, verdict
 from plain import plain_layers, plain_step
-from tenuto import budget
+from tenuto.config.recipes import load_recipe
 from tenuto.data.buckets import Shape
 from tenuto.data.text import Vocabulary
 from tenuto.data.utterances import Speech
-from tenuto.devices import HALVES, describe_device, pick_device, send
-from tenuto.inference import Vocoder
-from tenuto.memory import resident
+from tenuto.inference.vocoder import Vocoder
+from tenuto.memory import budget
+from tenuto.memory.planner import Planner
+from tenuto.memory.usage import resident
 from tenuto.models.base import Generator
-from tenuto.planner import Planner
-from tenuto.recipes import load_recipe
-from tenuto.units import GIB
+from tenuto.runtime.devices import HALVES, describe_device, pick_device, send
+from tenuto.runtime.units import GIB
 
 WORKS = {  # recipe, batch, and the least ratio that is wanted
     "batch32": ("hifigan_v1", Shape(32, 0, 0), 1.6),

@@ -12,9 +12,9 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from tenuto import limits
-from tenuto.files import atomic
-from tenuto.messages import TenutoError
+from tenuto.runtime import limits
+from tenuto.runtime.files import atomic
+from tenuto.runtime.messages import TenutoError
 
 Wave = NDArray[np.float32]
 

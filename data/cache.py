@@ -5,7 +5,7 @@ import sqlite3
 from pathlib import Path
 from typing import Self
 
-from tenuto.messages import warn
+from tenuto.runtime.messages import warn
 
 SAVE_EVERY = 5000
 

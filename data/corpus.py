@@ -12,7 +12,7 @@ from typing import NamedTuple
 from tenuto.data.audio import AudioError
 from tenuto.data.inspection import Finding, inspected
 from tenuto.data.lists import Entry, find_recordings
-from tenuto.messages import TenutoError, counted, warn
+from tenuto.runtime.messages import TenutoError, counted, warn
 
 MAX_HELD_OUT = 100  # keeps validation short on a large corpus
 MAX_NAMED = 200  # clips that are left out of one source

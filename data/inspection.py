@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenuto import limits
 from tenuto.data.audio import AudioError, opened, pieces_of
 from tenuto.data.cache import Cache
 from tenuto.data.lists import Entry
+from tenuto.runtime import limits
 
 VERSION = 1  # of the findings: raise it when they would change
 SILENCE = 1e-4  # a peak below it is dither at most

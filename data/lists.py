@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tenuto.data.audio import SUFFIXES
 from tenuto.data.tables import Record, Table
-from tenuto.messages import TenutoError, plural, warn
+from tenuto.runtime.messages import TenutoError, plural, warn
 
 OTHER_AUDIO = {".aac", ".aif", ".aiff", ".m4a", ".mp4", ".sph", ".webm", ".wma"}
 AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips")  # beside a list

@@ -20,7 +20,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from tenuto.messages import RunError, warn
+from tenuto.runtime.messages import RunError, warn
 
 Plan = TypeVar("Plan")
 EVERY_ROW = slice(0, None, 1)

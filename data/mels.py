@@ -11,7 +11,7 @@ import numpy as np
 from tenuto.data.audio import AudioError, Wave, read_crop
 from tenuto.data.corpus import Clip
 from tenuto.data.lists import walk
-from tenuto.messages import TenutoError, warn
+from tenuto.runtime.messages import TenutoError, warn
 
 PIECE = 1024  # frames read at a time
 

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from typing import Any
 
 from tenuto.data.cache import Cache
-from tenuto.messages import TenutoError, extra
+from tenuto.runtime.messages import TenutoError, extra
 
 PIPER_ROWS = 256
 

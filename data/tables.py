@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from tenuto import limits
-from tenuto.files import read_text
-from tenuto.messages import TenutoError, note
+from tenuto.runtime import limits
+from tenuto.runtime.files import read_text
+from tenuto.runtime.messages import TenutoError, note
 
 NAMES = {  # what a header or a JSON key may call each role; of two that are present, the earlier is taken
     "audio": "audio_filepath audio_file audio_path file_path filepath file_name filename path audio wav wav_path "

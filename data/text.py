@@ -12,7 +12,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from tenuto.data.corpus import Clip
-from tenuto.messages import shorten
+from tenuto.runtime.messages import shorten
 
 Frame = Sequence[Sequence[int]]
 """The ids that open a sentence, that stand around each symbol, and that close it. Any may be empty."""

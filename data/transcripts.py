@@ -7,11 +7,11 @@ from difflib import SequenceMatcher
 from pathlib import Path
 from typing import NamedTuple
 
-from tenuto import limits
 from tenuto.data.lists import Entry, Finder, find_recordings, is_list
 from tenuto.data.tables import Record, Table, find_roles
-from tenuto.files import read_text
-from tenuto.messages import TenutoError, note
+from tenuto.runtime import limits
+from tenuto.runtime.files import read_text
+from tenuto.runtime.messages import TenutoError, note
 
 LISTS = ("metadata.csv", "metadata.tsv", "metadata.txt", "metadata.jsonl")
 BESIDE = (".normalized.txt", ".txt", ".lab", ".TXT")

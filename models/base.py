@@ -59,15 +59,3 @@ def folded(network: nn.Module) -> Iterator[None]:
         if (gradient := leaves.pop().grad) is not None:
             weights[-1].backward(gradient)
         weights.pop()
-
-
-def as_operator(name: str, function: Callable[..., Tensor], outline: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Hide a function's loops from torch.compile and from the planner. `outline` gives an empty tensor like its result.
-
-    `torch.library.custom_op` would do the same, but its first call takes seconds to import the compiler.
-    """
-    torch.library.define(f"tenuto::{name}", torch.library.infer_schema(function, mutates_args=()))
-    torch.library.impl(f"tenuto::{name}", "default", function)
-    torch.library.register_fake(f"tenuto::{name}", outline)
-    operator: Callable[..., Tensor] = getattr(torch.ops.tenuto, name).default
-    return operator

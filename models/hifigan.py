@@ -15,7 +15,7 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.dsp import AudioSpec
 from tenuto.models.base import Block, Generator
-from tenuto.models.convolution import Conv, Upsample
+from tenuto.runtime.cpu_conv import Conv, Upsample
 
 SLOPE = 0.1
 OUTPUT_SLOPE = 0.01  # the published weights were trained with another slope before the last layer

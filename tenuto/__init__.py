@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tenuto.launch import train
-    from tenuto.loading import load
-    from tenuto.messages import TenutoError
+    from tenuto.inference.load import load
+    from tenuto.runtime.messages import TenutoError
+    from tenuto.training.launch import train
 
 __version__ = "0.1.0"
 __all__ = ["TenutoError", "load", "train"]
@@ -19,7 +19,7 @@ if not (Path(__file__).parent / "models").is_dir():
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` and the loader's workers never wait for torch."""
-    homes = {"TenutoError": "messages", "load": "loading", "train": "launch"}
+    homes = {"TenutoError": "runtime.messages", "load": "inference.load", "train": "training.launch"}
     if name not in homes:
         raise AttributeError(f"module 'tenuto' has no attribute {name!r}")
     return getattr(import_module(f"tenuto.{homes[name]}"), name)

@@ -17,13 +17,13 @@ from contextlib import contextmanager
 import psutil
 
 from helpers import TINY, assert_identical, stored
-from tenuto import checkpoint
+from tenuto.checkpoints import format as checkpoint
 from tenuto.cli import main
-from tenuto.logs import read_metrics
+from tenuto.training.logs import read_metrics
 
 STEPS, ENDLESS = 16, 10**6
 FORKING = multiprocessing.get_context("forkserver")
-FORKING.set_forkserver_preload(["tenuto.launch", "torch._dynamo", "torch._refs", "librosa.filters"])
+FORKING.set_forkserver_preload(["tenuto.training.launch", "torch._dynamo", "torch._refs", "librosa.filters"])
 
 
 def _child(arguments, log, prepare):

@@ -6,10 +6,12 @@ import numpy as np
 import torch
 
 import tenuto
+from tenuto.config.recipes import load_recipe
 from tenuto.data import corpus
 from tenuto.data.audio import write_pieces
 from tenuto.data.synthetic import babble
-from tenuto.recipes import load_recipe
+from tenuto.data.text import Vocabulary
+from tenuto.data.utterances import Speech
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.yaml"
@@ -39,6 +41,8 @@ SPECTRAL = [
     "discriminators.ms_stft={width: 0.1, resolutions: [[128, 32, 128]], weight: 3}",
     "discriminators.cqt={width: 0.1, resolutions: [[64, 6]]}",
 ]
+VOCABULARY = Vocabulary({}, 20, [], ["a", "b", "c"], ["de", "en"], [])
+HOP = 32
 
 
 def tiny(*overrides):
@@ -71,6 +75,24 @@ def write_voices(folder, clips=12, speakers=("anna", "ben", "cyrus"), seconds=(0
         lines.append(f"{index}|{speaker}|{language}|{texts[index % len(texts)]}")
     (folder / "metadata.csv").write_text("\n".join(lines), encoding="utf-8")
     return folder
+
+
+def build_voice(*overrides, recipe=TINY_VOICE):
+    gan = load_recipe(recipe, overrides).build_step(CPU, VOCABULARY)
+    with torch.no_grad():
+        for weight in gan.task.parameters():  # a layer that starts at zero would hide those before it
+            weight += 0.1 * torch.randn(weight.shape) * (not weight.any())
+    return gan
+
+
+def speech(frames=(60, 45, 31, 10), tokens=(21, 9, 25, 5), hop=HOP, segment=16):
+    frames, tokens, rows = torch.tensor(frames), torch.tensor(tokens), torch.arange(len(frames))
+    samples = hop * (max(frames) + 2)  # so that every clip ends in zeros, whatever it is batched with
+    audio = crops(len(rows), 2000).repeat(1, samples // 2000 + 1)[:, :samples] * (
+        torch.arange(samples) < hop * frames[:, None]
+    )
+    ids = (7 * torch.arange(max(tokens)) + rows[:, None]) % 20
+    return Speech(audio, ids, frames, tokens, rows % 3, rows % 2, (frames - segment).clamp(min=0) // 2)
 
 
 def gradients_of(gan, batch, step=0):

@@ -9,8 +9,8 @@ import safetensors.torch
 import torch
 import yaml
 
-from tenuto.data.script import Delivery, Script
-from tenuto.inference import join
+from tenuto.data.sentences import Delivery, Script
+from tenuto.inference.vocoder import join
 from upstream import case, normal, weights
 
 COQUI_NAMES = [

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import ROOT
 from tenuto import cli
-from tenuto.recipes import known_keys
+from tenuto.config.recipes import known_keys
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 

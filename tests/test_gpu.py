@@ -5,12 +5,25 @@ import pytest
 import torch
 
 import tenuto
-from helpers import GENERATORS, ROOT, SPECTRAL, TINY, TINY_VOICE, TORCHRUN, crops, python, tiny, train, train_voice
-from tenuto.devices import send
-from tenuto.export import export
-from tenuto.logs import read_metrics
-from tenuto.recipes import load_recipe
-from test_voice_step import VOCABULARY, speech
+from helpers import (
+    GENERATORS,
+    ROOT,
+    SPECTRAL,
+    TINY,
+    TINY_VOICE,
+    TORCHRUN,
+    VOCABULARY,
+    crops,
+    python,
+    speech,
+    tiny,
+    train,
+    train_voice,
+)
+from tenuto.config.recipes import load_recipe
+from tenuto.export.write import export
+from tenuto.runtime.devices import send
+from tenuto.training.logs import read_metrics
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA card")
 

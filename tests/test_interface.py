@@ -10,11 +10,11 @@ import pytest
 import tenuto
 from helpers import ROOT, stored, write_voices
 from tenuto import cli
+from tenuto.config.recipes import known_keys
 from tenuto.configs import BUILT_IN
 from tenuto.data.synthetic import babble, write_corpus
-from tenuto.inference import Vocoder
-from tenuto.recipes import known_keys
-from tenuto.voice import Voice
+from tenuto.inference.vocoder import Vocoder
+from tenuto.inference.voice import Voice
 
 RELEASED = ROOT / "tests" / "released"
 METHODS = {Vocoder: ("mel", "vocode", "stream"), Voice: ("say", "stream", "convert", "convert_stream")}

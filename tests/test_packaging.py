@@ -24,7 +24,7 @@ def clone(tmp_path):
 
 def test_the_wheel_holds_the_tree_and_trains(clone, corpus, tmp_path):
     expected = {f"tenuto/{path.name}" for path in (clone / "tenuto").glob("*.*")}
-    expected |= {f"tenuto/upstream/{path.name}" for path in (clone / "tenuto/upstream").iterdir()}
+    expected |= {path.relative_to(clone).as_posix() for path in (clone / "tenuto").rglob("*.py")}
     for folder in FOLDERS:
         expected |= {f"tenuto/{path.relative_to(clone).as_posix()}" for path in (clone / folder).rglob("*.*")}
     python("-m", "build", "--no-isolation", "--outdir", tmp_path / "dist", clone)  # by way of the sdist

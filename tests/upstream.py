@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tenuto.upstream.names import rename
+from tenuto.checkpoints.upstream.names import rename
 
 
 def case(name):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tenuto.models.discriminators.critic import Critic, Family
+from tenuto.models.discriminators.base import Critic, Family
 from tenuto.models.discriminators.spectral import BandConfig, ConstantQConfig, MultiResolutionConfig, MultiSTFTConfig
 from tenuto.models.discriminators.waveform import LightScaleConfig, MultiPeriodConfig, MultiScaleConfig
 

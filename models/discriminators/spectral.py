@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.parametrizations import weight_norm
 
+from tenuto.models.discriminators.base import Critic, Family, Verdict, activations, narrow
 from tenuto.models.discriminators.cqt import LOWEST, ConstantQ, most_octaves
-from tenuto.models.discriminators.critic import Critic, Family, Verdict, activations, narrow
 
 BAND_EDGES = (0, 0.1, 0.25, 0.5, 0.75, 1)
 OCTAVES = 9  # as published

@@ -11,22 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-from tenuto.models.convolution import Conv, convolve, suits_blocks
-from tenuto.models.discriminators.critic import Critic, Family, Verdict, narrow
-
-
-class RowConv(nn.Conv2d):
-    """Convolves each row of (B, C, period, T). Upstream has columns, whose weights it keeps, but rows are faster."""
-
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
-        super().__init__(inputs, outputs, (kernel, 1), (stride, 1), (kernel // 2, 0))
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.squeeze(3)
-        if suits_blocks(x, weight, self.stride[0]):
-            rows = convolve(rearrange(x, "b c period t -> (b period) c t"), weight, self.bias, self.stride[0], 1, 1)
-            return rearrange(rows, "(b period) c t -> b c period t", b=len(x)).contiguous()
-        return functional.conv2d(x, weight[:, :, None], self.bias, self.stride[::-1], (0, weight.shape[2] // 2))
+from tenuto.models.discriminators.base import Critic, Family, Verdict, narrow
+from tenuto.runtime.cpu_conv import Conv, RowConv
 
 
 class PeriodCritic(Critic):

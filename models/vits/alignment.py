@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tenuto.models.base import as_operator
+from tenuto.runtime.custom_ops import as_operator
 
 
 @torch.no_grad()

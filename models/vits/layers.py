@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.models.base import Block
-from tenuto.models.convolution import Conv
+from tenuto.runtime.cpu_conv import Conv
 
 WAVENET_KERNEL = 5
 

@@ -1,0 +1,95 @@
+"""Which clips a voice can learn from. Each is fitted, or left out by name."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+from tenuto.data.audio import AudioError
+from tenuto.data.cache import Cache
+from tenuto.data.corpus import Clip, Corpus, Split
+from tenuto.data.lists import Entry
+from tenuto.data.phonemes import PIPER_ROWS, piper_table, remembering
+from tenuto.data.text import PIPER_FRAME, TextConfig, Vocabulary, count_tokens, list_symbols, spell, tidy
+from tenuto.data.transcripts import Source, find_utterances
+from tenuto.data.utterances import count_frames
+from tenuto.runtime.messages import TenutoError, note, warn
+
+
+@dataclass
+class Admission:
+    config: TextConfig
+    max_seconds: float
+    sample_rate: int
+    hop: int
+    known: Vocabulary | None = None  # that of the run so far, or of the model that it starts from
+
+    @contextmanager
+    def transcribing(self) -> Iterator[Callable[[Clip], Clip]]:
+        """Yields the function that gives a training clip its symbols, or raises AudioError."""
+        with Cache("phonemes") if self.config.symbols == "espeak" else nullcontext() as cache:
+            table, phonemise = (piper_table(), remembering(cache)) if cache else ({}, None)
+
+            def admit(clip: Clip) -> Clip:
+                if clip.seconds > self.max_seconds:
+                    limit = f"data.max_seconds is {self.max_seconds:g}"
+                    raise AudioError(clip.path, f"it lasts {clip.seconds:.1f} s and {limit}; split it or raise that")
+                symbols = spell(phonemise(clip.text, clip.language) if phonemise else clip.text, self.config)
+                if cache and (unknown := set(symbols) - table.keys() - {"\n"}):
+                    warn(f"{clip.path}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
+                    symbols = "".join(symbol for symbol in symbols if symbol not in unknown)
+                return self._fitted(clip._replace(symbols=symbols))
+
+            yield admit
+
+    def _fitted(self, clip: Clip) -> Clip:
+        if not any(map(str.isalnum, clip.symbols)):
+            raise AudioError(clip.path, "its transcript has no words")
+        tokens = count_tokens(clip.symbols, self.known.frame if self.known else PIPER_FRAME)
+        frames = count_frames(clip, self.sample_rate, self.hop)
+        if tokens > frames:
+            raise AudioError(
+                clip.path,
+                f"its {tokens:,} tokens need a frame each and it has {frames:,}; check the transcript, or use a "
+                "smaller audio.hop or a higher audio.sample_rate",
+            )
+        return clip
+
+    def entries(self, source: Source) -> Iterator[Entry]:
+        for entry in find_utterances(source, phonemes=self.config.symbols == "phonemes"):
+            language = tidy(entry.language or self.config.language or "").lower().replace("_", "-")
+            yield entry._replace(text=tidy(entry.text), speaker=tidy(entry.speaker), language=language)
+
+    def vocabulary(self, training: Corpus, resuming: bool) -> Vocabulary:
+        """That of the training clips, or the one that a resumed run began with."""
+        found = Vocabulary.of(training, *((piper_table(), PIPER_ROWS) if self.config.symbols == "espeak" else ()))
+        for kind, names, cure in (
+            ("speaker", found.speakers, "--data PATH,speaker=NAME"),
+            ("language", found.languages, "--data PATH,language=CODE or text.language=CODE"),
+        ):
+            if "" in names and len(names) > 1:
+                path = next(clip.path for clip in training if not getattr(clip, kind))
+                raise TenutoError(
+                    f"{path} has no {kind}, though other clips do. Give it one in its list, or by {cure}."
+                )
+        if not self.known or not resuming:
+            return found.upon(self.known) if self.known else found
+        if new := self.known.lacks(found):
+            raise TenutoError(
+                f"The run cannot resume on these clips, since its voice has no place for their {new}. Take them out "
+                "again, or name a new --out."
+            )
+        return self.known
+
+
+def with_known_speakers(split: Split, speakers: Sequence[str]) -> Split:
+    """Keep the validation clips whose speaker is trained. A voice with one speaker takes them all as that one."""
+    if len(speakers) == 1:
+        return split._replace(validation=Corpus(clip._replace(speaker=speakers[0]) for clip in split.validation))
+    known = set(speakers)
+    for clip in split.validation:
+        if clip.speaker not in known:
+            warn(f"left out of validation {clip.path}: no training clip has its speaker, {clip.speaker!r}.")
+    validation = Corpus(clip for clip in split.validation if clip.speaker in known)
+    if not validation:
+        note("No validation clip is left, so val/mel is measured on a training clip.")
+    return split._replace(validation=validation or Corpus([split.training[0]]))

@@ -1,0 +1,130 @@
+"""The checkpoint file: tensors and plain values only, read without running any code."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter
+
+from tenuto.checkpoints.safe_load import UnreadableError, read_tensors
+from tenuto.config.schema import Config
+from tenuto.data.text import Vocabulary
+from tenuto.gan.plan import Plan
+from tenuto.runtime.files import atomic
+from tenuto.runtime.messages import RunError, TenutoError, warn
+
+FORMAT = "tenuto"
+VERSION = 1
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epoch: int = 0  # whole epochs done
+    batch: int = 0  # batches done of the next one
+    validated: int | None = None  # the step of the last validation
+    best: float | None = None  # the lowest val/mel on the present validation clips
+    held_out: list[str] = field(default_factory=list)
+    training_data: str = ""  # fingerprints, to notice a change on resume
+    validation_data: str = ""
+    base: str | None = None  # the model that the run started from
+    new_weights: list[str] = field(default_factory=list)  # the generator's that it did not have
+    warm_up: bool = False  # whether it lacked some of the critics
+    plan: Plan = field(default_factory=Plan)
+    planned_for: str = ""  # the options that chose it
+
+    def advance(self, steps_per_epoch: int) -> None:
+        self.step += 1
+        self.epoch, self.batch = divmod(self.epoch * steps_per_epoch + self.batch + 1, steps_per_epoch)
+
+    @property
+    def epoch_of_step(self) -> int:
+        """The epoch that the last step belongs to, counted from 1."""
+        return self.epoch + (self.batch > 0)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    config: Config
+    progress: Progress
+    state: dict[str, Any]
+    vocabulary: Vocabulary | None = None
+
+
+PROGRESS, VOCABULARY = TypeAdapter(Progress), TypeAdapter(Vocabulary)
+
+
+def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> None:
+    """Write `path` whole or not at all. The aliases share its bytes where the file system allows."""
+    content = {
+        "format": FORMAT,
+        "format_version": VERSION,
+        "config": checkpoint.config.to_dict(),
+        "progress": asdict(checkpoint.progress),
+        "state": checkpoint.state,
+        "vocabulary": checkpoint.vocabulary and asdict(checkpoint.vocabulary),
+    }
+    try:
+        with atomic(path) as scratch:
+            with scratch.open("wb") as file:
+                torch.save(content, file)
+            for alias in aliases:  # first, so that no resumed run believes in a best checkpoint that is not there
+                with atomic(alias) as link:
+                    _link_or_copy(scratch, link)
+    except (OSError, RuntimeError) as error:
+        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch wraps a failed write
+        raise RunError(
+            f"Could not save {path}: {cause}. Earlier checkpoints are intact: make room and repeat the command."
+        ) from None
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
+    with suppress(ValueError, LookupError, TypeError):
+        if content["format"] == FORMAT:
+            refuse_later(path, content["format_version"])
+            config, progress = Config.from_dict(content["config"]), PROGRESS.validate_python(content["progress"])
+            vocabulary = VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
+            state = content["state"]
+            if all(isinstance(each, torch.Tensor) for each in dict(state["generator"]).values()):
+                return Checkpoint(config, progress, state, vocabulary)
+    raise UnreadableError(f"{path} is damaged or is not a tenuto checkpoint.")
+
+
+def refuse_later(path: Path, version: int) -> None:
+    if version > VERSION:
+        raise TenutoError(f"{path} has format version {version}, and this tenuto reads up to {VERSION}. Upgrade it.")
+
+
+def numbered(run_folder: Path) -> dict[int, Path]:
+    """A run's periodic checkpoints by step, oldest first."""
+    paths = (run_folder / "checkpoints").glob("step_*.pt")
+    return dict(sorted((int(path.stem[5:]), path) for path in paths if path.stem[5:].isdecimal()))
+
+
+def newest(run_folder: Path, lazy: bool = False) -> tuple[Path, Checkpoint] | None:
+    """The run's latest whole checkpoint, or None if it has never saved one."""
+    named = [run_folder / "checkpoints" / name for name in ("final.pt", "best.pt")]
+    paths = [*reversed(numbered(run_folder).values()), *(path for path in named if path.exists())]
+    for tried, path in enumerate(paths):
+        try:
+            checkpoint = parse(path, read_tensors(path, lazy))
+        except UnreadableError:
+            continue
+        for damaged in paths[:tried]:
+            warn(f"{damaged} is damaged; going back to {path.name}.")
+        return path, checkpoint
+    if paths:
+        raise TenutoError(f"Every checkpoint in {paths[0].parent} is damaged. Restore one, or train in a new folder.")
+    return None

@@ -1,0 +1,48 @@
+"""Other trainers' checkpoints. The format is recognised from the tensors' names, and the sizes read from the config."""
+
+from typing import Any
+
+from pydantic import ValidationError
+from torch import Tensor
+
+from tenuto.checkpoints.pretrained import Trained
+from tenuto.checkpoints.upstream import piper_onnx, vocoders, voices
+from tenuto.checkpoints.upstream.source import Place, under
+from tenuto.runtime.messages import TenutoError
+
+HOLDERS = ("generator", "generator_state_dict", "state_dict", "model")  # where a file keeps its generator
+READERS = {  # by the start of a tensor's name
+    "backbone.": vocoders.vocos,
+    "model_g.enc_p.": voices.piper,
+    "enc_p.": voices.vits,
+    "text_encoder.": voices.coqui,
+    "model_g.conv_pre.": vocoders.hifigan_kin,
+    "conv_pre.": vocoders.hifigan_kin,
+    "ASP_": vocoders.hifigan_kin,
+}
+
+
+def recognise(place: Place, content: Any) -> Trained:
+    """`content` is what the file holds: a dictionary, or an ONNX model."""
+    try:
+        if not isinstance(content, dict):
+            return piper_onnx.recover(place, content)
+        holder = next((content[key] for key in HOLDERS if isinstance(content.get(key), dict)), content)
+        state = under("", {name: value for name, value in holder.items() if isinstance(value, Tensor)})
+        for start, reader in READERS.items():
+            if any(name.startswith(start) for name in state):
+                return reader(place, content, state)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": Value error, ")
+        raise TenutoError(f"{place.name} has settings that tenuto cannot follow ({reason}).") from None
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        raise TenutoError(
+            f"{place.name} cannot be read with {place.config or 'its settings'}: {reason}. Give the config that it "
+            "was trained with by --config."
+        ) from None
+    raise TenutoError(
+        f"{place.name} holds no generator that tenuto knows: HiFi-GAN, BigVGAN, APNet, Vocos or VITS. If these are the "
+        "discriminators, give the generator's file, and they will be found beside it."
+    )

@@ -1,0 +1,122 @@
+"""Finding a model's files, on disk or on the Hugging Face Hub, and reading them without running any code."""
+
+import json
+import posixpath
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import json5
+import yaml
+
+from tenuto.checkpoints.pretrained import State
+from tenuto.checkpoints.safe_load import read_tensors
+from tenuto.runtime import limits
+from tenuto.runtime.files import read_text
+from tenuto.runtime.messages import TenutoError, extra, note, shorten
+
+HUB = "hf://"
+USUAL_NAMES = ("bigvgan_generator.pt", "pytorch_model.bin", "model.safetensors", "best_model.pth", "model.pth")
+NUMBERED = r"g_\d+|generator_v\d|G_\d+\.pth|checkpoint_\d+\.pth|epoch=.*\.ckpt"
+LEVELS = ("", "../", "../../", "../../../")  # Lightning and Amphion keep checkpoints in folders below their config
+
+
+@dataclass
+class Place:
+    name: str  # as the user gave it
+    path: Path
+    config: Path | None  # given by the user, or else the one that `settings` found
+    with_critics: bool
+    hub_file: str = ""  # owner/repo/path
+
+    @staticmethod
+    def of(model: str, config: str | Path | None, with_critics: bool) -> "Place":
+        given = Path(config) if config else None
+        if model.startswith(HUB):
+            address = model.removeprefix(HUB).strip("/")
+            for file in (address, *(f"{address}/{name}" for name in USUAL_NAMES)):
+                if path := _download(file):
+                    return Place(model, path, given, with_critics, file)
+            raise TenutoError(f"Could not download {model}. Check the connection, and write {HUB}owner/repo/path.")
+        path = Path(model)
+        if not path.exists():
+            raise TenutoError(f"{path} does not exist. Give a run folder, a model's file or {HUB}owner/repo/path.")
+        return Place(model, _choose(path) if path.is_dir() else path, given, with_critics)
+
+    def beside(self, *names: str) -> Path | None:
+        """The first that exists, of paths relative to the model's folder."""
+        for name in names:
+            if not self.hub_file:
+                if (self.path.parent / name).is_file():
+                    return self.path.parent / name
+            elif not name.startswith("../") and (path := _download(f"{posixpath.dirname(self.hub_file)}/{name}")):
+                return path
+        return None
+
+    def settings(self, *names: str, stored: Any = None) -> dict[str, Any]:
+        """The model's config: the user's, the nearest file of those names, or the one `stored` in the checkpoint."""
+        if not self.config:
+            self.config = self.beside(*names)
+            if not self.config and isinstance(stored, dict):
+                return stored
+            self.config = self.config or self.beside(*(level + name for level in LEVELS for name in names))
+            if not self.config:
+                raise TenutoError(f"{self.name} needs its config. Put {names[0]} beside it, or name it with --config.")
+            if self.config.parent != self.path.parent:
+                note(f"Reading {self.name} with {self.config}.")
+        return read_settings(self.config)
+
+    def critics(self, *names: str) -> dict[str, Any]:
+        """What the first of those files holds, if discriminators are wanted and it is there."""
+        path = self.beside(*(name for name in names if name != self.path.name)) if self.with_critics else None
+        return read_tensors(path) if path else {}
+
+
+def _download(file: str) -> Path | None:
+    """None if the Hub does not give it. A failure on this side, such as a full disk, is raised."""
+    hub, kind = extra("huggingface_hub", "hub"), "dataset" if file.startswith("datasets/") else "model"
+    *repo, path = file.removeprefix("datasets/").split("/", 2)
+    try:
+        return Path(hub.hf_hub_download("/".join(repo), path, repo_type=kind)) if len(repo) == 2 else None
+    except (ValueError, hub.errors.EntryNotFoundError, hub.errors.RepositoryNotFoundError):
+        return None
+
+
+def _choose(folder: Path) -> Path:
+    """A folder's one model, or the last of its numbered ones."""
+    files = sorted(folder.iterdir(), key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])
+    usual = [folder / name for name in USUAL_NAMES if (folder / name).is_file()]
+    numbered = [path for path in files if re.fullmatch(NUMBERED, path.name)]
+    others = [path for path in files if path.suffix in (".onnx", ".ckpt", ".pth", ".pt", ".safetensors")]
+    if not (chosen := usual[:1] or numbered[-1:] or others):
+        raise TenutoError(f"{folder} holds no checkpoints. Give the folder that was train's --out, or a model's file.")
+    if len(chosen) > 1:
+        raise TenutoError(f"{folder} holds several models. Name one: {shorten([path.name for path in chosen])}.")
+    note(f"Taking {chosen[0]}.")
+    return chosen[0]
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    as_yaml = path.suffix in (".yaml", ".yml")
+    text = read_text(path, limits.RECIPE if as_yaml else limits.SETTINGS)
+    try:
+        if as_yaml:
+            limits.check_yaml(text)
+        try:
+            values = yaml.safe_load(text) if as_yaml else json.loads(text)
+        except ValueError:
+            if len(text) > limits.RECIPE:
+                raise
+            values = json5.loads(text)  # Amphion's dialect, whose parser is too slow to go first
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise TenutoError(f"{path} is not valid JSON or YAML: {' '.join(str(error).split())}. Correct it.") from None
+    if not isinstance(values, dict):
+        raise TenutoError(f"{path} holds no settings. Name the model's config with --config.")
+    return values
+
+
+def under(prefix: str, state: State) -> State:
+    """The tensors below `prefix`, without it and without what DDP and torch.compile put in front."""
+    plain = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in state.items()}
+    return {name.removeprefix(prefix): tensor for name, tensor in plain.items() if name.startswith(prefix)}

@@ -1,0 +1,193 @@
+"""The vocoders of HiFi-GAN, BigVGAN, APNet, Amphion, Coqui and Vocos."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tenuto.checkpoints.pretrained import State, Trained
+from tenuto.checkpoints.upstream import names
+from tenuto.checkpoints.upstream.discriminators import Critics
+from tenuto.checkpoints.upstream.source import Place, read_settings, under
+from tenuto.config.recipes import merge
+from tenuto.config.schema import Config
+from tenuto.runtime.messages import TenutoError, warn
+
+Settings = dict[str, Any]
+
+# Our keys, in the order in which the tables below give upstream's.
+AUDIO = ("sample_rate", "n_fft", "window", "hop", "bands", "fmin", "fmax")
+HIFIGAN_AUDIO = ("sampling_rate", "n_fft", "win_size", "hop_size", "num_mels", "fmin", "fmax")
+AMPHION_AUDIO = ("sample_rate", "n_fft", "win_size", "hop_size", "n_mel", "fmin", "fmax")
+COQUI_AUDIO = ("sample_rate", "fft_size", "win_length", "hop_length", "num_mels", "mel_fmin", "mel_fmax")
+UPSAMPLER = {
+    "channels": "upsample_initial_channel",
+    "strides": "upsample_rates",
+    "upsample_kernels": "upsample_kernel_sizes",
+    "block_kernels": "resblock_kernel_sizes",
+    "block_dilations": "resblock_dilation_sizes",
+}
+APNET = {
+    "channels": "ASP_channel",
+    "block_kernels": "ASP_resblock_kernel_sizes",
+    "block_dilations": "ASP_resblock_dilation_sizes",
+}
+VOCOS = {"channels": "dim", "hidden_channels": "intermediate_dim", "blocks": "num_layers"}
+FAMILIES = {"hifigan": "HiFi-GAN", "bigvgan": "BigVGAN", "apnet": "APNet"}
+
+
+def audio_from(settings: Settings, keys: tuple[str, ...]) -> Settings:
+    audio = {ours: settings[theirs] for ours, theirs in zip(AUDIO, keys, strict=True)}
+    return audio | {"fmax": audio["fmax"] or None}
+
+
+def upsampler_from(settings: Settings, block_type: int | str) -> Settings:
+    """Upstream reads only as many dilations as a block of its type has."""
+    sizes = _pick(settings, UPSAMPLER)
+    used = 3 if int(block_type) == 1 else 2
+    return sizes | {
+        "block_dilations": [each[:used] for each in sizes["block_dilations"]],
+        "block_type": int(block_type),
+    }
+
+
+def configured(audio: Settings, model: Settings, critics: Critics, **sections: Settings) -> Config:
+    segment = {"segment": audio["hop"] * math.ceil(8192 / audio["hop"])}  # any that is valid: a recipe brings its own
+    return Config.from_dict(
+        {"audio": audio, "model": model, "discriminators": critics.settings, "data": segment, **sections}
+    )
+
+
+def require(place: Place, settings: Settings, values: Settings) -> None:
+    """Refuse what we would compute in another way."""
+    for key, value in values.items():
+        if (settings.get(key) or value) != value:
+            raise TenutoError(f"{place.name} has {key} set to {settings[key]}, and tenuto can follow only {value}.")
+
+
+def _pick(settings: Settings, table: Mapping[str, str]) -> Settings:
+    return {ours: settings[theirs] for ours, theirs in table.items()}
+
+
+def hifigan_kin(place: Place, content: Settings, state: State) -> Trained:
+    """These trainers give their tensors the same names, so the config tells them apart."""
+    settings = place.settings("config.json", "args.json", stored=content.get("config"))
+    critics = Critics()
+    if "generator_model" in settings:
+        maker, sizes, audio = "Coqui ", settings["generator_model_params"], _coqui_audio(place, settings["audio"])
+        sizes = sizes | {"upsample_rates": sizes["upsample_factors"], "resblock": sizes["resblock_type"]}
+        both = under("model_d.", state) or content.get("model_disc") or {}
+        critics.add("mpd", under("mpd.", both))
+        critics.add("msd", under("msd.", both))
+        state = under("model_g.", state) or state
+    elif "preprocess" in settings:
+        assert place.config
+        settings = _with_bases(settings, place.config)
+        maker, sizes = "Amphion ", settings["model"][settings["model"]["generator"]]
+        audio = audio_from(settings["preprocess"], AMPHION_AUDIO)
+        _amphion_critics(place, content, settings["model"], critics)
+    else:
+        maker, sizes, audio = "", settings, audio_from(settings, HIFIGAN_AUDIO)
+        audio["framing"] = "centered" if "ASP_channel" in settings else "same"
+        _original_critics(place, settings, critics)
+
+    model = _generator(place, sizes, state)
+    table = names.APNET if model["kind"] == "apnet" else names.upsampler(len(model["block_kernels"]))
+    config, title = configured(audio, model, critics), maker + FAMILIES[model["kind"]]
+    return Trained(place.name, title, config, names.rename(state, table), critics=critics.state)
+
+
+def _generator(place: Place, sizes: Settings, state: State) -> Settings:
+    if "ASP_channel" in sizes:
+        require(place, sizes, {key.replace("ASP", "PSP"): sizes[key] for key in APNET.values()})
+        return {"kind": "apnet", **_pick(sizes, APNET)}
+    if not any(name.startswith("activation_post.") for name in state):
+        return {"kind": "hifigan", **upsampler_from(sizes, sizes["resblock"])}
+    require(place, sizes, {"resblock": "1"})
+    return {
+        "kind": "bigvgan",
+        **_pick(sizes, UPSAMPLER | {"activation": "activation", "log_scale": "snake_logscale"}),
+        "output_tanh": sizes.get("use_tanh_at_final", True),
+        "output_bias": sizes.get("use_bias_at_final", True),
+    }
+
+
+def _original_critics(place: Place, settings: Settings, critics: Critics) -> None:
+    name = place.path.name
+    found = place.critics(re.sub("^g_", "do_", name), name.replace("_generator", "_discriminator_optimizer"))
+    critics.add("mpd", found.get("mpd"), periods=settings.get("mpd_reshapes"))
+    critics.add("msd", found.get("msd"))
+    spectral = found.get("mrd") or {}  # BigVGAN keeps any of three families under this name
+    if any("conv_pres" in key for key in spectral):
+        require(place, settings, {"cqtd_normalize_volume": False, "cqtd_dilations": [1, 2, 4]})
+        critics.add_cqt(
+            spectral, *(settings[f"cqtd_{key}"] for key in ("hop_lengths", "bins_per_octaves", "n_octaves"))
+        )
+    elif any("band_convs" in key for key in spectral):
+        critics.add("band_mrd", spectral, windows=settings.get("mbd_fft_sizes"))
+    else:
+        critics.add("mrd", spectral, resolutions=settings.get("resolutions"))
+
+
+def _with_bases(settings: Settings, path: Path, depth: int = 0) -> Settings:
+    """A recipe names its base from Amphion's root, some way above. The args.json of a run needs none."""
+    base = settings.get("base_config")
+    found = [folder / base for folder in path.resolve().parents if base and (folder / base).is_file()]
+    return merge(_with_bases(read_settings(found[0]), path, depth + 1), settings) if found and depth < 9 else settings
+
+
+def _amphion_critics(place: Place, content: Settings, model: Settings, critics: Critics) -> None:
+    for number, name in enumerate(model.get("discriminators", []), 1):
+        own = place.path.name.replace("model.", f"model_{number}.")
+        state, settings = under("", content.get(f"{name}_state_dict") or place.critics(own)), model.get(name, {})
+        if name == "mssbcqtd" and state:
+            critics.add_cqt(state, settings["hop_lengths"], settings["bins_per_octaves"], settings["n_octaves"])
+        elif name == "mpd":
+            critics.add(name, state, periods=settings.get("mpd_reshapes"), last_stride=3)
+        else:
+            critics.add({"msstftd": "ms_stft"}.get(name, name), state, resolutions=settings.get("resolutions"))
+
+
+def _coqui_audio(place: Place, audio: Settings) -> Settings:
+    """Its decibels and their normalisation are a linear map of our natural logarithms."""
+    require(place, audio, {"preemphasis": 0, "stats_path": None, "stft_pad_mode": "reflect"})
+    gain = audio.get("spec_gain", 20) / (1 if audio.get("log_func") == "np.log" else math.log(10))
+    offset, limits = 0.0, None
+    if not audio.get("do_amp_to_db_mel", True):
+        raise TenutoError(f"{place.name} takes mels with no logarithm, which tenuto does not make.")
+    if audio["signal_norm"]:
+        high = audio["max_norm"]
+        low = -high if audio["symmetric_norm"] else 0
+        slope = (high - low) / -audio["min_level_db"]
+        gain, offset = gain * slope, high - slope * audio["ref_level_db"]
+        limits = (low, high) if audio["clip_norm"] else None
+    scale = {"mel_floor": 1e-8, "mel_gain": gain, "mel_offset": offset, "mel_limits": limits}
+    return audio_from(audio, COQUI_AUDIO) | {"framing": "centered", "power_epsilon": 0, **scale}
+
+
+def vocos(place: Place, content: Settings, state: State) -> Trained:
+    settings = place.settings("config.yaml")
+    settings = settings["model"]["init_args"] if "model" in settings else settings
+    classes = {"feature_extractor": "MelSpectrogramFeatures", "backbone": "VocosBackbone", "head": "ISTFTHead"}
+    require(place, {part: settings[part]["class_path"].split(".")[-1] for part in classes}, classes)
+    features, backbone, head = (settings[part].get("init_args", {}) for part in classes)
+    n_fft, hop, padding = head["n_fft"], head["hop_length"], head.get("padding", "same")
+    require(place, {"padding": "center"} | features, {"n_fft": n_fft, "hop_length": hop, "padding": padding})
+    scale = features.get("mel_scale", "htk")  # this, the norm and the band's ends are a common fork's
+    known = ("sample_rate", "n_fft", "hop_length", "n_mels", "padding", "mel_scale", "norm", "f_min", "f_max")
+    require(place, features, dict.fromkeys(features.keys() - known))
+    require(place, {"norm": features.get("norm") or "none"}, {"norm": "none" if scale == "htk" else "slaney"})
+    ends = features.get("f_min", 0), features.get("f_max")
+    sizes = (features.get("sample_rate", 24000), n_fft, n_fft, hop, backbone["input_channels"], *ends)
+    audio = dict(zip(AUDIO, sizes, strict=True)) | {"mel_scale": scale, "power_epsilon": 0, "mel_floor": 1e-7}
+    audio["framing"] = "centered" if padding == "center" else "same"
+    critics = Critics()
+    critics.add("mpd", under("multiperioddisc.", state))
+    if any("band_convs" in name for name in state):
+        critics.add("band_mrd", under("multiresddisc.", state))
+    elif place.with_critics and under("multiresddisc.", state):
+        warn(f"dropped the MRD of {place.name}: it is an early form, without bands.")
+    generator = names.rename({name: tensor for name, tensor in state.items() if "disc." not in name}, names.VOCOS)
+    config = configured(audio, {"kind": "vocos", **_pick(backbone, VOCOS)}, critics)
+    return Trained(place.name, "Vocos", config, generator, critics=critics.state)

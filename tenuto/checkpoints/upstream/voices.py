@@ -1,0 +1,179 @@
+"""The voices of VITS, Piper and Coqui. Sizes that the tensors show come from them, and the rest from the config."""
+
+import ast
+import re
+from collections import defaultdict
+from pathlib import PureWindowsPath
+from typing import Any
+
+import torch
+
+from tenuto.checkpoints.pretrained import State, Trained
+from tenuto.checkpoints.safe_load import read_tensors
+from tenuto.checkpoints.upstream import names, symbols
+from tenuto.checkpoints.upstream.discriminators import Critics
+from tenuto.checkpoints.upstream.names import count, shape
+from tenuto.checkpoints.upstream.source import Place, read_settings, under
+from tenuto.checkpoints.upstream.vocoders import (
+    COQUI_AUDIO,
+    UPSAMPLER,
+    Settings,
+    audio_from,
+    configured,
+    require,
+    upsampler_from,
+)
+from tenuto.data.text import Vocabulary
+from tenuto.runtime.messages import TenutoError, warn
+
+VITS_AUDIO = ("sampling_rate", "filter_length", "win_length", "hop_length", "n_mel_channels", "mel_fmin", "mel_fmax")
+PIPER_AUDIO = ("sample_rate", "filter_length", "win_length", "hop_length", "mel_channels", "mel_fmin", "mel_fmax")
+PIPER_DELIVERY = {"noise": "noise_scale", "duration_noise": "noise_w", "speed": "length_scale"}
+COQUI_DELIVERY = PIPER_DELIVERY | {"noise": "inference_noise_scale", "duration_noise": "inference_noise_scale_dp"}
+
+
+def vits(place: Place, content: Settings, state: State) -> Trained:
+    settings, critics = place.settings("config.json"), Critics()
+    critics.add_vits(place.critics(re.sub("^G_", "D_", place.path.name)).get("model"))
+    speakers = settings.get("speakers") or {}
+    reading = symbols.of_vits(place, settings, rows=shape(state, "enc_p.emb")[0])
+    decoder = upsampler_from(settings["model"], settings["model"]["resblock"])
+    audio = audio_from(settings["data"], VITS_AUDIO)
+    return _voice(place, "VITS", state, audio, {"decoder": decoder}, reading, critics, _ids(speakers))
+
+
+def piper(place: Place, content: Settings, state: State) -> Trained:
+    stored = content["hyper_parameters"]
+    sizes = {key: stored[key] for key in (*UPSAMPLER.values(), "resblock")}
+    sizes = {key: ast.literal_eval(value) if isinstance(value, str) else value for key, value in sizes.items()}
+    critics = Critics()
+    critics.add_vits(under("model_d.", state))
+    if under("model_mrd.", state) and place.with_critics:
+        warn(f"dropped the MRD of {place.name}: it has another window than ours.")
+    decoder = upsampler_from(sizes, sizes["resblock"])
+    return piper_voice(place, "Piper", under("model_g.", state), decoder, audio_from(stored, PIPER_AUDIO), critics)
+
+
+def piper_voice(
+    place: Place, title: str, state: State, decoder: Settings, audio: Settings, critics: Critics
+) -> Trained:
+    """All but the decoder's sizes and the spectrogram is in the voice's JSON file."""
+    name = place.path.name
+    settings = place.settings(f"{name}.json", f"{place.path.stem}.onnx.json", "config.json")
+    audio = audio | {"sample_rate": settings["audio"]["sample_rate"]}
+    reading, speakers = symbols.of_piper(place, settings), settings.get("speaker_id_map") or {}
+    delivery = _delivery(settings.get("inference") or {}, PIPER_DELIVERY)
+    return _voice(place, title, state, audio, {"decoder": decoder}, reading, critics, speakers, delivery=delivery)
+
+
+def coqui(place: Place, content: Settings, state: State) -> Trained:
+    settings = place.settings("config.json", stored=content.get("config"))
+    args, critics = settings["model_args"], Critics()
+    require(place, args, {"dilation_rate_posterior_encoder": 1, "dilation_rate_flow": 1, "encoder_sample_rate": None})
+    critics.add_vits(under("disc.", state), args.get("periods_multi_period_discriminator"))
+    state = names.rename({name: tensor for name, tensor in state.items() if name[:5] != "disc."}, names.COQUI)
+    decoder = upsampler_from({key: args[f"{key}_decoder"] for key in UPSAMPLER.values()}, args["resblock_type_decoder"])
+
+    def table(keys: tuple[str, ...], *usual: str) -> Any:
+        """From a file that the config names. It is sought beside the model, since the path is another machine's."""
+        paths = [path for key in keys for path in (args.get(key), settings.get(key)) if path]
+        files = [PureWindowsPath(path[0] if isinstance(path, list) else path).name for path in paths]
+        found = place.beside(*files, *usual)
+        return {} if not found else read_settings(found) if found.suffix == ".json" else read_tensors(found)
+
+    speakers: Any = {}
+    languages: Any = {}
+    if "emb_g.weight" in state:
+        speakers = settings.get("speakers") or table(("speakers_file",), "speakers.pth", "speaker_ids.json")
+    elif "dec.cond.weight" in state:
+        speakers, state["emb_g.weight"] = _mean_vectors(place, table(("d_vector_file",), "speakers.json"))
+    if "emb_l.weight" in state:
+        languages = settings.get("languages") or table(("language_ids_file",), "language_ids.json")
+    if "dec.cond.weight" in state and "dp.cond.weight" not in state:  # its durations may ignore the speaker
+        width = shape(state, "dp.pre")[0] if "dp.pre.weight" in state else shape(state, "dp.conv_1")[1]
+        state["dp.cond.weight"] = torch.zeros(width, shape(state, "dec.cond")[1], 1)
+        state["dp.cond.bias"] = torch.zeros(width)
+
+    model = {"decoder": decoder, "duration_epsilon": 1e-4 if "dp.conv_1.weight" in state else 1e-5}
+    audio, reading = audio_from(settings["audio"], COQUI_AUDIO), symbols.of_coqui(place, settings)
+    delivery, languages = _delivery(args, COQUI_DELIVERY), _ids(languages)
+    if settings["use_phonemes"]:
+        languages = {symbols.COQUI_ESPEAK.get(code, code): row for code, row in languages.items()}
+    return _voice(place, "Coqui VITS", state, audio, model, reading, critics, _ids(speakers), languages, delivery)
+
+
+def _mean_vectors(place: Place, clips: Settings) -> tuple[list[str], torch.Tensor]:
+    """An embedding table in place of external speaker vectors."""
+    if not clips:
+        raise TenutoError(f"{place.name} takes speaker vectors. Put the d_vector_file of its config beside it.")
+    vectors = defaultdict(list)
+    for clip in clips.values():
+        vectors[clip["name"]].append(torch.as_tensor(clip["embedding"]))
+    means = torch.stack([torch.stack(vectors[name]).mean(0) for name in sorted(vectors)])
+    return sorted(vectors), torch.nn.functional.normalize(means)
+
+
+def _ids(table: list[str] | dict[str, int]) -> dict[str, int]:
+    return table if isinstance(table, dict) else {name: row for row, name in enumerate(table)}
+
+
+def _delivery(settings: Settings, table: dict[str, str]) -> Settings:
+    found = {ours: settings[theirs] for ours, theirs in table.items() if settings.get(theirs) is not None}
+    return found | {"speed": 1 / (found.get("speed") or 1)}
+
+
+def _voice(
+    place: Place,
+    title: str,
+    state: State,
+    audio: Settings,
+    model: Settings,
+    reading: symbols.Reading,
+    critics: Critics,
+    speakers: dict[str, int],
+    languages: dict[str, int] | None = None,
+    delivery: Settings | None = None,
+) -> Trained:
+    """`state` has the names of the original VITS."""
+    stochastic = "dp.pre.weight" in state
+    state = names.rename(state, names.vits(len(model["decoder"]["block_kernels"]), stochastic))
+    rows, channels = shape(state, "text_encoder.embedding")
+    hidden, width, kernel = shape(state, "text_encoder.layers.0.expand")
+    model = model | {
+        "kind": "vits",
+        "channels": channels,
+        "hidden_channels": hidden,
+        "latent_channels": shape(state, "decoder.input")[1],
+        "text_layers": count(state, "text_encoder.layers"),
+        "text_kernel": kernel,
+        "heads": width // state["text_encoder.layers.0.attention.relative_keys"].shape[-1],
+        "posterior_layers": count(state, "posterior.stack.layers") or 16,
+        "log_spectrogram": not count(state, "posterior"),  # one that has to be rebuilt learns sooner that way
+        "couplings": count(state, "flow.couplings"),
+        "coupling_layers": count(state, "flow.couplings.0.stack.layers"),
+        "durations": "stochastic" if stochastic else "deterministic",
+        "duration_channels": shape(state, "durations.text.input" if stochastic else "durations.convs.0")[0],
+        "language_channels": width - channels,
+        "always_embed": [kind for kind in ("speaker", "language") if f"{kind}s.weight" in state],
+    }
+    if "speakers.weight" in state:
+        model["speaker_channels"] = shape(state, "speakers")[1]
+    else:  # a single-speaker VITS may have been given these layers, and never runs them
+        state = {name: tensor for name, tensor in state.items() if not re.search(r"speaker\.", name)}
+    if max(reading.ids.values()) >= rows:
+        raise ValueError(f"it lists more symbols than the {rows} of the embedding")
+
+    def named(kind: str, ids: dict[str, int], lone: str) -> list[str]:
+        """A row with no name goes by its number."""
+        by_row = {row: str(name).strip() for name, row in ids.items()}
+        size = len(state[f"{kind}s.weight"]) if f"{kind}s.weight" in state else 0
+        return [by_row.get(row, str(row)) for row in range(size)] or [lone]
+
+    people, tongues = named("speaker", speakers, ""), named("language", languages or {}, reading.language)
+    tongues = [tongue.lower().replace("_", "-") for tongue in tongues]
+    vocabulary = Vocabulary(
+        reading.ids, rows, reading.scripts, people, tongues, tongues[:1] * len(people), reading.frame
+    )
+    text = reading.text | {"language": tongues[0] or None if len(tongues) == 1 else None}
+    config = configured(audio | {"power_epsilon": 1e-6}, model, critics, text=text, delivery=delivery or {})
+    return Trained(place.name, title, config, state, vocabulary, critics.state)

@@ -1,0 +1,130 @@
+"""`tenuto check`: what tenuto makes of a corpus, by the code that admits clips to training."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from tenuto.data.corpus import Clip, Listing, Skipped, recordings, survey
+from tenuto.data.filtering import Admission
+from tenuto.data.inspection import Finding
+from tenuto.data.text import TextConfig, list_symbols
+from tenuto.data.transcripts import Source, has_transcripts
+from tenuto.runtime.messages import duration, plural, row, shorten
+
+EDGES = (0, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60, math.inf)  # seconds
+BAR = 40
+RARE = 5  # a symbol that occurs less often is hardly learnt
+PACE = 2.5  # times more or fewer symbols a second than the median is suspect
+PACE_SLACK = 10  # symbols, so that a word or two is never suspect
+QUIET_DB, CLIPPED_SHARE = -45, 1e-3
+Item = dict[str, Any]
+
+
+def check(paths: Sequence[str], recipe: str | None, overrides: Sequence[str]) -> dict[str, list[Item]]:
+    """What --json prints."""
+    sources = [Source.parse(path) for path in paths]
+    admission: Admission | None = None
+    if recipe:
+        from tenuto.config.recipes import load_recipe  # it brings in torch
+
+        config = load_recipe(recipe, overrides)
+        if config.is_voice:
+            admission = Admission(config.text, config.data.max_seconds, config.audio.sample_rate, config.audio.hop)
+    elif any(map(has_transcripts, sources)):
+        admission = Admission(TextConfig(), math.inf, 48_000, 1)  # which no length rules out
+
+    listings = [Listing(each.path, admission.entries(each)) if admission else recordings(each.path) for each in sources]
+    items, skipped = [], []
+    with admission.transcribing() if admission else nullcontext() as admit:
+        for found in survey(listings, (), admit):
+            if isinstance(found, Skipped):
+                skipped.append(
+                    {"path": str(found.path), "list": found.list, "line": found.line, "reason": found.reason}
+                )
+            else:
+                items.append(_item(*found))
+    layouts = [{"path": str(each.path), "layout": _layout(each, bool(admission))} for each in sources]
+    return {"sources": layouts, "items": items, "skipped": skipped, "doubts": list(_doubts(items))}
+
+
+def _layout(source: Source, voice: bool) -> str:
+    kind = "a folder" if source.path.is_dir() else "a file"
+    return f"{kind}, read {'with transcripts, for a voice' if voice else 'as recordings alone, for a vocoder'}"
+
+
+def _item(clip: Clip, finding: Finding) -> Item:
+    return {
+        "path": str(clip.path),
+        "seconds": clip.seconds,
+        "text": clip.text or None,
+        "speaker": clip.speaker or None,
+        "language": clip.language or None,
+        "symbols": clip.symbols.replace("\n", "") or None,
+        "sample_rate": clip.sample_rate,
+        "channels": finding.channels,
+        "loudness_db": round(20 * math.log10(finding.rms), 2),
+        "peak": round(finding.peak, 4),
+        "clipped": finding.clipped / clip.samples,
+        "digest": finding.digest,
+    }
+
+
+def _doubts(items: list[Item]) -> Iterator[Item]:
+    """Clips that will be trained on, though they look wrong."""
+    paces = [len(item["symbols"]) / item["seconds"] for item in items if item["symbols"]]
+    usual, first = float(np.median(paces or [0])), dict[str, str]()
+    for item in items:
+        symbols, due = len(item["symbols"] or ""), usual * item["seconds"]
+        pace = f"{symbols:,} symbols in {item['seconds']:.1f} s, where {due:,.0f} are usual"
+        original = first.setdefault(item["digest"], item["path"])
+        reasons = {
+            f"the same sound as {original}": original != item["path"],
+            f"clipped: {item['clipped']:.1%} of its samples are at full scale": item["clipped"] > CLIPPED_SHARE,
+            f"very quiet: {item['loudness_db']:.0f} dB": item["loudness_db"] < QUIET_DB,
+            f"its transcript looks too long: {pace}": symbols > PACE * due + PACE_SLACK,
+            f"its transcript looks too short: {pace}": symbols + PACE_SLACK < due / PACE,
+        }
+        yield from ({"path": item["path"], "reason": reason} for reason, holds in reasons.items() if holds)
+
+
+def print_report(report: dict[str, list[Item]]) -> None:
+    items = report["items"]
+    for source in report["sources"]:
+        row("source", f"{source['path']}: {source['layout']}")
+    seconds = np.array([item["seconds"] for item in items])
+    row("usable", f"{plural(len(items), 'clip')}, {duration(seconds.sum())}")
+    if items:
+        row("rates", _shares(items, lambda item: f"{item['sample_rate']:,} Hz"))
+        row("channels", _shares(items, lambda item: str(item["channels"])))
+        row("lengths", f"{seconds.min():.1f} to {seconds.max():.1f} s, median {np.median(seconds):.1f}")
+        counts = np.histogram(seconds, EDGES)[0]
+        for place in range(counts.nonzero()[0][0], counts.nonzero()[0][-1] + 1):
+            span = f"{EDGES[place]} to {EDGES[place + 1]} s" if place < len(EDGES) - 2 else f"over {EDGES[place]} s"
+            row("", f"{span:>10} {counts[place]:7,} {'#' * math.ceil(BAR * counts[place] / counts.max())}")
+        low, middle, high = np.quantile([item["loudness_db"] for item in items], (0, 0.5, 1))
+        row("loudness", f"RMS {low:.0f} to {high:.0f} dB below full scale, median {middle:.0f}".replace("-", ""))
+        clipped = sum(item["clipped"] > 0 for item in items)
+        row("clipping", f"in {plural(clipped, 'clip')}; the highest peak is {max(item['peak'] for item in items):.2f}")
+    if symbols := Counter(symbol for item in items for symbol in item["symbols"] or ""):
+        row("speakers", _shares(items, lambda item: item["speaker"] or "unnamed"))
+        row("languages", _shares(items, lambda item: item["language"] or "unnamed"))
+        row("symbols", f"{len(symbols):,}: {''.join(sorted(symbols))[:300]}")
+        row("rare", list_symbols(symbol for symbol, count in symbols.items() if count < RARE) or "none")
+    row("doubtful", f"{len(report['doubts']):,}, which will be trained on" if report["doubts"] else "none")
+    for each in report["doubts"]:
+        row("", f"{each['path']}: {each['reason']}")
+    row("skipped", f"{len(report['skipped']) or 'none'}")
+    for each in report["skipped"]:
+        row("", str(Skipped(**each)))
+
+
+def _shares(items: list[Item], name_of: Callable[[Item], str]) -> str:
+    groups = defaultdict(list)
+    for item in items:
+        groups[name_of(item)].append(item["seconds"])
+    ranked = sorted(groups.items(), key=lambda pair: -sum(pair[1]))
+    return shorten([f"{name} ({plural(len(lengths), 'clip')}, {duration(sum(lengths))})" for name, lengths in ranked])

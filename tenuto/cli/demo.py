@@ -1,0 +1,49 @@
+"""`tenuto demo`: a whole run on synthetic speech, with something to hear and something to see at the end."""
+
+import shutil
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from matplotlib.figure import Figure
+
+from tenuto.data.synthetic import write_corpus
+from tenuto.runtime.messages import note
+from tenuto.training.launch import train
+from tenuto.training.logs import read_metrics
+
+OVERRIDES = ("train.reconstruction_steps=0", "train.log_every=10", "train.validate_every=25")
+
+
+def demo(out: Path, time: str) -> None:
+    with TemporaryDirectory(prefix="tenuto-demo-") as corpus:
+        note("Synthesising speech-like clips.")
+        write_corpus(Path(corpus), clips=40, seconds=3)
+        train("vocoder_small", corpus, out, time=time, overrides=OVERRIDES)
+
+    validations = sorted((out / "samples").glob("step_*"))
+    clip = min(validations[-1].glob("*.wav")).name
+    for name, folder in {"original": out / "samples/real", "before": validations[0], "after": validations[-1]}.items():
+        shutil.copyfile(folder / clip, out / f"{name}.wav")
+    _draw(out)
+    note(f"\nListen to a held-out clip: {out / 'original.wav'}, {out / 'before.wav'} and {out / 'after.wav'}.")
+    note(f"See the error and the memory: {out / 'demo.png'}.")
+
+
+def _draw(out: Path) -> None:
+    lines = list(read_metrics(out))
+    figure = Figure(figsize=(7, 5), layout="constrained")
+    error, memory = figure.subplots(2, sharex=True)
+    curves = [
+        (error, "val/mel", "held-out clips"),
+        (memory, "memory/resident_mib", "process"),
+        (memory, "memory/device_reserved_mib", "device"),
+    ]
+    for axes, key, label in curves:
+        if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
+            axes.plot(*zip(*points, strict=True), marker=".", label=label)
+    error.set(title="tenuto demo", ylabel="log-mel error (L1)", ylim=(0, None))
+    memory.set(xlabel="step", ylabel="memory (MiB)", ylim=(0, 1.3 * memory.get_ylim()[1]))
+    for axes in (error, memory):
+        axes.grid(alpha=0.3)
+        axes.legend()
+    figure.savefig(out / "demo.png", dpi=120)

@@ -1,0 +1,66 @@
+"""`tenuto plan`: whether a run will fit, and where its memory will go."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from tenuto.config.recipes import load_recipe
+from tenuto.data.buckets import Shape
+from tenuto.data.text import Vocabulary
+from tenuto.memory import budget
+from tenuto.memory.planner import Planner
+from tenuto.memory.usage import resident
+from tenuto.runtime.devices import HALVES, pick_device, pick_precision
+from tenuto.runtime.messages import TenutoError, note, row
+from tenuto.runtime.units import MIB, gib, size
+from tenuto.training.dataset import gather
+
+SECONDS, TOKENS = 10, 400  # of the clips that are assumed without data: about LJSpeech's longest
+
+
+def plan(
+    recipe: str, overrides: Sequence[str], data: Sequence[str], memory: str | None, device: str | None
+) -> dict[str, Any]:
+    """Print the plan, and return what --json prints. With --device cuda, no card needs to be there."""
+    limit, config = size(memory), load_recipe(recipe, overrides)
+    if absent := (device == "cuda" and not torch.cuda.is_available()):
+        if limit is None:
+            raise TenutoError("There is no card here to ask how much is free. Say what it has, as in --memory 16GB.")
+        target, precision = torch.device("cuda"), config.train.precision.replace("auto", "bf16")
+    else:
+        target = pick_device(device)
+        precision = pick_precision(config.train.precision, target)
+    limit = limit or budget.free(target)
+
+    vocabulary, shapes = None, [Shape(config.train.batch_size, 0, 0)]
+    if data:
+        material = gather(config, data, None, None)
+        vocabulary, shapes = material.vocabulary, material.feed.shapes
+    elif config.is_voice:
+        vocabulary = Vocabulary({}, 256, [], [""], [""], [])
+        shapes = [Shape(config.train.batch_size, SECONDS * config.audio.sample_rate // config.audio.hop, TOKENS)]
+        note(f"Without --data, this is for one speaker and clips of {SECONDS} s with {TOKENS} tokens.")
+    process = resident() if target.type == "cpu" else None
+    planner = Planner(config, vocabulary, shapes, precision in HALVES, process, config.data.workers or 0)
+    chosen = planner.choose(limit)
+    parts, least = planner.breakdown(chosen), planner.least()
+    peak = sum(parts.values())
+
+    hint = "; for a card, present or not, add --device cuda" if not device and target.type == "cpu" else ""
+    row("device", f"{'a CUDA card' if absent else target}, {precision}{hint}")
+    row("batch", f"{config.train.batch_size:,}: {chosen}")
+    row("fits", f"in {gib(peak)} of {gib(limit)}; the least that would do is {gib(least)}")
+    for name, count in parts.items():
+        row("", f"{count / MIB:7,.0f} MiB  {name}")
+    return {
+        "device": target.type,
+        "precision": precision,
+        "batch_size": config.train.batch_size,
+        "plan": asdict(chosen),
+        "budget_mib": limit / MIB,
+        "peak_mib": peak / MIB,
+        "least_mib": least / MIB,
+        "parts_mib": {name: count / MIB for name, count in parts.items()},
+    }

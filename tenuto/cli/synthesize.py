@@ -1,0 +1,119 @@
+"""`tenuto vocode`: from files to files, a piece at a time."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from tenuto.data.audio import SUFFIXES, AudioError, Wave, probe, read_pieces, write_pieces
+from tenuto.data.lists import walk
+from tenuto.data.mels import read_mel_pieces
+from tenuto.inference.load import load
+from tenuto.inference.vocoder import Vocoder
+from tenuto.inference.voice import Voice
+from tenuto.runtime import limits
+from tenuto.runtime.files import decode, read_within
+from tenuto.runtime.messages import TenutoError, duration, note, plural, shorten, warn
+
+
+def vocode(
+    model: str,
+    source: Path,
+    output: Path,
+    device: str | None = None,
+    source_speaker: str | None = None,
+    speaker: str | None = None,
+    config: Path | None = None,
+) -> None:
+    """Vocode a file, or every file of a folder. One bad file in a folder does not stop the others."""
+    jobs = _jobs(source, output)
+    loaded = load(model, device, config=config)
+    if isinstance(loaded, Vocoder) and (speaker or source_speaker):
+        raise TenutoError(f"{model} is a vocoder and has no speakers. Leave out --speaker and --source-speaker.")
+    if isinstance(loaded, Voice) and len(loaded.speakers) > 1 and not source_speaker:
+        raise TenutoError(f"Say who speaks in {source} with --source-speaker: one of {shorten(loaded.speakers)}.")
+    failures = 0
+    for target, path in jobs.items():
+        try:
+            _vocode_file(loaded, path, target, source_speaker, speaker)
+        except AudioError as error:
+            if not source.is_dir():
+                raise
+            failures += 1
+            warn(f"left out {error}.")
+    if failures:
+        raise TenutoError(f"{failures:,} of {plural(len(jobs), 'file')} could not be vocoded, as named above.")
+
+
+def _jobs(source: Path, output: Path) -> dict[Path, Path]:
+    """The input of each output."""
+    if not source.exists():
+        raise TenutoError(f"{source} does not exist. Give an audio file, a .npy mel or a folder of them.")
+    if not source.is_dir():
+        jobs = {output / f"{source.stem}.wav" if output.is_dir() else output: source}
+    elif output.is_file() or (output.suffix.lower() in SUFFIXES and not output.exists()):
+        raise TenutoError(f"{source} is a folder, so -o must name a folder too.")
+    elif output.resolve().is_relative_to(source.resolve()):
+        raise TenutoError(f"-o {output} lies inside the input. Name a folder outside {source}.")
+    else:
+        jobs = {}
+        for entry in walk(source, SUFFIXES | {".npy"}):
+            target = (output / entry.name).with_suffix(".wav")
+            if jobs.setdefault(target, entry.path) != entry.path:
+                raise TenutoError(f"{jobs[target]} and {entry.path} would both become {target}. Rename or move one.")
+        if not jobs:
+            raise TenutoError(f"{source} holds no WAV, FLAC, MP3, Ogg or .npy file.")
+    inputs = {_identity(path) for path in jobs.values() if path.exists()}
+    for target in jobs:
+        if target.exists() and _identity(target) in inputs:
+            raise TenutoError(f"{target} is an input and would be overwritten. Give -o another name.")
+    return jobs
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino
+
+
+def _vocode_file(model: Vocoder | Voice, path: Path, target: Path, before: str | None, after: str | None) -> None:
+    rate, remark = model.sample_rate, ""
+    if path.suffix.lower() != ".npy":
+        pieces = read_pieces(path, rate)
+        if (original := probe(path)[1]) != rate:
+            remark = f", resampled from {original:,} Hz"
+    elif isinstance(model, Voice):
+        raise AudioError(path, "a voice takes audio, not a mel")
+    else:
+        pieces = read_mel_pieces(path, model.audio.bands)
+    sound = model.convert_stream(pieces, before, after) if isinstance(model, Voice) else model.stream(pieces)
+    write_sound(target, sound, rate, remark)
+
+
+def write_sound(target: Path, pieces: Iterator[Wave], rate: int, remark: str = "") -> None:
+    written, clipped = write_pieces(target, pieces, rate)
+    note(f"{target}: {duration(written / rate)} at {rate:,} Hz{remark}")
+    if clipped:
+        warn(f"{target}: clipped {plural(clipped, 'sample')} beyond full scale.")
+
+
+def say(
+    model: str,
+    text: str | Path,
+    output: Path,
+    options: dict[str, Any],
+    device: str | None,
+    config: Path | None,
+) -> None:
+    """`text` is the words themselves, or a file that holds them; the file - is the standard input."""
+    if isinstance(text, Path):
+        if output.exists() and text.exists() and output.samefile(text):
+            raise TenutoError(f"{output} is the input and would be overwritten. Give -o another name.")
+        with nullcontext(sys.stdin.buffer) if str(text) == "-" else text.open("rb") as file:
+            source, text = text, decode(read_within(file, str(text), limits.TEXT))
+        if "\0" in text:
+            raise TenutoError(f"{source} is not plain text. Save it as UTF-8.")
+    voice = load(model, device, config=config)
+    if not isinstance(voice, Voice):
+        raise TenutoError(f"{model} is a vocoder and reads no text. Use `tenuto vocode`, or train a vits recipe.")
+    write_sound(output, voice.stream(text, **options), voice.sample_rate)

@@ -1,0 +1,1 @@
+"""Turning YAML recipes into a checked `Config`."""

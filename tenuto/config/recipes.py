@@ -1,0 +1,164 @@
+"""From a recipe and `key=value` overrides to a Config, with errors that name the file and the line."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import is_dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple, cast, get_args, get_type_hints
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from tenuto.config.schema import Config
+from tenuto.configs import BUILT_IN
+from tenuto.models import ModelConfig
+from tenuto.runtime import limits
+from tenuto.runtime.files import read_text
+from tenuto.runtime.messages import TenutoError, nearest
+
+MODELS = {config.kind: config for config in get_args(ModelConfig)}
+Inherit = Callable[[dict[str, Any]], dict[str, Any]]  # from the keys as they are written, not yet validated
+
+
+class Layer(NamedTuple):
+    values: dict[str, Any]
+    origins: dict[str, str]  # where each dotted key was written
+    built_in: bool = False
+
+
+def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), inherit: Inherit | None = None) -> Config:
+    """`recipe` is a built-in name or a YAML file. Later layers win: its bases, itself, then the overrides.
+
+    What `inherit` gives goes over the built-in recipes, and under all that the user wrote.
+    """
+    layers = [*_read_recipe(_find(str(recipe), Path())), *_read_overrides(overrides)]
+    if inherit:
+        inherited = inherit(reduce(merge, (layer.values for layer in layers)))
+        layers.insert(sum(layer.built_in for layer in layers), Layer(inherited, {}))
+    values: dict[str, Any] = {}
+    origins: dict[str, str] = {}
+    for layer in layers:
+        kind = _kind(layer.values)
+        if kind and _kind(values) not in (None, kind):
+            del values["model"]  # another generator's sizes mean nothing to this one
+        values = merge(values, layer.values)
+        origins |= layer.origins
+    try:
+        return Config.from_dict(values)
+    except ValidationError as error:
+        problems = (_explain(problem, _kind(values), origins, str(recipe)) for problem in error.errors())
+        raise TenutoError("\n".join(dict.fromkeys(problems))) from None
+    except ValueError as error:
+        raise TenutoError(f"{recipe}: {error}.") from None
+
+
+def known_keys(section: Any = Config, kind: str | None = None, prefix: str = "") -> Iterator[str]:
+    """Every dotted key, sections included. With `kind`, the model's keys are those of that generator."""
+    for name, hint in get_type_hints(section).items():
+        yield prefix + name
+        for member in get_args(hint) or [hint]:
+            if is_dataclass(member) and (kind is None or getattr(member, "kind", kind) == kind):
+                yield from known_keys(member, None, f"{prefix}{name}.")
+
+
+def _find(recipe: str, folder: Path, origin: str = "") -> Path:
+    if recipe in BUILT_IN:
+        return BUILT_IN[recipe]
+    if (folder / recipe).is_file():
+        return folder / recipe
+    raise TenutoError(
+        f"{origin}'{recipe}' is neither a file nor a recipe. Did you mean {nearest(recipe, BUILT_IN)}? "
+        f"The recipes are {', '.join(BUILT_IN)}."
+    )
+
+
+def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
+    if path.resolve() in extended_by:
+        raise TenutoError(f"{path} is its own base. Remove one `base:` line from the circle.")
+    if len(extended_by) > limits.DEPTH:
+        raise TenutoError(f"{extended_by[0]} has over {limits.DEPTH} bases, one upon another. Join some of them.")
+    text = read_text(path, limits.RECIPE)
+    try:
+        limits.check_yaml(text)
+        root = yaml.compose(text, yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise TenutoError(f"{path}:1: a recipe is a YAML mapping. Start it with a line such as `base: hifigan_v1`.")
+        built_in = any(map(path.samefile, BUILT_IN.values()))
+        layer = Layer(_plain(OmegaConf.create(text)), dict(_lines(root, path)), built_in)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise TenutoError(f"{path}:{line}: {error.problem}. Correct the YAML there; indent with spaces.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError) as error:
+        raise TenutoError(f"{path} is not a YAML recipe: {str(error).splitlines()[0]}.") from None
+    if "base" not in layer.values:
+        return [layer]
+    base = _find(str(layer.values.pop("base")), path.parent, f"{layer.origins.get('base', path)}: ")
+    return [*_read_recipe(base, (*extended_by, path.resolve())), layer]
+
+
+def _lines(node: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in node.value:
+        yield f"{prefix}{key.value}", f"{path}:{key.start_mark.line + 1}"
+        if isinstance(value, yaml.MappingNode):
+            yield from _lines(value, path, f"{prefix}{key.value}.")
+
+
+def _read_overrides(overrides: Sequence[str]) -> Iterator[Layer]:
+    given: dict[str, str] = {}
+    # A change of generator goes first, wherever it was typed, since it discards the model's other keys.
+    for override in sorted(overrides, key=lambda text: not text.startswith("model.kind=")):
+        key, _, value = map(str.strip, override.partition("="))
+        if not key or not value or key.count(".") > limits.DEPTH:
+            raise TenutoError(f"'{override}' is not of the form key=value, such as train.precision=bf16.")
+        if given.setdefault(key, value) != value:
+            raise TenutoError(f"{key} is given twice, as {given[key]} and as {value}. Keep one.")
+        try:
+            limits.check_yaml(value)
+            values = _plain(OmegaConf.from_dotlist([f"{key}={value}"]))
+        except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError):
+            raise TenutoError(f"{override}: the value is not valid YAML. Write a list as [1,2,3].") from None
+        yield Layer(values, {key: override})
+
+
+def _plain(config: Any) -> dict[str, Any]:
+    """Interpolations stay text: a recipe must not read the environment."""
+    return cast(dict[str, Any], OmegaConf.to_container(config, resolve=False))
+
+
+def merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Unlike OmegaConf.merge, this never resolves an interpolation, and leaves every wrong type to the validator."""
+    merged = dict(old)
+    for key, value in new.items():
+        both = isinstance(value, dict) and isinstance(old.get(key), dict)
+        merged[key] = merge(old[key], value) if both else value
+    return merged
+
+
+def _kind(values: dict[str, Any]) -> str | None:
+    model = values.get("model")
+    return str(model["kind"]) if isinstance(model, dict) and "kind" in model else None
+
+
+def _explain(problem: ErrorDetails, kind: str | None, origins: dict[str, str], recipe: str) -> str:
+    parts = [part for part in problem["loc"] if isinstance(part, str)]
+    if parts[:2] == ["model", kind]:
+        del parts[1]  # the validator names the member of the union
+    key = ".".join(parts)
+    if problem["type"] == "value_error":  # a rule between keys, which no one line breaks alone
+        return f"{recipe}: {key + ': ' if key else ''}{problem['ctx']['error']}."
+    if key == "model":
+        origin = origins.get("model.kind", recipe)
+        return f"{origin}: model.kind must be one of {', '.join(MODELS)}. Set it, or extend a recipe with `base:`."
+    if problem["type"] == "unexpected_keyword_argument":
+        key = next((written for written in origins if written.startswith(f"{key}.")), key)
+        keys = [*known_keys(kind=kind), "base"]
+        if key in keys:
+            return f"{origins.get(key, recipe)}: write {key} in a recipe file, with each part nested on its own line."
+        namesakes = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
+        return f"{origins.get(key, recipe)}: there is no key {key}. Did you mean {nearest(key, namesakes or keys)}?"
+    expected = "should be a section of keys" if problem["type"] == "dataclass_type" else problem["msg"]
+    expected = expected.removeprefix("Input ").replace("a valid tuple", "a list such as [1,2]")
+    return f"{origins.get(key, recipe)}: {key} is {problem['input']!r}, but {expected}."

@@ -1,0 +1,1 @@
+"""Scoring and comparing trained models."""

@@ -1,0 +1,1 @@
+"""Writing a model in the formats that other programs read."""

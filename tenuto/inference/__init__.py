@@ -1,0 +1,1 @@
+"""Making audio with a trained model."""

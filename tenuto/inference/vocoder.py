@@ -1,0 +1,87 @@
+"""The one path from sound or mels to sound: for validation, samples, `vocode` and streaming."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tenuto.chunking import WINDOW, in_windows, keeping_length
+from tenuto.data.audio import Wave
+from tenuto.dsp import AudioSpec, LogMel
+from tenuto.models.base import Generator
+from tenuto.runtime.messages import TenutoError
+
+Array = NDArray[np.floating] | Tensor
+
+
+class Vocoder:
+    """Takes mono audio (T,) at `sample_rate`, or a log-mel (bands, F). Gives float32 audio, never rescaled."""
+
+    def __init__(self, generator: Generator, audio: AudioSpec) -> None:
+        self.audio = audio
+        self.network = generator
+        self._device = next(generator.parameters()).device
+        self._mel = LogMel(audio).to(self._device)
+
+    @property
+    def sample_rate(self) -> int:
+        return self.audio.sample_rate
+
+    def mel(self, wave: Array) -> NDArray[np.float32]:
+        """The log-mel (bands, F) that this model expects. Zeros complete the last hop."""
+        parts = [part.cpu() for part in self._analyse([checked(wave, (1,), self.audio)])]
+        return torch.cat([torch.empty(self.audio.bands, 0), *parts], -1).numpy()
+
+    def vocode(self, source: Array) -> Wave:
+        return join(self.stream(source))
+
+    def stream(self, source: Array | Iterable[Array], window: int = WINDOW) -> Iterator[Wave]:
+        """Yield the audio in chunks, from one array or from consecutive pieces of any size.
+
+        A smaller `window`, in frames, gives the first chunk sooner and the same samples.
+        """
+        if window < 1:
+            raise TenutoError(f"The window is a number of frames and must be positive, not {window}.")
+        given = iter([source] if isinstance(source, np.ndarray | Tensor) else source)
+        if (head := next(given, None)) is None:
+            return
+        first = checked(head, (1, 2), self.audio)
+        pieces = chain([first], (checked(piece, (first.ndim,), self.audio) for piece in given))
+        if first.ndim == 2:
+            yield from self._synthesise(pieces, window)
+        else:
+            yield from keeping_length(lambda waves: self._synthesise(self._analyse(waves, window), window), pieces)
+
+    def _analyse(self, waves: Iterable[Tensor], window: int = WINDOW) -> Iterator[Tensor]:
+        def analyse(wave: Tensor) -> Tensor:
+            mel: Tensor = self._mel(wave[None].to(self._device))[0]
+            return mel
+
+        return in_windows(analyse, waves, self.audio.overlap, takes=self.audio.hop, window=window)
+
+    def _synthesise(self, mels: Iterable[Tensor], window: int) -> Iterator[Wave]:
+        def synthesise(mel: Tensor) -> Tensor:
+            wave: Tensor = self.network(mel[None].to(self._device))[0]
+            return wave
+
+        for chunk in in_windows(synthesise, mels, self.network.context, gives=self.audio.hop, window=window):
+            yield chunk.cpu().numpy()
+
+
+def checked(array: Array, ranks: tuple[int, ...], audio: AudioSpec) -> Tensor:
+    piece = array.detach() if isinstance(array, Tensor) else torch.from_numpy(np.array(array, order="C"))
+    if piece.ndim not in ranks or (piece.ndim == 2 and len(piece) != audio.bands):
+        shapes = {1: "mono audio (samples,)", 2: f"a log-mel ({audio.bands}, frames)"}
+        raise TenutoError(f"Expected {' or '.join(shapes[rank] for rank in ranks)}, not {tuple(piece.shape)}.")
+    if not piece.is_floating_point():
+        raise TenutoError(f"Expected floating-point values, not {piece.dtype}. Audio lies between -1 and 1.")
+    if not piece.isfinite().all():
+        raise TenutoError("The input holds values that are NaN or infinite.")
+    return piece.float()
+
+
+def join(chunks: Iterable[Wave]) -> Wave:
+    return np.concatenate([np.empty(0, np.float32), *chunks])

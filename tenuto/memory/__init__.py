@@ -1,0 +1,1 @@
+"""Fitting a run into a memory budget."""

@@ -1,0 +1,93 @@
+"""What a device has free, and holding a run to what it was given."""
+
+import ctypes
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from tenuto.memory.usage import resident
+from tenuto.runtime.distributed import on_this_machine
+from tenuto.runtime.messages import warn
+from tenuto.runtime.units import MIB, gib
+
+CUDA_LIBRARIES = 400 * MIB  # that cuDNN, cuBLAS and NCCL will take outside the allocator
+GROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's
+POLL_SECONDS = 0.005
+LEEWAY = 1.06  # over the forecast, where the budget has room: what is handed back must be faulted in again
+
+
+def free(device: torch.device) -> float:
+    """What this process could come to hold."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - CUDA_LIBRARIES
+    available = psutil.virtual_memory().available
+    for limit, usage, key in GROUP_FILES:  # a container's limit, which psutil does not see
+        with suppress(OSError, ValueError):
+            cap, words = (Path("/sys/fs/cgroup", name).read_text(encoding="utf-8").split() for name in (limit, usage))
+            available = min(available, int(cap[0]) - int(words[words.index(key) + 1]))
+    if device.type == "mps":
+        return min(available, torch.mps.recommended_max_memory())
+    return 0.9 * available / on_this_machine().count + resident()
+
+
+@contextmanager
+def held(device: torch.device, expected: float, budget: float) -> Iterator[None]:
+    """Enter it only once no checkpoint is mapped into memory, whose pages would count as a library's."""
+    if device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(budget / total, 1.0), device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0, device)
+    elif device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        with _heap_below(expected, budget):
+            yield
+    else:
+        yield
+
+
+@contextmanager
+def _heap_below(expected: float, budget: float) -> Iterator[None]:
+    """Keep freed memory for the next tensor, which spares its page faults, but hand it back near the expected peak.
+
+    Left alone, glibc maps each large tensor anew and lets the holes between small ones add up.
+    """
+    libc, done = ctypes.CDLL(None), threading.Event()
+    process, libraries = psutil.Process(), 0
+
+    def taken() -> int:
+        """Libraries' pages count even while the kernel has taken them back, or holes would grow into their place."""
+        nonlocal libraries
+        memory = process.memory_info()
+        libraries = max(libraries, memory.shared)
+        return int(memory.rss - memory.shared + libraries)
+
+    def watch() -> None:
+        line, told = min(LEEWAY * expected, 0.98 * budget), False
+        while not done.wait(POLL_SECONDS):
+            if taken() > line:
+                libc.malloc_trim(0)
+                line = max(line, min(1.02 * (needed := taken()), 0.98 * budget), 1.005 * needed)
+                if needed > budget and not told:
+                    told = True
+                    warn(f"this process needs {gib(needed)}, over its budget. Lower train.micro_batch.")
+
+    libc.mallopt(M_MMAP_MAX, 0)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+        libc.mallopt(M_MMAP_MAX, 65536)
+        libc.mallopt(M_TRIM_THRESHOLD, 64 * MIB)
+        libc.malloc_trim(0)

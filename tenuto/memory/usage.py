@@ -1,0 +1,71 @@
+"""Measuring memory: what the process and the device hold, and the bytes of live tensors."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tenuto.runtime.units import MIB
+
+
+def resident() -> int:
+    return psutil.Process().memory_info().rss
+
+
+def held(device: torch.device) -> int:
+    """What a budget bounds."""
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    return torch.mps.driver_allocated_memory() if device.type == "mps" else resident()
+
+
+def memory_figures(device: torch.device) -> dict[str, float]:
+    """In MiB. A CUDA card's peak is that since the last call."""
+    figures = {"resident": resident()}
+    if device.type != "cpu":
+        figures["device_reserved"] = held(device)
+    if device.type == "cuda":
+        figures["device_peak"] = torch.cuda.max_memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+    return {f"memory/{name}_mib": size / MIB for name, size in figures.items()}
+
+
+class LiveTensors(TorchDispatchMode):
+    """While active, counts the bytes of every storage that an operator touches, until that storage is freed.
+
+    The count is the same on any device. It leaves out what kernels and allocators keep for themselves.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live = self.peak = 0
+        self._sizes: dict[int, int] = {}
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self.run(func, args, kwargs or {})
+        values = (each if isinstance(each, list | tuple) else [each] for each in (*args, result))
+        tensors = [each for several in values for each in several if isinstance(each, torch.Tensor)]
+        for storage in map(torch.Tensor.untyped_storage, tensors):
+            if id(storage) not in self._sizes:
+                weakref.finalize(storage, self._release, id(storage))
+                self._sizes[id(storage)] = 0
+            if storage.nbytes() != self._sizes[id(storage)]:
+                self.changed(self._sizes[id(storage)], storage.nbytes())
+                self._sizes[id(storage)] = storage.nbytes()
+        self.ran(func, tensors)
+        return result
+
+    def run(self, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        return operator(*args, **kwargs)
+
+    def _release(self, key: int) -> None:
+        self.changed(self._sizes.pop(key), 0)
+
+    def changed(self, before: int, after: int) -> None:
+        self.live += after - before
+
+    def ran(self, operator: Callable[..., Any], tensors: list[torch.Tensor]) -> None:
+        self.peak = max(self.peak, self.live)

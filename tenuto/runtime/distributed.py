@@ -1,0 +1,105 @@
+"""The processes that torchrun starts, and all that passes between them. One process alone needs none of it."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from tenuto.runtime.messages import RunError, TenutoError, stdout
+
+BUCKET = 2**23  # numbers sent at once
+Value = TypeVar("Value")
+
+
+class RankLostError(RunError):
+    pass
+
+
+@dataclass(frozen=True)
+class Ranks:
+    index: int = 0
+    count: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """The first rank alone prints, logs and saves."""
+        return self.index == 0
+
+    def add_up(self, tensors: Iterable[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        for bucket in _buckets(tensors) if self.count > 1 else ():
+            flat = torch.cat([tensor.flatten() for tensor in bucket])
+            with _together():
+                distributed.all_reduce(flat)
+            for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+                tensor.copy_(part.view_as(tensor))
+
+    def follow(self, tensors: Iterable[Tensor]) -> None:
+        """Give every rank the first one's values."""
+        for tensor in tensors if self.count > 1 else ():
+            with _together():
+                distributed.broadcast(tensor, 0)
+
+    def agree(self, **values: object) -> None:
+        for name, value in values.items():
+            if len(set(self.gather(value))) > 1:
+                raise TenutoError(f"The ranks differ in their {name}. Give all the same command, data and run folder.")
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value. It travels between hosts, so that no GPU is waited for."""
+        values = [value] * self.count
+        if self.count > 1:
+            with _together():
+                distributed.all_gather_object(values, value)
+        return values
+
+
+ALONE = Ranks()
+
+
+def on_this_machine() -> Ranks:
+    return Ranks(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Ranks]:
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield ALONE
+        return
+    if device.type == "mps":
+        raise TenutoError("Apple's GPU takes one process. Start without torchrun, or give --device cpu.")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    try:
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    except ValueError as error:
+        raise TenutoError(f"WORLD_SIZE is set, but {error}. Start through torchrun, or unset it.") from None
+    ranks = Ranks(distributed.get_rank(), distributed.get_world_size())
+    stdout.quiet = not ranks.leads
+    yield ranks
+    distributed.destroy_process_group()  # not after a failure, when it could wait for a rank that is gone
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    bucket, size = [], 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        if (size := size + tensor.numel()) >= BUCKET:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        raise RankLostError("Another rank has stopped. Repeat the command to go on from the last checkpoint.") from None

@@ -1,0 +1,152 @@
+"""`tenuto train`: setting a run up, from its recipe and its data to its first step."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from tenuto.checkpoints.format import Progress
+from tenuto.checkpoints.reader import open_model
+from tenuto.checkpoints.upstream.source import HUB
+from tenuto.config.schema import Config
+from tenuto.data.text import Vocabulary
+from tenuto.gan.step import GANStep
+from tenuto.memory import budget
+from tenuto.memory.planner import WORKER, Planner
+from tenuto.memory.usage import resident
+from tenuto.runtime import units
+from tenuto.runtime.devices import HALVES, pick_device, pick_precision, send
+from tenuto.runtime.distributed import Ranks, joined, on_this_machine
+from tenuto.runtime.messages import TenutoError, muted, warn
+from tenuto.training import finetune
+from tenuto.training.dataset import Material, gather
+from tenuto.training.logs import Logs
+from tenuto.training.monitor import Monitor
+from tenuto.training.run_folder import Run
+from tenuto.training.signals import StopRequest
+from tenuto.training.summary import summarise
+from tenuto.training.trainer import Trainer
+from tenuto.training.validation import Validator
+
+
+def train(
+    recipe: str | Path,
+    data: str | Path | Sequence[str | Path],
+    out: str | Path,
+    *,
+    base: str | Path | None = None,
+    base_config: str | Path | None = None,
+    validation: str | Path | None = None,
+    steps: int | None = None,
+    time: str | float | None = None,
+    batch_size: int | None = None,
+    memory: str | float | None = None,
+    device: str | None = None,
+    overrides: Sequence[str] = (),
+) -> Path:
+    """Train, or resume the run in `out`, as `tenuto train` does. `base` is --from. Returns the final checkpoint."""
+    flags = {"train.steps": steps, "train.batch_size": batch_size}
+    overrides = [*overrides, *(f"{key}={value}" for key, value in flags.items() if value is not None)]
+    seconds, asked, target = units.seconds(time), units.size(memory), pick_device(device)
+    sources = [data] if isinstance(data, str | Path) else data
+    if base_config and not base:
+        raise TenutoError("--config describes the model of --from. Give both, or neither.")
+
+    with joined(target) as ranks, Run(Path(out), ranks.leads) as run:
+        with muted(not ranks.leads):  # every rank would say the same
+            launch = Launch(run, ranks, target, asked)
+            launch.configure(recipe, overrides, base, base_config)
+            material = launch.gather(sources, validation)
+        return launch.fit(material, seconds)
+
+
+class Launch:
+    """The stages of starting a run, in their order. Whatever can be refused is, before the first one that writes."""
+
+    def __init__(self, run: Run, ranks: Ranks, device: torch.device, asked: float | None) -> None:
+        self.run, self.ranks, self.device, self.asked = run, ranks, device, asked
+        free = min(ranks.gather(budget.free(device)))
+        if asked and asked > free:
+            warn(f"--memory is {units.gib(asked)}, but only {units.gib(free)} is free, so the run is planned for that.")
+        self.limit = min(asked or free, free)
+        self.process = resident()  # what it holds apart from any weights
+
+    def configure(
+        self, recipe: str | Path, overrides: Sequence[str], base: str | Path | None, base_config: str | Path | None
+    ) -> None:
+        address = None if base is None else str(base if str(base).startswith(HUB) else Path(base).resolve())
+        self.saved = self.run.saved(address)
+        self.base = open_model(base, base_config, with_critics=True) if base and not self.saved else None
+        self.config = finetune.configure(recipe, overrides, self.base, self.saved)
+        self.half = pick_precision(self.config.train.precision, self.device) in HALVES
+        self.progress = self.saved.progress if self.saved else Progress(base=address)
+        if self.saved:
+            self.run.resume(self.saved, self.config)
+
+    def gather(self, sources: Sequence[str | Path], validation: str | Path | None) -> Material:
+        origin, resumes, before = self.saved or self.base, bool(self.saved), resident()
+        known, held_out = origin.vocabulary if origin else None, self.progress.held_out
+        material = gather(self.config, sources, validation, self.run.folder, held_out, known, resumes, self.ranks)
+        self.process += resident() - before
+        return material
+
+    def fit(self, material: Material, seconds: float) -> Path:
+        config, progress, (split, feed, vocabulary, mels) = self.config, self.progress, material
+        position, workers = (progress.step, bool(self.saved)), _workers(config, self.device)
+        self.ranks.agree(configuration=config, clips=split.training.fingerprint, checkpoint=position)
+        expected, others = self._plan(material, workers), WORKER * workers * (self.device.type == "cpu")
+        fresh, gan = self.base is not None, self._networks(vocabulary)
+
+        with budget.held(self.device, expected - others, self.limit - others):
+            validator = Validator(gan, config, split.validation, vocabulary, mels)
+            summarise(config, material, gan, workers, seconds, expected, self.limit)
+            if fresh:
+                finetune.complete(gan, config, material, progress.new_weights)
+            for batch in feed.worst_batches(gan.plan.part) if progress.step < config.train.steps else ():
+                gan.rehearse(send(batch.arrays, self.device))
+            self.run.begin(config, progress, split)
+
+            logs = Logs(self.run.folder, config.audio, progress) if self.ranks.leads else None
+            with (
+                StopRequest() as stop,
+                closing(feed.batches(progress.epoch, progress.batch, workers)) as batches,
+                Monitor(logs, config.train, progress, gan, seconds) as monitor,
+            ):
+                trainer = Trainer(config, vocabulary, progress, gan, validator, self.run, monitor, stop)
+                return trainer.fit(batches, feed.steps_per_epoch)
+
+    def _plan(self, material: Material, workers: int) -> float:
+        """Settle the plan, and return its peak.
+
+        A resumed run keeps its own, and so its rounding, while that fits and nothing that chose it has changed.
+        """
+        train, progress, count = self.config.train, self.progress, self.ranks.count
+        process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
+        shapes, rebuilds = material.feed.shapes, finetune.rebuilds(self.base)
+        planner = Planner(self.config, material.vocabulary, shapes, self.half, process, workers, count, rebuilds)
+        setting = f"{self.asked} {count} {self.device.type} {self.half}"
+        setting += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
+        if setting != progress.planned_for or planner.peak(progress.plan) > self.limit:
+            progress.plan, progress.planned_for = planner.choose(self.limit), setting
+        return planner.peak(progress.plan)
+
+    def _networks(self, vocabulary: Vocabulary | None) -> GANStep:
+        gan = self.config.build_step(self.device, vocabulary, self.ranks)
+        gan.plan = self.progress.plan
+        if self.saved:
+            gan.load_state_dict(self.saved.state)
+        elif self.base:
+            finetune.start_from(self.base, gan, vocabulary, self.progress)
+        self.saved = self.base = None  # a second copy of every weight
+        if self.progress.warm_up:
+            gan.plan_warm_up(self.progress.new_weights)
+        return gan
+
+
+def _workers(config: Config, device: torch.device) -> int:
+    if config.data.workers is not None:
+        return config.data.workers
+    # On a CPU, reading is a sliver of the step and a worker would take a core from it.
+    return 0 if device.type == "cpu" else max(0, min(4, (os.cpu_count() or 1) // on_this_machine().count - 1))

@@ -1,0 +1,165 @@
+"""Watching the steps: reading their figures from the device, naming skipped ones, and showing progress."""
+
+import math
+import time
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Self
+
+import torch
+from rich import progress as bars
+
+from tenuto.checkpoints.format import Progress
+from tenuto.config.schema import TrainConfig
+from tenuto.gan.step import Figures, GANStep
+from tenuto.memory.usage import held, memory_figures
+from tenuto.runtime.messages import RunError, note, stdout, warn
+from tenuto.runtime.units import MIB
+from tenuto.training.logs import Logs
+from tenuto.training.validation import Sample, Spoken
+
+MAX_UNREAD = 16  # steps that an accelerator may run ahead before the host waits for their figures
+MIN_LOSS_SCALE = 2.0**-8  # gradients that overflow even here are not waiting for a smaller scale
+EPOCHS, GROWTH = 3, 1.2  # that many in a row, that much above the first ones, are a warning
+REPORT_SECONDS = 10  # epochs that follow each other faster are not all reported
+SHOWN = {
+    "loss/mel": "mel",
+    "loss/multiscale_mel": "mels",
+    "loss/kl": "kl",
+    "loss/duration": "dur",
+    "loss/adversarial": "adv",
+    "loss/discriminator": "dis",
+}
+
+
+class Monitor:
+    def __init__(self, logs: Logs | None, config: TrainConfig, progress: Progress, gan: GANStep, limit: float) -> None:
+        self.logs, self.config, self.progress, self.limit = logs, config, progress, limit
+        self.device, self.scaled = gan.device, gan.precision == "fp16"
+        self.streak = 0  # non-finite steps in a row
+        self._unread: list[tuple[int, list[Path], Figures]] = []
+        self._window: dict[str, list[float]] = defaultdict(list)
+        self._first_step = progress.step
+        self._started = self._window_started = time.monotonic()
+        self._reported, self._level, self._work, self._epochs = -math.inf, 0.0, set[str](), deque[float]()
+        columns = bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), "{task.description}"
+        self._bar = bars.Progress(
+            *columns, console=stdout, refresh_per_second=2, disable=not (logs and stdout.is_terminal)
+        )
+        self._task = self._bar.add_task("starting", total=1)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    @property
+    def completed(self) -> float:
+        """How far this command has come, by steps or by time. It is finished at 1."""
+        steps = self.config.steps - self._first_step
+        by_steps = (self.progress.step - self._first_step) / steps if steps > 0 else 1
+        return max(by_steps, (time.monotonic() - self._started) / self.limit)
+
+    def record(self, figures: Figures, clips: list[Path], rate: float, loader_seconds: float) -> None:
+        self._unread.append((self.progress.step, clips, figures))
+        self._window["learning_rate"] = [rate]
+        self._window["time/loader"].append(loader_seconds)
+        if self.progress.step % self.config.log_every == 0:
+            self.log()
+        elif self.device.type == "cpu" or len(self._unread) >= MAX_UNREAD:
+            self.read()
+        if self.progress.batch == 0:
+            self._end_epoch(set(figures))
+
+    def _end_epoch(self, work: set[str]) -> None:
+        """Report memory, and warn when it stays well above what the first epochs of the same `work` took."""
+        memory, now = held(self.device) / MIB, time.monotonic()
+        if now > self._reported + REPORT_SECONDS:
+            self._reported = now
+            note(f"{self._status({})}  memory {memory:,.0f} MiB")
+        if work != self._work:  # the critics have joined, or have warmed up
+            self._work, self._level, self._epochs = work, 0.0, deque(maxlen=EPOCHS)
+        self._epochs.append(memory)
+        if len(self._epochs) == EPOCHS and not self._level:
+            self._level = max(self._epochs)
+        if self._level and min(self._epochs) > GROWTH * self._level:
+            warn(f"memory has grown from {self._level:,.0f} to {memory:,.0f} MiB over the epochs. It should not.")
+            self._level = memory
+
+    def show(self, sample: Sample | Spoken) -> None:
+        if self.logs:
+            self.logs.show(sample)
+
+    def _write(self, line: dict[str, float]) -> None:
+        if self.logs:
+            self.logs.scalars(line)
+
+    def read(self) -> None:
+        """Fetch all waiting figures in one transfer. This is the only place where training waits for the device."""
+        unread, self._unread = self._unread, []
+        if not unread:
+            return
+        values = iter(torch.stack([value for _, _, figures in unread for value in figures.values()]).tolist())
+        for step, clips, figures in unread:
+            numbers = {name: next(values) for name in figures}
+            self._check(step, clips, numbers)
+            for name, number in numbers.items():
+                if math.isfinite(number):
+                    self._window[name].append(number)
+        self._bar.update(self._task, completed=self.completed, description=self._status(numbers))
+
+    def _check(self, step: int, clips: list[Path], numbers: dict[str, float]) -> None:
+        broken = [name for name, number in numbers.items() if not math.isfinite(number)]
+        scale = numbers["loss_scale"]
+        if not numbers["skipped"]:
+            self.streak = 0
+        elif self.scaled and scale > MIN_LOSS_SCALE and not any(name.startswith("loss/") for name in broken):
+            note(f"Step {step:,} overflowed fp16 and was skipped; the loss scale falls to {scale / 2:g}.")
+        else:
+            self.streak += 1
+            names = ", ".join(str(clip) for clip in dict.fromkeys(clips))
+            warn(f"step {step:,} was skipped: {', '.join(broken)} not finite. Its clips: {names}")
+            if self.streak >= self.config.max_skipped_steps:
+                raise RunError(
+                    f"{self.streak} steps in a row were not finite. The checkpoints from before them are intact. "
+                    "Check the clips named, or lower optimizer.learning_rate, set optimizer.clip_norm or "
+                    "use train.precision=fp32, and repeat the command."
+                )
+
+    def log(self) -> None:
+        """Write one line for the steps since the last."""
+        self.read()
+        window, self._window = self._window, defaultdict(list)
+        if not window:
+            return
+        now = time.monotonic()
+        line = {name: fmean(numbers) for name, numbers in sorted(window.items())}
+        line["skipped"], line["loss_scale"] = sum(window["skipped"]), window["loss_scale"][-1]
+        line["time/step"], self._window_started = (now - self._window_started) / len(window["skipped"]), now
+        self._write(line | memory_figures(self.device))
+        if self._bar.disable:
+            note(f"{self._status(line)}  {line['time/step']:.2f} s/step")
+
+    def validated(self, error: float, best: bool) -> None:
+        figures = memory_figures(self.device)
+        self._write({"val/mel": error} | figures)
+        memory = held(self.device) / MIB
+        note(f"{self._status({})}  val/mel {error:.4f}{' (best)' if best else ''}  memory {memory:,.0f} MiB")
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep validation and saving out of the time per step."""
+        self.read()
+        start = time.monotonic()
+        yield
+        self._window_started += time.monotonic() - start
+
+    def _status(self, numbers: dict[str, float]) -> str:
+        losses = "".join(f"  {label} {numbers[name]:.2f}" for name, label in SHOWN.items() if name in numbers)
+        return f"step {self.progress.step:,}  epoch {self.progress.epoch_of_step:,}{losses}"

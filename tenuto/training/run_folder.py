@@ -1,0 +1,135 @@
+"""The run folder: who may write in it, what it keeps, and what may change when it resumes."""
+
+import re
+from pathlib import Path
+from typing import Self
+
+import yaml
+from filelock import FileLock, Timeout
+
+from tenuto.checkpoints import format as checkpoint
+from tenuto.checkpoints.format import Checkpoint, Progress
+from tenuto.config.schema import Config
+from tenuto.data.corpus import Split
+from tenuto.runtime.files import PARTIAL, atomic
+from tenuto.runtime.messages import TenutoError, note
+
+HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
+LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # a shell may have put one there before we start
+# The weights depend on these.
+FIXED_SECTIONS = ("audio.", "model.", "discriminators.", "text.symbols", "text.lowercase", "text.composed")
+
+
+class Run:
+    """Holds the folder's lock. Nothing is written until `begin`, so refused input leaves no trace."""
+
+    def __init__(self, folder: Path, writes: bool = True) -> None:
+        self.folder, self.writes = folder, writes  # only the first rank does
+        self._lock = FileLock(folder / ".lock", timeout=0)
+
+    def __enter__(self) -> Self:
+        if self.folder.exists() and not self.folder.is_dir():
+            raise TenutoError(f"--out {self.folder} is a file. Name a folder.")
+        config = self.folder / "config.yaml"
+        if _is_ours(config) or any(
+            re.fullmatch(r"step_\d{8}", path.stem) for path in checkpoint.numbered(self.folder).values()
+        ):
+            self._acquire()
+        elif any(path.suffix not in LOG_SUFFIXES and path.name[0] != "." for path in self.folder.glob("*")):
+            raise TenutoError(f"--out {self.folder} holds files that are not a tenuto run. Name a new or empty folder.")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release(force=True)
+
+    def _acquire(self) -> None:
+        try:
+            if self.writes:
+                self._lock.acquire()
+        except Timeout:
+            raise TenutoError(
+                f"Another process is training in {self.folder}. Stop it, or name another --out."
+            ) from None
+
+    def saved(self, base: str | None) -> Checkpoint | None:
+        """The checkpoint to go on from. `base` is what --from names."""
+        found = checkpoint.newest(self.folder)
+        if found is None:
+            if self._lock.is_locked:
+                note(f"{self.folder} has no checkpoint yet, so the run starts again at step 0.")
+            return None
+        saved = found[1]
+        if base and base != saved.progress.base:
+            raise TenutoError(
+                f"{self.folder} already holds a run, which started from {saved.progress.base or 'scratch'}. Leave out "
+                "--from to resume it, or name a new --out."
+            )
+        return saved
+
+    def resume(self, saved: Checkpoint, config: Config) -> None:
+        """Report how `config` differs, or refuse it."""
+        changes = saved.config.differences(config)
+        if fixed := [f"{key}: {change}" for key, change in changes.items() if key.startswith(FIXED_SECTIONS)]:
+            raise TenutoError(
+                f"{self.folder} cannot resume with other networks, audio or text settings ({'; '.join(fixed)}). "
+                f"Give {self.folder / 'config.yaml'} as the recipe to go on as it was, or name a new --out."
+            )
+        note(f"Resuming at step {saved.progress.step:,} in {self.folder}.")
+        for key, change in changes.items():
+            note(f"Changed {key}: {change}")
+        if changes.keys() & {"train.batch_size", "train.seed", "data.balance"}:
+            _end_epoch(saved.progress)
+
+    def begin(self, config: Config, progress: Progress, split: Split) -> None:
+        """Take the folder, and bring `progress` into line with the data as it is now."""
+        _follow(progress, split)
+        if not self.writes:
+            return
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not self._lock.is_locked and checkpoint.numbered(self.folder):
+            raise TenutoError(f"Another run has begun in {self.folder} meanwhile. Name another --out.")
+        self._acquire()
+        with atomic(self.folder / "config.yaml") as scratch:
+            text = yaml.safe_dump(config.to_dict(), sort_keys=False, default_flow_style=False)
+            scratch.write_text(HEADER + text, encoding="utf-8")
+        (self.folder / "checkpoints").mkdir(exist_ok=True)
+        for leftover in (self.folder / "checkpoints").glob(f".*{PARTIAL}"):
+            leftover.unlink()
+        for step, path in checkpoint.numbered(self.folder).items():
+            if step > progress.step:  # `resume` passed over it; it must not count among those kept
+                path.replace(path.with_suffix(".damaged"))
+
+    def save(self, current: Checkpoint, best: bool, final: bool) -> Path:
+        """Older checkpoints go only once this one is safe."""
+        path = self.folder / "checkpoints" / f"step_{current.progress.step:08d}.pt"
+        aliases = [path.with_name(name) for name, wanted in (("best.pt", best), ("final.pt", final)) if wanted]
+        if self.writes:
+            checkpoint.write(current, path, aliases)
+            for old in list(checkpoint.numbered(self.folder).values())[: -current.config.train.keep_checkpoints]:
+                old.unlink()
+        return aliases[-1] if final else path
+
+
+def _is_ours(config: Path) -> bool:
+    if not config.is_file():
+        return False
+    with config.open("rb") as file:
+        return HEADER.strip().encode() in file.read(200)
+
+
+def _follow(progress: Progress, split: Split) -> None:
+    if progress.training_data not in ("", split.training.fingerprint):
+        note("The training clips have changed since the checkpoint.")
+        _end_epoch(progress)
+    if progress.validation_data not in ("", split.validation.fingerprint):
+        note("The validation clips have changed, so best.pt will be chosen anew.")
+        progress.best = progress.validated = None
+    progress.training_data, progress.validation_data = split.training.fingerprint, split.validation.fingerprint
+    progress.held_out = split.held_out or progress.held_out
+
+
+def _end_epoch(progress: Progress) -> None:
+    """A position within an epoch means nothing once the epoch's order has changed."""
+    if progress.batch:
+        note("A new epoch starts here.")
+        progress.epoch, progress.batch = progress.epoch + 1, 0

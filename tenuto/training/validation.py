@@ -1,0 +1,183 @@
+"""Scoring held-out clips of any length, a window at a time."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tenuto.chunking import in_windows
+from tenuto.config.schema import Config
+from tenuto.data.audio import AudioError, Wave, read_pieces
+from tenuto.data.corpus import Clip, Corpus
+from tenuto.data.mels import GivenMels, read_mel_pieces
+from tenuto.data.sentences import Delivery, Script, prepare
+from tenuto.data.text import TextConfig, Vocabulary
+from tenuto.dsp import LogMel
+from tenuto.gan.step import GANStep
+from tenuto.inference.vocoder import Vocoder
+from tenuto.inference.voice import Performer
+from tenuto.models.base import Generator
+from tenuto.runtime.devices import is_out_of_memory
+from tenuto.runtime.messages import TenutoError, warn
+
+SAMPLE_CLIPS = 4
+SAMPLE_SECONDS = 10
+SPOKEN_SECONDS = 30
+
+
+class Sample(NamedTuple):
+    """The start of a held-out clip. Row 0 is the recording and row 1 the model's copy of it."""
+
+    name: str
+    waves: Wave  # (2, T)
+    mels: Wave  # (2, bands, F)
+
+
+class Spoken(NamedTuple):
+    """The start of a test sentence."""
+
+    name: str
+    wave: Wave
+    frames: list[int]  # of each token
+
+
+class Score(NamedTuple):
+    error: float | None  # None if the clip could not be read
+    sample: Sample | None = None
+
+
+class _Opening:
+    """Keeps the first `length` positions of a stream."""
+
+    def __init__(self, length: int) -> None:
+        self.room, self.parts = length, list[Tensor]()
+
+    def add(self, part: Tensor) -> Tensor:
+        if self.room > 0:
+            self.parts.append(part[..., : self.room])
+            self.room -= part.shape[-1]
+        return part
+
+    def whole(self) -> Wave:
+        return torch.cat(self.parts, -1).numpy()
+
+
+class Validator:
+    """Scores the model's copies of held-out clips. A voice also speaks its test sentences."""
+
+    def __init__(
+        self,
+        gan: GANStep,
+        config: Config,
+        clips: Corpus,
+        vocabulary: Vocabulary | None,
+        mels: GivenMels | None = None,
+    ) -> None:
+        self.gan, self.window, model = gan, gan.plan.window, gan.result
+        self.model, self.audio, self.clips, self.mels, self.delivery = model, config.audio, clips, mels, config.delivery
+        self.mel = LogMel(config.audio.for_errors(None))  # the whole band, whatever the model is given
+        self.player: Vocoder | Performer
+        if isinstance(model, Generator):
+            self.player, self.scripts = Vocoder(model, config.audio), []
+        else:
+            assert vocabulary
+            self.player = Performer(model, config.audio, vocabulary, self.window)
+            self.scripts = _test_scripts(config.text, clips, vocabulary)
+
+    def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> float | None:
+        """The mean over clips of the L1 between log-mels; None if interrupted or if no clip could be read."""
+        ranks, training = self.gan.ranks, self.model.training
+        self.model.eval()
+        try:
+            with torch.compiler.set_stance("force_eager") if self.gan.config.compile else nullcontext():
+                for index, script in enumerate(self.scripts if ranks.leads else ()):
+                    if isinstance(self.player, Performer) and not interrupted():
+                        show(_speak(self.player, script, self.delivery, f"sentence_{index}"))
+                own = [self._score(index, interrupted) for index in range(ranks.index, len(self.clips), ranks.count)]
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            warn("memory ran out in validation, so this one is left out.")
+            own = [None]
+        finally:
+            self.model.train(training)
+        scores = [score for share in ranks.gather(own) for score in share]
+        errors = [score.error for score in scores if score and score.error is not None]
+        if None in scores or not errors:
+            return None
+        for sample in (score.sample for score in scores if score and score.sample):
+            show(sample)
+        return math.fsum(errors) / len(errors)
+
+    def _score(self, index: int, interrupted: Callable[[], bool]) -> Score | None:
+        audio, clip, length = self.audio, self.clips[index], SAMPLE_SECONDS * self.audio.sample_rate
+        waves, mels, total, count = _Opening(length), _Opening(length // audio.hop), 0.0, 0
+        if interrupted():
+            return None
+        try:
+            for pair in in_windows(self.mel, map(waves.add, self._pairs(clip)), audio.overlap, takes=audio.hop):
+                if interrupted():
+                    return None
+                real, fake = mels.add(pair)
+                total, count = total + float((real - fake).abs().sum()), count + real.numel()
+            if not count:
+                raise AudioError(clip.path, "it gives no samples")
+        except AudioError as error:
+            warn(f"left out of this validation: {error}.")
+            return Score(None)
+        name = f"{index}_" + re.sub(r"[^\w-]", "_", clip.path.stem)[:50]  # it names a file, and a tag in TensorBoard
+        return Score(total / count, Sample(name, waves.whole(), mels.whole()) if index < SAMPLE_CLIPS else None)
+
+    def _pairs(self, clip: Clip) -> Iterator[Tensor]:
+        """Consecutive pieces (2, T) of the recording over its copy."""
+        recording, source = (read_pieces(clip.path, self.audio.sample_rate) for _ in range(2))
+        if self.mels:
+            recording = self.mels.pairing.aligned(recording)
+            source = read_mel_pieces(self.mels.folder.of(clip), self.audio.bands, self.mels.pairing.frames_first)
+        if isinstance(self.player, Performer):
+            speaker = self.player.vocabulary.speakers.index(clip.speaker)
+            copy = self.player.convert(map(torch.from_numpy, source), speaker, speaker)
+        else:
+            copy = self.player.stream(source, self.window)
+        waiting = np.empty(0, np.float32)
+        for fake in copy:
+            while len(waiting) < len(fake) and (piece := next(recording, None)) is not None:
+                waiting = np.concatenate([waiting, piece])
+            real, waiting = np.split(waiting, [len(fake)])
+            yield torch.from_numpy(np.stack([real, fake[: len(real)]]))
+
+
+def _test_scripts(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> list[Script]:
+    """The recipe's sentences, each TEXT, SPEAKER|TEXT or SPEAKER|LANGUAGE|TEXT; or else some held-out transcripts."""
+    scripts = []
+    for index, sentence in enumerate(config.test_sentences):
+        *names, text = sentence.split("|", 2)
+        speaker, language = (name.strip() for name in [*names, "", ""][:2])
+        speaker = speaker or vocabulary.speakers[index % len(vocabulary.speakers)]
+        try:
+            scripts.append(prepare(text, speaker, language or None, vocabulary, config))
+        except TenutoError as error:
+            raise TenutoError(f"text.test_sentences, number {index + 1}: {error}") from None
+    for index in () if scripts else sorted({len(clips) * place // SAMPLE_CLIPS for place in range(SAMPLE_CLIPS)}):
+        clip = clips[index]
+        try:
+            scripts.append(prepare(clip.text, clip.speaker, clip.language or None, vocabulary, config))
+        except TenutoError as error:
+            warn(f"the transcript of {clip.path} is not a test sentence. {error}")
+    return scripts
+
+
+def _speak(performer: Performer, script: Script, delivery: Delivery, name: str) -> Spoken:
+    wave, frames = _Opening(SPOKEN_SECONDS * performer.audio.sample_rate), []
+    for take in performer.speak(script, delivery):
+        frames += take.frames.tolist()
+        for chunk in take.sound:
+            wave.add(torch.from_numpy(chunk))
+            if wave.room <= 0:
+                return Spoken(name, wave.whole(), frames)
+    return Spoken(name, wave.whole(), frames)

@@ -1,0 +1,152 @@
+"""Other trainers' files."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import librosa
+import numpy as np
+import pytest
+import torch
+
+import standins
+import tenuto
+from helpers import CPU
+from tenuto.checkpoints.pretrained import transplant
+from tenuto.checkpoints.reader import open_model
+from tenuto.cli import main
+from tenuto.data.sentences import prepare
+from upstream import assert_agrees, case, tone, weights
+
+CASES = {
+    "mpd": "mpd",
+    "msd": "msd",
+    "mrd": "mrd",
+    "band_mrd": "band_mrd",
+    "cqt": "cqtd",
+    "light_scale": "vits_discriminator",
+}
+JOHN = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    yield tmp_path
+    shutil.rmtree(tmp_path)  # full-size weights
+
+
+def small(folder, **changes):
+    files = {"g_00000002": {"generator": weights("hifigan_v3")}, "config.json": case("hifigan_v3")["config"] | changes}
+    return standins.save(folder, files)
+
+
+@pytest.mark.parametrize("name", standins.FORMATS)
+@torch.no_grad()
+def test_each_format_gives_upstreams_numbers(name, folder):
+    write, reference, _, families = standins.FORMATS[name]
+    path = write(folder)
+    assert_agrees(*standins.sound_of(tenuto.load(path, "cpu"), reference))
+
+    trained = open_model(path, with_critics=True)
+    assert trained.config.discriminators.families.keys() == families
+    critics = trained.config.discriminators.build(trained.config.audio.sample_rate, False)
+    named = {f"{family}{index}": each for family in critics for index, each in enumerate(critics[family])}
+    assert transplant(torch.nn.ModuleDict(named), trained.critics, name) == ([], [])
+    for family in families - {"mpd"} if name in ("Amphion", "VITS") else families:  # other strides, other weights
+        assert_agrees(critics[family][0](tone(8192)).scores, case(CASES[family])["expect"]["score.0"])
+
+
+def test_coquis_decibel_mel(folder):
+    vocoder, wave = tenuto.load(standins.coqui_hifigan(folder), CPU.type), tone(8192)[0].numpy()
+    mel = librosa.feature.melspectrogram(y=wave, n_fft=1024, hop_length=256, n_mels=80, power=1, pad_mode="reflect")
+    decibels = 20 * np.log10(mel.clip(1e-8)) - 20
+    np.testing.assert_allclose(vocoder.mel(wave), (8 * (decibels + 100) / 100 - 4).clip(-4, 4), atol=1e-3)
+
+
+def test_voices_keep_their_own_tokens_names_and_pace(folder):
+    def ids(voice, text, speaker=None):
+        return voice._vocabulary.ids(prepare(text, speaker, None, voice._vocabulary, voice.text).lines[0].symbols)
+
+    coqui = tenuto.load(standins.coqui_vits(folder / "coqui"), "cpu")
+    assert ids(coqui, "B\u00e4.", "p7") == [31, 5, 31, 30, 31, 2, 31]
+    assert coqui.speakers[7] == "p7"
+    piper = tenuto.load(standins.piper(folder / "piper"), "cpu")
+    assert ids(piper, "ab") == [1, 0, 6, 0, 7, 0, 2]
+    assert len(piper.say("abc")) == len(piper.say("abc", speed=0.5)) > len(piper.say("abc", speed=1))
+    original = open_model(standins.vits(folder / "vits")).vocabulary
+    assert original.ids(" 'A") == [0, 16, 0, 176, 0, 17, 0]
+
+
+def test_a_folder_means_its_last_checkpoint_and_a_config_may_lie_elsewhere(folder, capsys):
+    small(folder / "run")
+    (folder / "run/g_00000001").write_bytes(b"older")
+    (folder / "run/config.json").rename(folder / "mine.json")
+    np.save(folder / "mel.npy", np.zeros((9, 80), np.float32))
+    command = ["vocode", str(folder / "run"), str(folder / "mel.npy"), "-o", str(folder / "out.wav")]
+    assert main(command) == 2
+    assert "name it with --config" in capsys.readouterr().err
+    assert main([*command, "--config", str(folder / "mine.json")]) == 0
+    assert "g_00000002" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"upsample_initial_channel": 128}, r"has input.bias as \[256\], where the configuration makes it \[128\]"),
+        ({"resblock": "1"}, "does not match its config: it lacks stages.0.blocks.0.plain"),
+        ({"hop_size": 300}, "strides multiply to 256"),
+        ({"upsample_rates": None}, "settings that tenuto cannot follow"),
+    ],
+)
+def test_a_wrong_config_is_refused(folder, changes, message):
+    with pytest.raises(tenuto.TenutoError, match=message):
+        tenuto.load(small(folder, **changes))
+
+
+def test_other_bad_files_are_refused(folder):
+    path = small(folder)
+    (folder / "config.json").write_text(json.dumps({"sampling_rate": 8000}), encoding="utf-8")
+    torch.save({"mpd": {}}, folder / "do_00000002")
+    (folder / "voice.onnx").write_bytes(b"version https://git-lfs")
+    for bad, message in [
+        (path, "'n_fft' is missing"),
+        ("do_00000002", "give the generator's"),
+        ("config.json", "damaged"),
+    ]:
+        with pytest.raises(tenuto.TenutoError, match=message):
+            tenuto.load(folder / bad)
+    with pytest.raises(tenuto.TenutoError, match=r"no ONNX file|onnx extra"):
+        tenuto.load(folder / "voice.onnx")
+
+
+@pytest.mark.parametrize(("function", "opens"), [(shutil.copyfile, True), (os.link, False)])
+def test_pickled_code_never_runs(folder, function, opens):
+    class Payload:
+        def __reduce__(self):
+            return function, (str(folder / "config.json"), str(folder / "proof"))
+
+    small(folder)
+    torch.save({"generator": weights("hifigan_v3"), "extra": Payload()}, folder / "model.pth")
+    if opens:
+        assert tenuto.load(folder / "model.pth").sample_rate == 22050
+    else:
+        with pytest.raises(tenuto.TenutoError, match="running code"):
+            tenuto.load(folder / "model.pth")
+    assert not (folder / "proof").exists()
+
+
+def test_a_published_piper_voice_speaks_as_in_piper():
+    piper = pytest.importorskip("piper", reason="needs the phonemes extra")
+    pytest.importorskip("onnx", reason="needs the onnx extra")
+    hub = pytest.importorskip("huggingface_hub", reason="needs the hub extra")
+    try:
+        path = Path(hub.hf_hub_download("rhasspy/piper-voices", JOHN.split("/", 4)[-1]))
+    except OSError:
+        pytest.skip("needs the network, for a Piper voice")
+    voice, text = tenuto.load(JOHN, "cpu"), "The birch canoe slid on the smooth planks."
+    quiet = piper.SynthesisConfig(noise_scale=0, noise_w_scale=0, normalize_audio=False)
+    (theirs,) = (chunk.audio_float_array for chunk in piper.PiperVoice.load(path).synthesize(text, quiet))
+    np.testing.assert_allclose(voice.say(text, noise=0, duration_noise=0), theirs, atol=1e-3 * np.abs(theirs).max())
+    with pytest.raises(tenuto.TenutoError, match="only speaks"):
+        voice.convert(theirs)

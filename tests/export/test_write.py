@@ -1,0 +1,80 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import tenuto
+from helpers import GENERATORS, train, train_voice, write_voices
+from tenuto.cli import main
+from tenuto.data.synthetic import babble
+from tenuto.export import onnx_graphs as graphs
+
+runtime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+pytest.importorskip("onnx", reason="needs the onnx extra")
+
+
+def export(model, path):
+    return main(["export", str(model), "-o", str(path)])
+
+
+def assert_close(made, due):
+    np.testing.assert_allclose(made, due, rtol=0, atol=1e-3 * np.abs(due).max())
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_every_generator_runs_at_any_length_and_loads_again(name, corpus, tmp_path):
+    run = train(corpus, tmp_path / "run", *GENERATORS[name], steps=1)
+    assert export(run, tmp_path / "a.onnx") == export(run, tmp_path / "a.safetensors") == 0
+    vocoder, session = tenuto.load(run, "cpu"), runtime.InferenceSession(tmp_path / "a.onnx")
+    for frames in (3, 700):
+        mels = np.stack([vocoder.mel(babble(seed, 3, 8000))[:, 9 : 9 + frames] for seed in range(2)])
+        assert_close(session.run(None, {"mel": mels})[0][1], vocoder.vocode(mels[1]))
+    assert np.array_equal(tenuto.load(tmp_path / "a.safetensors", "cpu").vocode(mels[0]), vocoder.vocode(mels[0]))
+    assert_close(tenuto.load(tmp_path / "a.onnx", "cpu").vocode(mels[0]), vocoder.vocode(mels[0]))
+
+
+def in_piper(path, text, speaker=None):
+    piper = pytest.importorskip("piper", reason="needs the phonemes extra")
+    voice = piper.PiperVoice.load(path)
+    quiet = piper.SynthesisConfig(voice.config.speaker_id_map.get(speaker), 1, 0, 0, normalize_audio=False)
+    return np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text, quiet)])
+
+
+def test_a_multilingual_voice_is_a_piper_pair_for_each_language(voice_run, tmp_path):
+    assert export(voice_run, tmp_path / "v.onnx") == 0
+    assert {path.name for path in tmp_path.iterdir()} == {
+        f"v.{code}.onnx{end}" for code in ("en-us", "fa") for end in ("", ".json")
+    }
+    voice = tenuto.load(voice_run, "cpu")
+    for language in voice.languages:
+        due = voice.say("The Dog.", speaker="ben", language=language, noise=0, duration_noise=0)
+        assert_close(in_piper(tmp_path / f"v.{language}.onnx", "The Dog.", "ben"), due)
+
+
+def test_an_espeak_voice_speaks_in_piper_with_noise_of_its_own(tmp_path):
+    pytest.importorskip("piper", reason="needs the phonemes extra")
+    options = ("text.symbols=espeak", "model.durations=deterministic", "delivery.noise=0.3")
+    run = train_voice(write_voices(tmp_path / "clips", speakers=("anna",)), tmp_path / "run", *options, steps=1)
+    assert export(run, tmp_path / "v.onnx") == 0
+    text = "Hello there. Good morning."
+    assert_close(in_piper(tmp_path / "v.onnx", text), tenuto.load(run, "cpu").say(text, noise=0, pause=0))
+    assert json.loads((tmp_path / "v.onnx.json").read_bytes())["inference"]["noise_scale"] == pytest.approx(0.3)
+    session = runtime.InferenceSession(tmp_path / "v.onnx")
+    inputs = {"input": np.array([[1]]), "input_lengths": np.array([1]), "scales": np.ones(3, np.float32)}
+    assert not np.array_equal(session.run(None, inputs)[0], session.run(None, inputs)[0])
+
+
+def test_a_graph_that_is_right_only_at_its_traced_length_is_not_written(model, tmp_path, monkeypatch, capsys):
+    def forward(self, mel):
+        return self.network(mel) * (torch.ones_like(mel[0, 0]).sum() / len(mel[0, 0]))
+
+    monkeypatch.setattr(graphs.VocoderGraph, "forward", forward)
+    assert export(model, tmp_path / "a.onnx") == 1
+    assert "nothing was written" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_export_never_replaces_its_source(model, tmp_path):
+    assert export(model, tmp_path / "a.safetensors") == 0
+    assert export(tmp_path / "a.safetensors", tmp_path / "a.safetensors") == export(model, tmp_path / "a.pt") == 2

@@ -1,0 +1,107 @@
+"""What makes a GPU fast, counted on a CPU: waits for the device, distinct shapes and graph breaks."""
+
+from functools import partialmethod
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from helpers import (
+    CPU,
+    GENERATORS,
+    SPECTRAL,
+    build_voice,
+    crops,
+    distance,
+    gradients_of,
+    speech,
+    tiny,
+    train,
+    train_voice,
+    write_voices,
+)
+from tenuto.gan.step import GANStep
+from tenuto.models.vits import alignment, model
+
+FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
+LEAN = ["optimizer.clip_norm=5", "train.ema=0.9", "train.micro_batch=1", "train.checkpointing=true"]
+
+
+class Operators(TorchDispatchMode):
+    """Those for which a GPU's host would have to wait, and the shapes that reach convolutions and FFTs."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits, self.shapes = [], set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
+            self.waits.append(func)
+        if "convolution" in func.name() or "fft" in func.name():
+            self.shapes.add((func, args[0].shape))
+        return func(*args, **(kwargs or {}))
+
+
+class Transfers(TorchFunctionMode):
+    """Reads that cost nothing on a CPU and so reach no operator."""
+
+    def __init__(self, waits):
+        super().__init__()
+        self.waits = waits
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in ("tolist", "numpy", "cpu"):
+            self.waits.append(func)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", [*FOUR, "vits"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_step_never_waits_for_the_device(monkeypatch, kind, precision):
+    monkeypatch.setattr(model, "search", alignment.best_paths)  # so that its own operators are seen
+    options = [f"train.precision={precision}", *LEAN]
+    gan = build_voice(*options) if kind == "vits" else tiny(*GENERATORS[kind], *SPECTRAL, *options).build_step(CPU)
+    batch = [speech((20, 17), (5, 9))] if kind == "vits" else crops(2)
+    with Operators() as seen, Transfers(seen.waits):
+        figures = gan(batch, 0, 1e-3)
+        assert seen.waits == []
+        figures["skipped"].item(), figures["skipped"].tolist()
+    assert len(seen.waits) == 2
+
+
+@pytest.mark.parametrize("voice", [False, True])
+def test_no_new_shape_arrives_after_the_first_epoch(tmp_path, monkeypatch, voice):
+    seen, counts, call = Operators(), [], GANStep.__call__
+
+    def watched(*arguments):
+        with seen:
+            figures = call(*arguments)
+        counts.append(len(seen.shapes))
+        return figures
+
+    monkeypatch.setattr(GANStep, "__call__", watched)
+    clips = write_voices(tmp_path / "clips", clips=12, seconds=(0.3, 2))
+    (train_voice if voice else train)(clips, tmp_path / "run", "train.validate_every=99", steps=8)
+    assert counts[2 if voice else 0] == counts[-1] > 0
+
+
+@pytest.mark.parametrize("kind", ["hifigan", "vits"])
+def test_compiled_networks_have_no_graph_break_and_are_not_compiled_again(monkeypatch, kind):
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
+    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend=backend))
+    torch.compiler.reset(), counters.clear()
+    few = "discriminators.mpd.periods=[2]", "discriminators.msd=null", "train.micro_batch=2"
+    gan, eager = (
+        build_voice(*few, option) if kind == "vits" else tiny(*few, option).build_step(CPU)
+        for option in ("train.compile=true", "train.compile=false")
+    )
+    batch = [speech()] if kind == "vits" else crops()
+    for pair in zip(gradients_of(gan, batch), gradients_of(eager, batch), strict=True):
+        assert distance(*pair) < 1e-4
+    first = len(graphs)
+    gan(batch, 1, 1e-3)
+    assert (len(graphs), dict(counters["graph_break"])) == (first, {})
+    assert first >= 4

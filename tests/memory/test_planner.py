@@ -1,0 +1,176 @@
+"""The forecast equals a real step, a plan fits its budget, and memory that runs out costs nothing."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from helpers import (
+    CPU,
+    GENERATORS,
+    SPECTRAL,
+    TINY,
+    TINY_VOICE,
+    VOCABULARY,
+    crops,
+    distance,
+    gradients_of,
+    speech,
+    stored,
+    tiny,
+    train,
+)
+from tenuto.cli import main
+from tenuto.config.recipes import load_recipe
+from tenuto.data.buckets import Shape
+from tenuto.gan.plan import Plan
+from tenuto.memory import budget
+from tenuto.memory.estimate import forecast
+from tenuto.memory.planner import Planner
+from tenuto.memory.usage import LiveTensors
+from tenuto.models.discriminators.base import Critic
+from tenuto.models.hifigan import HiFiGAN
+from tenuto.runtime import units
+from tenuto.runtime.messages import RunError, TenutoError
+from tenuto.runtime.units import GIB, MIB
+from tenuto.training import monitor
+
+
+def real_peak(config, vocabulary, make_batch, plan):
+    with LiveTensors() as tensors:
+        gan = config.build_step(CPU, vocabulary)
+        gan.plan = plan
+        for step in range(2):
+            gan(make_batch(), step, 1e-4)
+    return tensors.peak
+
+
+@pytest.mark.parametrize(
+    ("options", "plan"),
+    [
+        ([], Plan()),
+        (SPECTRAL, Plan(3)),
+        ([*GENERATORS["bigvgan"], "train.precision=bf16"], Plan(None, None, True)),
+        (GENERATORS["vocos with prior"], Plan(3, None, True)),
+        (GENERATORS["apnet centered"], Plan()),
+    ],
+)
+def test_a_vocoders_forecast_is_the_real_peak(options, plan):
+    config = tiny(*options, "data.segment=4096")
+    ahead = forecast(config, None, config.train.precision == "bf16")
+    live, _ = ahead.step(Shape(plan.rows or 6, 0, 0), not plan.rows, plan.checkpointing)
+    assert live + ahead.moments == pytest.approx(real_peak(config, None, lambda: crops(6, 4096), plan), rel=0.03)
+
+
+@pytest.mark.parametrize(("frames", "tokens", "plan"), [(900, 40, Plan()), (500, 400, Plan(2, None, True))])
+def test_a_voices_forecast_follows_frames_and_tokens(frames, tokens, plan):
+    config = load_recipe(TINY_VOICE, ["model.channels=32"])
+    ahead = forecast(config, VOCABULARY, False)
+    live, _ = ahead.step(Shape(plan.rows or 4, frames + 2, tokens), not plan.rows, plan.checkpointing)
+    real = real_peak(config, VOCABULARY, lambda: [speech([frames] * 4, [tokens] * 4)], plan)
+    assert live + ahead.moments == pytest.approx(real, rel=0.05)
+
+
+def test_less_memory_gives_leaner_plans_and_then_the_least_that_would_do():
+    planner = Planner(tiny("data.segment=65536", "train.batch_size=32"), None, [Shape(32, 0, 0)], False)
+    whole = planner.peak(Plan())
+    plans = {share: planner.choose(share * whole) for share in (1, 0.4, 0.1)}
+    assert plans[1] == Plan()
+    assert plans[0.1].rows < plans[0.4].rows < 32
+    assert all(0.6 * share * whole < planner.peak(plan) <= share * whole for share, plan in plans.items())
+    with pytest.raises(TenutoError, match="the least that would do") as refusal:
+        planner.choose(MIB)
+    assert planner.choose(units.size(re.search(r"--memory (\S+GiB)", str(refusal.value))[1]))
+
+
+def test_only_a_voices_long_clips_go_few_at_a_time():
+    shapes = [Shape(16, 4000, 300), Shape(16, 100, 30)]
+    planner = Planner(load_recipe(TINY_VOICE, ["train.batch_size=16"]), VOCABULARY, shapes, False)
+    plan = planner.choose(planner.peak(Plan()) / 5)
+    assert plan.part(shapes[0]).rows < 8
+    assert plan.part(shapes[1]).rows == 16
+
+
+def test_the_users_own_limits_hold():
+    config = tiny("train.micro_batch=3", "train.checkpointing=true")
+    plan = Planner(config, None, [Shape(4, 0, 0)], False).choose(GIB)
+    assert plan.rows <= 3
+    assert plan.checkpointing
+
+
+def test_a_budget_that_cannot_be_met_leaves_no_trace(corpus, tmp_path):
+    with pytest.raises(TenutoError, match="the least that would do is --memory"):
+        train(corpus, tmp_path / "run", memory="100MB")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_plan_is_kept_on_resume_until_the_budget_changes(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(Planner, "peak", lambda _, plan: (plan.rows or 4) * 4 * GIB)
+
+    def rows(free, steps, **options):
+        monkeypatch.setattr(budget, "free", lambda _: free * GIB)
+        return stored(train(corpus, tmp_path / "run", steps=steps, **options))["progress"]["plan"]["rows"]
+
+    assert [rows(9, 1), rows(99, 2), rows(5, 3), rows(99, 4, memory="16 GiB")] == [2, 2, 1, None]
+
+
+@pytest.mark.parametrize("moment", ["generating", "teaching", "judging"])
+def test_a_step_that_runs_out_of_memory_is_taken_again_with_the_same_update(monkeypatch, capsys, moment):
+    expected = gradients_of(tiny().build_step(CPU), crops())
+    owner = HiFiGAN if moment == "generating" else Critic
+    forward, gan = owner.forward, tiny().build_step(CPU)
+
+    def crowded(network, x):
+        learning = gan.critics[0].output.bias.requires_grad
+        if network in (gan.task.generator, gan.critics[-1]) and len(x) > 2 and learning == (moment != "judging"):
+            raise torch.OutOfMemoryError
+        return forward(network, x)
+
+    monkeypatch.setattr(owner, "forward", crowded)
+    ours = gradients_of(gan, crops())
+    assert max(distance(*pair) for pair in zip(ours, expected, strict=True)) < 1e-4
+    assert "memory ran out in step 1, which is taken again with at most 2 clips" in capsys.readouterr().err
+
+
+def test_when_no_plan_is_lean_enough_the_run_saves_and_stops(corpus, tmp_path, monkeypatch):
+    forward = Critic.forward
+
+    def full(critic, wave):
+        return torch.empty(2**60, dtype=torch.int8) if (tmp_path / "run").exists() else forward(critic, wave)
+
+    monkeypatch.setattr(Critic, "forward", full)
+    with pytest.raises(RunError, match="even for one clip"):
+        train(corpus, tmp_path / "run", "train.reconstruction_steps=3")
+    assert (tmp_path / "run/checkpoints/step_00000003.pt").exists()
+
+
+@pytest.mark.parametrize("growth", [0, 100])
+def test_memory_is_reported_by_epoch_and_growth_is_a_warning(corpus, tmp_path, monkeypatch, capsys, growth):
+    readings = iter(range(99))
+    monkeypatch.setattr(monitor, "held", lambda _: (1000 + growth * next(readings)) * MIB)
+    monkeypatch.setattr(monitor, "REPORT_SECONDS", 0)
+    train(corpus, tmp_path / "run", "train.validate_every=99", batch_size=10, steps=10)
+    printed = capsys.readouterr()
+    assert len(re.findall(r"epoch \d+  memory", printed.out)) == 10
+    assert ("memory has grown" in printed.err) == bool(growth)
+
+
+def test_plan_needs_no_card(capsys):
+    assert main(["plan", str(TINY), "--device", "cuda", "--memory", "1gb", "--batch-size", "9999", "--json"]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    assert (answer["batch_size"], answer["budget_mib"]) == (9999, 1024)
+    assert answer["plan"]["rows"] < 9999
+    assert 512 < answer["peak_mib"] == pytest.approx(sum(answer["parts_mib"].values()))
+    assert answer["peak_mib"] <= 1024
+
+
+@pytest.mark.parametrize("text", ["16GB", "16gb", "16 GiB", " 16g ", "16,0 GB", "16384MB", "16,384 MiB", 16 * GIB])
+def test_memory_as_people_write_it(text):
+    assert units.size(text) == 16 * GIB
+
+
+@pytest.mark.parametrize("text", ["16", "GB", "-1GB", "0GB", "lots", ""])
+def test_memory_without_a_meaning_is_refused(text):
+    with pytest.raises(TenutoError, match="as in 16GB"):
+        units.size(text)

@@ -1,0 +1,135 @@
+"""Agreement with what the original implementations computed."""
+
+import pytest
+import torch
+
+from helpers import CPU
+from tenuto.checkpoints.upstream.names import APNET, CRITICS, VOCOS, upsampler
+from tenuto.config.recipes import load_recipe
+from tenuto.dsp import LogMel
+from tenuto.losses import mel_loss
+from tenuto.models.discriminators.waveform import ScaleCritic
+from upstream import assert_agrees, case, load_weights, normal, tone
+
+HIFIGAN = BIGVGAN = upsampler(3)
+
+
+def test_hifigan_mels():
+    config, expected = load_recipe("hifigan_v1"), case("mel_hifigan")["expect"]
+    assert_agrees(LogMel(config.audio)(tone(8300)), expected["mel"])
+    assert_agrees(mel_loss(config.audio, config.loss.mel_fmax).mels[0](tone(8300)), expected["loss_mel"])
+
+
+def test_vocos_mel():
+    assert_agrees(LogMel(load_recipe("vocos").audio)(tone(8300)), case("mel_vocos")["expect"]["mel"])
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "renames"),
+    [
+        ("hifigan_v1", ["hifigan_v1"], HIFIGAN),
+        ("hifigan_v3", ["hifigan_v3"], HIFIGAN),
+        ("bigvgan_base", ["bigvgan_base"], BIGVGAN),
+        ("bigvgan_v2_narrow", ["bigvgan_v2", ["model.channels=384"]], BIGVGAN),
+        ("vocos", ["vocos"], VOCOS),
+        ("apnet", ["apnet"], APNET),
+    ],
+)
+@torch.no_grad()
+def test_generators(name, recipe, renames):
+    config, expected = load_recipe(*recipe), case(name)["expect"]
+    generator = load_weights(config.model.build(config.audio), name, renames)
+    mel = normal("mel", (1, config.audio.bands, 40), -3, 1.5)
+    assert_agrees(generator(mel) if name == "vocos" else generator(mel)[:, None], expected["audio"])
+    if name == "apnet":
+        log_amplitude, phase = generator.predict(mel)
+        assert_agrees(log_amplitude, expected["log_amplitude"])
+        assert_agrees(log_amplitude.exp() * phase.cos(), expected["real"])
+        assert_agrees(log_amplitude.exp() * phase.sin(), expected["imaginary"])
+
+
+FAMILIES = {  # each case, as a recipe has it
+    "mpd": ("hifigan_v1", ["mpd"]),
+    "msd": ("hifigan_v1", ["msd"]),
+    "vits_discriminator": ("vits", ["light_scale", "mpd"]),
+    "mrd": ("bigvgan_base", ["mrd"]),
+    "band_mrd": ("vocos", ["band_mrd"]),
+    "cqtd": ("bigvgan_v2", ["cqt"]),
+}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@torch.no_grad()
+def test_critics(name):
+    config, rate = load_recipe(FAMILIES[name][0]), 24000
+    families = [config.discriminators.families[family] for family in FAMILIES[name][1]]
+    critics = torch.nn.ModuleList(critic for family in families for critic in family.build(rate))
+    critics, expected = load_weights(critics, name, CRITICS), case(name)["expect"]
+    for index, critic in enumerate(critics):
+        scores, features = critic(tone(8192))
+        assert_agrees(scores, expected[f"score.{index}"])
+        sizes = [feature.abs().mean().item() for feature in features]
+        assert sizes == pytest.approx(expected[f"feature_mean_abs.{index}"], rel=1e-4)
+
+
+@pytest.mark.parametrize("plan", [[], ["train.micro_batch=1", "train.checkpointing=true"]], ids=["whole", "lean"])
+def test_three_whole_steps(plan, monkeypatch):
+    monkeypatch.setattr(ScaleCritic, "refresh", lambda self: None)  # the case holds spectral norm's vectors fixed
+    config = load_recipe("hifigan_v3", plan)
+    gan = config.build_step(CPU)
+    load_weights(gan.task.generator, "hifigan_v3", HIFIGAN)
+    load_weights(torch.nn.ModuleList(gan.critics[:5]), "mpd", CRITICS)
+    load_weights(torch.nn.ModuleList(gan.critics[5:]), "msd", CRITICS)
+    for step, expected in enumerate(case("hifigan_steps")["expect"].values()):
+        figures = gan(tone(8192), step, config.optimizer.rate(step, 0))
+        keys = {name: f"grad_norm/{name[:-10]}" if name.endswith("_norm") else f"loss/{name}" for name in expected}
+        for name, key in keys.items():
+            # By the third step this norm has amplified rounding: another convolution kernel moves it by 2e-3.
+            tolerance = 5e-3 if (step, name) == (2, "generator_grad_norm") else 1e-3 if step else 1e-4
+            assert figures[key].item() == pytest.approx(expected[name], rel=tolerance), name
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "changes", "parameters"),
+    [
+        ("hifigan_v1", "hifigan_v1", {}, 13_936_130),
+        ("hifigan_v2", "hifigan_v1", {"upsample_initial_channel": 128}, 928_514),
+        ("hifigan_v3", "hifigan_v3", {}, 1_464_322),
+        ("bigvgan_base", "bigvgan_base", {}, 14_025_154),
+        ("bigvgan_v2", "bigvgan_v2_narrow", {"upsample_initial_channel": 1536, "batch_size": 32}, 112_446_289),
+        ("apnet", "apnet", {}, 72_191_494),
+    ],
+)
+def test_recipes_are_the_published_ones(name, source, changes, parameters):
+    config = load_recipe(name)
+    model, audio, critics, loss, optimizer, data, train, *_ = config.to_dict().values()
+    ours = {
+        "batch_size": train["batch_size"],
+        "learning_rate": optimizer["learning_rate"],
+        "adam_b1": optimizer["betas"][0],
+        "adam_b2": optimizer["betas"][1],
+        "lr_decay": optimizer["decay"],
+        "seed": train["seed"],
+        "segment_size": data["segment"],
+        "num_mels": audio["bands"],
+        "n_fft": audio["n_fft"],
+        "hop_size": audio["hop"],
+        "win_size": audio["window"],
+        "sampling_rate": audio["sample_rate"],
+        "fmin": audio["fmin"],
+        "fmax": audio["fmax"] or audio["sample_rate"] / 2,
+    }
+    published = case(source)["config"] | changes
+    published["fmax"] = published["fmax"] or published["sampling_rate"] / 2
+    assert ours.items() <= published.items()
+    where_given = {
+        "fmax_for_loss": loss["mel_fmax"],
+        "upsample_initial_channel": model["channels"],
+        "clip_grad_norm": optimizer["clip_norm"],
+        "lambda_melloss": loss["multiscale_mel"],
+        "mpd_reshapes": critics["mpd"]["periods"],
+    }
+    assert where_given == {key: published.get(key, value) for key, value in where_given.items()}
+    decays = 5000 if name.startswith("bigvgan") else 6
+    assert config.optimizer.rate(5000, epoch=6) == pytest.approx(ours["learning_rate"] * ours["lr_decay"] ** decays)
+    assert sum(weight.numel() for weight in config.model.build(config.audio).parameters()) == parameters
