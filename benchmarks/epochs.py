@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from measure import Watermark, data_parser, metrics, start, verdict
 from tenuto.config.recipes import load_recipe
-from tenuto.training.dataset import gather
+from tenuto.training.dataset import load_data
 
 
 def peaks_by_epoch(recipe: str, data: Path, epochs: int, *overrides: str) -> list[float]:
@@ -16,7 +16,7 @@ def peaks_by_epoch(recipe: str, data: Path, epochs: int, *overrides: str) -> lis
     peaks = [0.0] * (epochs + 2)  # before the first and after the last there is no training
     with TemporaryDirectory() as scratch:
         run = Path(scratch)
-        steps = gather(load_recipe(recipe, overrides), [data], None, run).feed.steps_per_epoch
+        steps = load_data(load_recipe(recipe, overrides), [data], None, run).loader.steps_per_epoch
         options = [f"train.{key}={steps}" for key in ("log_every", "validate_every", "save_every")]
         process = start("train", recipe, "--data", data, "--out", run, "--steps", epochs * steps, *options, *overrides)
         watermark = Watermark(process.pid)

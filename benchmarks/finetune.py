@@ -16,7 +16,7 @@ import tenuto
 from measure import data_parser, metrics, peak_mib, verdict
 from tenuto.data.audio import Wave, read_whole
 from tenuto.data.lists import find_recordings
-from tenuto.evaluation.asr import Recogniser
+from tenuto.evaluation.asr import Transcriber
 from tenuto.inference.voice import Voice
 
 JOHN, RATE = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx", 22050
@@ -49,7 +49,7 @@ def traits(waves: list[Wave]) -> tuple[float, Wave]:
 
 def compare(run: Path, data: Path, whisper: str) -> bool:
     real = [read_whole(entry.path, RATE) for entry in find_recordings(data)]
-    (pitch, timbre), recogniser, rows = traits(real[0:16:2]), Recogniser(whisper, torch.device("cpu")), []
+    (pitch, timbre), transcriber, rows = traits(real[0:16:2]), Transcriber(whisper, torch.device("cpu")), []
     print(
         f"recordings: {pitch:.0f} Hz; other recordings lie {np.linalg.norm(traits(real[1:16:2])[1] - timbre):.1f} away"
     )
@@ -57,9 +57,9 @@ def compare(run: Path, data: Path, whisper: str) -> bool:
         voice = tenuto.load(model, "cpu")
         assert isinstance(voice, Voice)
         waves = [voice.say(text) for text in SENTENCES]
-        heard = (recogniser.hear([wave], RATE, "en") for wave in waves)
+        heard = (transcriber.transcribe([wave], RATE, "en") for wave in waves)
         rates, words = np.transpose(
-            [recogniser.error_rates(*pair, "en")["wer"] for pair in zip(SENTENCES, heard, strict=True)]
+            [transcriber.error_rates(*pair, "en")["wer"] for pair in zip(SENTENCES, heard, strict=True)]
         )
         own_pitch, own_timbre = traits(waves)
         errors, away = float(100 * np.average(rates, weights=words)), float(np.linalg.norm(own_timbre - timbre))

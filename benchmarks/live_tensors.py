@@ -13,7 +13,7 @@ from plain import plain_layers, plain_step
 from speed import VOCABULARY, batch_of
 from tenuto.config.recipes import load_recipe
 from tenuto.data.buckets import Shape
-from tenuto.memory.fake_tensors import Hollow
+from tenuto.memory.fake_tensors import FakeTensors
 from tenuto.runtime.units import MIB
 
 LEAN_VOICE = ["train.micro_batch=16", "train.micro_batch_frames=8192"]
@@ -28,7 +28,7 @@ CASES = (  # recipe, batch, options and target
 
 def peak_mib(recipe: str, shape: Shape, options: list[str], plain: bool) -> float:
     config = load_recipe(recipe, options)
-    with Hollow() as tensors, plain_layers() if plain else nullcontext():
+    with FakeTensors() as tensors, plain_layers() if plain else nullcontext():
         gan = config.build_step(torch.device("cpu"), VOCABULARY)
         for rows in (1, shape.rows):  # the first creates the optimisers' moments
             batch = batch_of(shape._replace(rows=rows), config.data.segment)

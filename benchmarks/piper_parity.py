@@ -10,7 +10,7 @@ from piper import PiperVoice, SynthesisConfig
 
 import tenuto
 from measure import verdict
-from tenuto.checkpoints.upstream.source import Place
+from tenuto.checkpoints.upstream.source import ModelSource
 from tenuto.data.audio import Wave
 from tenuto.export.write import export
 from tenuto.inference.voice import Voice
@@ -46,7 +46,7 @@ def main() -> bool:
     for model in parser.parse_args().models:
         voice = tenuto.load(model, "cpu")
         assert isinstance(voice, Voice)
-        due = [in_piper(Place.of(model, None, False).path, text) for text in TEXTS]
+        due = [in_piper(ModelSource.of(model, None, False).path, text) for text in TEXTS]
         errors.append(worst([voice.say(text, noise=0, duration_noise=0, pause=0) for text in TEXTS], due))
         with TemporaryDirectory() as scratch:
             export(model, again := Path(scratch, "voice.onnx"))

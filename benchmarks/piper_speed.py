@@ -8,7 +8,7 @@ from piper import PiperVoice
 
 import tenuto
 from finetune import JOHN, RATE, SENTENCES
-from tenuto.checkpoints.reader import open_model
+from tenuto.checkpoints.reader import read_model
 from tenuto.inference.voice import Voice
 
 
@@ -27,7 +27,7 @@ def measure(name: str, speak: Callable[[str], Iterable[Sized]]) -> float:
 
 
 if __name__ == "__main__":
-    graph, settings = open_model(JOHN).files
+    graph, settings = read_model(JOHN).files
     ours, theirs = tenuto.load(JOHN, "cpu"), PiperVoice.load(graph, settings)
     assert isinstance(ours, Voice)
     own = measure("tenuto", ours.stream)

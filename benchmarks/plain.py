@@ -12,47 +12,49 @@ from tenuto.gan.plan import Plan
 from tenuto.gan.step import GANStep
 from tenuto.losses import feature_matching_loss
 from tenuto.models.bigvgan import Snake
-from tenuto.models.discriminators.waveform import PeriodCritic, RowConv
-from tenuto.runtime.cpu_conv import Conv, Upsample
+from tenuto.models.discriminators.waveform import PeriodDiscriminator
+from tenuto.runtime.cpu_conv import Conv1d, ConvTranspose1d, RowConv2d
 
 
 @contextmanager
 def plain_layers() -> Iterator[None]:
     """The same weights and results through PyTorch's own layers, as upstream has them."""
-    rows = PeriodCritic.view
+    rows = PeriodDiscriminator.preprocess
     with (
-        patch.object(Conv, "forward", nn.Conv1d.forward),
-        patch.object(Upsample, "forward", nn.ConvTranspose1d.forward),
-        patch.object(RowConv, "forward", nn.Conv2d.forward),
-        patch.object(PeriodCritic, "view", lambda critic, wave: rows(critic, wave).mT.contiguous()),
+        patch.object(Conv1d, "forward", nn.Conv1d.forward),
+        patch.object(ConvTranspose1d, "forward", nn.ConvTranspose1d.forward),
+        patch.object(RowConv2d, "forward", nn.Conv2d.forward),
+        patch.object(
+            PeriodDiscriminator, "preprocess", lambda discriminator, wave: rows(discriminator, wave).mT.contiguous()
+        ),
         patch.object(Snake, "forward", Snake._activate),
     ):
         yield
 
 
-def critics_loss(gan: GANStep, real: Tensor, fake: Tensor) -> Tensor:
-    pairs = [(critic(real), critic(fake.detach())) for critic in gan.critics]
+def discriminators_loss(gan: GANStep, real: Tensor, fake: Tensor) -> Tensor:
+    pairs = [(discriminator(real), discriminator(fake.detach())) for discriminator in gan.sub_discriminators]
     return torch.stack(
-        [gan.loss.miss(one.scores, True) + gan.loss.miss(other.scores, False) for one, other in pairs]
+        [gan.loss.miss(one.logits, True) + gan.loss.miss(other.logits, False) for one, other in pairs]
     ).sum()
 
 
 def fooling_loss(gan: GANStep, real: Tensor, fake: Tensor) -> Tensor:
-    pairs = [(critic(real), critic(fake)) for critic in gan.critics]
+    pairs = [(discriminator(real), discriminator(fake)) for discriminator in gan.sub_discriminators]
     matching = torch.stack([feature_matching_loss(one.features, other.features) for one, other in pairs]).sum()
-    return gan.loss.feature_matching * matching + sum(gan.loss.miss(other.scores, True) for _, other in pairs)
+    return gan.loss.feature_matching * matching + sum(gan.loss.miss(other.logits, True) for _, other in pairs)
 
 
 def plain_step(gan: GANStep, batch: Any) -> None:
     """The whole batch and every critic's graph are alive at once, and gradients stay until their next zeroing."""
-    assert gan.critic_optimizer
+    assert gan.discriminator_optimizer
     (part,) = gan.task.split(batch, Plan(), gan.task.count(batch))
     real, fake, _, losses = part(True)
-    for optimizer in (gan.critic_optimizer, gan.generator_optimizer):
+    for optimizer in (gan.discriminator_optimizer, gan.generator_optimizer):
         optimizer.adamw.zero_grad()
-        if optimizer is gan.critic_optimizer:
-            critics_loss(gan, real, fake).backward()
+        if optimizer is gan.discriminator_optimizer:
+            discriminators_loss(gan, real, fake).backward()
         else:
             (fooling_loss(gan, real, fake) + sum(losses.values())).backward()
-        gan.ranks.add_up(weight.grad for weight in optimizer.parameters if weight.grad is not None)
+        gan.ranks.all_reduce(weight.grad for weight in optimizer.parameters if weight.grad is not None)
         optimizer.adamw.step()

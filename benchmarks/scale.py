@@ -18,7 +18,7 @@ import psutil
 
 from measure import apart, tree, verdict
 from tenuto.data.audio import write_pieces
-from tenuto.data.crops import Crops
+from tenuto.data.crops import CropLoader
 from tenuto.runtime.units import MIB
 
 TEXT, PER_FOLDER = "Go.", 10_000
@@ -38,15 +38,15 @@ def write_list(folder: Path, count: int) -> Path:
 def measure(listing: Path) -> tuple[float, float, list[float]]:
     """Seconds until a voice's batches are planned, bytes a clip, and the workers' MiB at each tenth of an epoch."""
     from tenuto.config.recipes import load_recipe
-    from tenuto.training.dataset import gather
+    from tenuto.training.dataset import load_data
 
     config, start = load_recipe("vits_small", ["audio.sample_rate=48000"]), time.process_time()
-    corpus = gather(config, [listing], None, None).split.training
+    corpus = load_data(config, [listing], None, None).split.training
     seconds, size = time.process_time() - start, len(pickle.dumps(corpus)) / len(corpus) - 2 * len(TEXT)
-    feed, levels = Crops(corpus, 256, 0, 8000, 128), []
-    with closing(feed.batches(0, 0, workers=1)) as batches:
+    loader, levels = CropLoader(corpus, 256, 0, 8000, 128), []
+    with closing(loader.batches(0, 0, workers=1)) as batches:
         for _ in range(10):
-            for _ in islice(batches, -(-feed.steps_per_epoch // 10)):
+            for _ in islice(batches, -(-loader.steps_per_epoch // 10)):
                 pass
             sizes = tree(psutil.Process(), lambda each: each.memory_info().rss - each.memory_info().shared)
             levels.append(sum(sizes[1:]) / MIB)

@@ -18,9 +18,9 @@ from tenuto.gan.plan import Plan
 from tenuto.gan.step import GANStep
 from tenuto.inference.vocoder import Vocoder
 from tenuto.losses import feature_matching_loss
-from tenuto.models.base import Generator, folded
+from tenuto.models.base import Generator, cached_weight_norm
 from tenuto.runtime.devices import send
-from tenuto.training.dataset import gather
+from tenuto.training.dataset import load_data
 
 SCORES = ("mel_l1", "stft_error", "pesq")
 
@@ -29,30 +29,30 @@ def simultaneous_step(gan: GANStep, batch: Any, step: int, rate: float) -> None:
     """Seven passes through the critics for nine: the generator meets them as they were before their update."""
     (part,) = gan.task.split(batch, Plan(), gan.task.count(batch))
     real, fake, _, losses = part(True)
-    wave, pull, miss = fake.detach().requires_grad_(), torch.zeros_like(fake), gan.loss.miss
-    for critic in gan.critics:
-        with folded(critic):
-            target, verdict = critic(real), critic(wave)
-            matching = feature_matching_loss([each.detach() for each in target.features], verdict.features)
-            fooling = gan.loss.adversarial * miss(verdict.scores, True) + gan.loss.feature_matching * matching
-            pull += torch.autograd.grad(critic.importance * fooling, wave, retain_graph=True)[0]
-            (critic.importance * (miss(target.scores, True) + miss(verdict.scores, False))).backward()
-    (sum(losses.values()) + (fake * pull).sum()).backward()
-    for optimizer in filter(None, (gan.critic_optimizer, gan.generator_optimizer)):
+    wave, waveform_grad, miss = fake.detach().requires_grad_(), torch.zeros_like(fake), gan.loss.miss
+    for discriminator in gan.sub_discriminators:
+        with cached_weight_norm(discriminator):
+            target, output = discriminator(real), discriminator(wave)
+            matching = feature_matching_loss([each.detach() for each in target.features], output.features)
+            fooling = gan.loss.adversarial * miss(output.logits, True) + gan.loss.feature_matching * matching
+            waveform_grad += torch.autograd.grad(discriminator.loss_weight * fooling, wave, retain_graph=True)[0]
+            (discriminator.loss_weight * (miss(target.logits, True) + miss(output.logits, False))).backward()
+    (sum(losses.values()) + (fake * waveform_grad).sum()).backward()
+    for optimizer in filter(None, (gan.discriminator_optimizer, gan.generator_optimizer)):
         optimizer.update(rate, torch.tensor(True))
 
 
 def trial(data: Path, seed: int, seconds: float, simultaneous: bool) -> str:
     config = load_recipe("vocoder_small", [f"train.seed={seed}", "train.reconstruction_steps=0", "train.ema=null"])
-    material, gan, step = gather(config, [data], None, None), config.build_step(torch.device("cpu")), 0
-    batches, end = material.feed.batches(0, 0, 0), time.process_time() + seconds
+    training_data, gan, step = load_data(config, [data], None, None), config.build_step(torch.device("cpu")), 0
+    batches, end = training_data.loader.batches(0, 0, 0), time.process_time() + seconds
     while time.process_time() < end:
-        given = send(next(batches).arrays, gan.device), step, config.optimizer.rate(step, 0)
+        given = send(next(batches).arrays, gan.device), step, config.optimizer.lr_at(step, 0)
         simultaneous_step(gan, *given) if simultaneous else gan(*given)
         step += 1
-    assert isinstance(gan.result, Generator)
-    rate, vocoder, metrics = config.audio.sample_rate, Vocoder(gan.result, config.audio), available_metrics()
-    waves = [read_whole(clip.path, rate) for clip in material.split.validation]
+    assert isinstance(gan.eval_generator, Generator)
+    rate, vocoder, metrics = config.audio.sample_rate, Vocoder(gan.eval_generator, config.audio), available_metrics()
+    waves = [read_whole(clip.path, rate) for clip in training_data.split.validation]
     pairs = [Pair(np.stack([wave, vocoder.vocode(wave)]), rate) for wave in waves]
     return f"{step} steps, " + ", ".join(f"{name} {np.mean(list(map(metrics[name], pairs))):.3f}" for name in SCORES)
 

@@ -21,7 +21,7 @@ from plain import plain_layers, plain_step
 from tenuto.config.recipes import load_recipe
 from tenuto.data.buckets import Shape
 from tenuto.data.text import Vocabulary
-from tenuto.data.utterances import Speech
+from tenuto.data.utterances import TTSBatch
 from tenuto.inference.vocoder import Vocoder
 from tenuto.memory import budget
 from tenuto.memory.planner import Planner
@@ -44,7 +44,7 @@ def batch_of(shape: Shape, segment: int = 8192) -> Any:
         return 0.1 * torch.randn(shape.rows, segment)
     audio, zeros = 0.1 * torch.randn(shape.rows, shape.frames * 256), torch.zeros(shape.rows, dtype=torch.long)
     ids = torch.randint(VOCABULARY.rows, (shape.rows, shape.tokens))
-    return [Speech(audio, ids, zeros + shape.frames, zeros + shape.tokens, zeros, zeros, zeros)]
+    return [TTSBatch(audio, ids, zeros + shape.frames, zeros + shape.tokens, zeros, zeros, zeros)]
 
 
 def timed(work: Callable[[Any], object], given: Any, device: torch.device, rounds: int = 1) -> float:

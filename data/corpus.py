@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenuto.data.audio import AudioError
-from tenuto.data.inspection import Finding, inspected
+from tenuto.data.inspection import AudioStats, inspected
 from tenuto.data.lists import Entry, find_recordings
 from tenuto.runtime.messages import TenutoError, counted, warn
 
@@ -90,12 +90,12 @@ class Skipped(NamedTuple):
         return place + ("" if str(self.path) == self.list else f"{self.path}: ") + self.reason
 
 
-def survey(
+def scan_clips(
     listings: Sequence[Listing],
     exclude: Iterable[Path],
     admit: Callable[[Clip], Clip] | None,
     seen: set[int] | None = None,
-) -> Iterator[tuple[Clip, Finding] | Skipped]:
+) -> Iterator[tuple[Clip, AudioStats] | Skipped]:
     """The one admission check. `admit` may complete a clip, or refuse it with an AudioError.
 
     Nothing in `exclude`, a file or a folder, is looked at.
@@ -110,13 +110,13 @@ def survey(
 
     entries = (entry for listing in listings for entry in listing.entries)
     wanted = (entry for entry in entries if not ((path := real(entry.path)) in excluded or path.startswith(below)))
-    for entry, finding in counted(inspected(wanted if excluded else entries), "Reading recordings"):
+    for entry, stats in counted(inspected(wanted if excluded else entries), "Reading recordings"):
         try:
-            if finding.problem or (identity := hash(real(entry.path))) in seen:
-                raise AudioError(entry.path, finding.problem or REPEATED)
+            if stats.problem or (identity := hash(real(entry.path))) in seen:
+                raise AudioError(entry.path, stats.problem or REPEATED)
             said = entry.text, entry.speaker, entry.language
-            clip = Clip(entry.path, entry.name, finding.samples, finding.sample_rate, *said)
-            yield admit(clip) if admit else clip, finding
+            clip = Clip(entry.path, entry.name, stats.samples, stats.sample_rate, *said)
+            yield admit(clip) if admit else clip, stats
             seen.add(identity)
         except AudioError as error:
             source, line = entry.origin or (None, None)
@@ -132,7 +132,7 @@ def scan(
     def clips(listing: Listing) -> Iterator[Clip]:
         problems, count, usable, entries = list[Skipped](), 0, False, iter(listing.entries)
         first = list(islice(entries, 1))
-        for found in survey([listing._replace(entries=chain(first, entries))], exclude, admit, seen):
+        for found in scan_clips([listing._replace(entries=chain(first, entries))], exclude, admit, seen):
             usable |= not isinstance(found, Skipped) or found.reason == REPEATED
             if not isinstance(found, Skipped):
                 yield found[0]

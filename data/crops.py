@@ -23,7 +23,7 @@ class Crop(NamedTuple):
     mel: Path | None = None
 
 
-class Crops:
+class CropLoader:
     """An epoch takes one crop from each clip, or one for every whole ten seconds of a long recording.
 
     Its last batch is filled up with further crops, so no clip is dropped and the batch size never changes.

@@ -9,14 +9,14 @@ from tenuto.data.cache import Cache
 from tenuto.data.corpus import Clip, Corpus, Split
 from tenuto.data.lists import Entry
 from tenuto.data.phonemes import PIPER_ROWS, piper_table, remembering
-from tenuto.data.text import PIPER_FRAME, TextConfig, Vocabulary, count_tokens, list_symbols, spell, tidy
+from tenuto.data.text import PIPER_SPECIAL_TOKENS, TextConfig, Vocabulary, count_tokens, list_symbols, tidy, to_symbols
 from tenuto.data.transcripts import Source, find_utterances
 from tenuto.data.utterances import count_frames
 from tenuto.runtime.messages import TenutoError, note, warn
 
 
 @dataclass
-class Admission:
+class ClipFilter:
     config: TextConfig
     max_seconds: float
     sample_rate: int
@@ -33,7 +33,7 @@ class Admission:
                 if clip.seconds > self.max_seconds:
                     limit = f"data.max_seconds is {self.max_seconds:g}"
                     raise AudioError(clip.path, f"it lasts {clip.seconds:.1f} s and {limit}; split it or raise that")
-                symbols = spell(phonemise(clip.text, clip.language) if phonemise else clip.text, self.config)
+                symbols = to_symbols(phonemise(clip.text, clip.language) if phonemise else clip.text, self.config)
                 if cache and (unknown := set(symbols) - table.keys() - {"\n"}):
                     warn(f"{clip.path}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
                     symbols = "".join(symbol for symbol in symbols if symbol not in unknown)
@@ -44,7 +44,7 @@ class Admission:
     def _fitted(self, clip: Clip) -> Clip:
         if not any(map(str.isalnum, clip.symbols)):
             raise AudioError(clip.path, "its transcript has no words")
-        tokens = count_tokens(clip.symbols, self.known.frame if self.known else PIPER_FRAME)
+        tokens = count_tokens(clip.symbols, self.known.frame if self.known else PIPER_SPECIAL_TOKENS)
         frames = count_frames(clip, self.sample_rate, self.hop)
         if tokens > frames:
             raise AudioError(

@@ -29,7 +29,7 @@ CHUNK, THREADS = 16, 8
 SETTLED_SECONDS = 2  # a younger file could still change within one tick of a coarse clock
 
 
-class Finding(NamedTuple):
+class AudioStats(NamedTuple):
     problem: str = ""
     samples: int = 0
     sample_rate: int = 0
@@ -40,13 +40,13 @@ class Finding(NamedTuple):
     digest: str = ""  # of the sound
 
 
-def inspect(path: Path) -> Finding:
+def inspect(path: Path) -> AudioStats:
     samples, peak, energy, clipped, digest = 0, 0.0, 0.0, 0, hashlib.sha1(usedforsecurity=False)
     try:
         with opened(path) as file:
             for wave in pieces_of(file, path):
                 if (samples := samples + len(wave)) > limits.HOURS * 3600 * file.samplerate:
-                    return Finding(f"it lasts over {limits.HOURS} hours; split it")
+                    return AudioStats(f"it lasts over {limits.HOURS} hours; split it")
                 level = np.abs(wave)
                 peak, energy = max(peak, float(level.max())), energy + float(np.square(wave).sum())
                 if peak >= FULL_SCALE:
@@ -55,13 +55,13 @@ def inspect(path: Path) -> Finding:
             stated = re.search(r"^\s*data\s*: (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
             share = 0.9 * _states_its_length(path) if file.format == "MP3" else 1
             if samples < share * file.frames or (stated and int(stated[2]) + 2 < int(stated[1]) < UNKNOWN_SIZE):
-                return Finding("it is truncated: it ends before its header says it does")
+                return AudioStats("it is truncated: it ends before its header says it does")
             if peak < SILENCE:
-                return Finding("it is silent" if samples else "it holds no samples")
+                return AudioStats("it is silent" if samples else "it holds no samples")
             rms = (energy / samples) ** 0.5
-            return Finding("", samples, file.samplerate, file.channels, peak, rms, clipped, digest.hexdigest()[:16])
+            return AudioStats("", samples, file.samplerate, file.channels, peak, rms, clipped, digest.hexdigest()[:16])
     except AudioError as error:
-        return Finding(error.reason)
+        return AudioStats(error.reason)
 
 
 def _states_its_length(mp3: Path) -> bool:
@@ -69,10 +69,10 @@ def _states_its_length(mp3: Path) -> bool:
         return re.search(rb"\0\0(Xing|Info)\0\0\0", file.read(2**16)) is not None
 
 
-def inspected(entries: Iterable[Entry]) -> Iterator[tuple[Entry, Finding]]:
+def inspected(entries: Iterable[Entry]) -> Iterator[tuple[Entry, AudioStats]]:
     """In order, by several threads. What an unchanged file held last time is remembered."""
     threads, waiting = min(THREADS, os.cpu_count() or 1), iter(entries)
-    ahead: deque[tuple[list[tuple[Entry, str, Finding | None]], Future[list[Finding]]]] = deque()
+    ahead: deque[tuple[list[tuple[Entry, str, AudioStats | None]], Future[list[AudioStats]]]] = deque()
     with Cache("recordings") as cache, ThreadPoolExecutor(threads) as pool:
         while (chunk := [_recall(entry, cache) for entry in islice(waiting, CHUNK)]) or ahead:
             if chunk:
@@ -80,23 +80,23 @@ def inspected(entries: Iterable[Entry]) -> Iterator[tuple[Entry, Finding]]:
                 ahead.append((chunk, pool.submit(list, map(inspect, new))))
             if not chunk or len(ahead) > 2 * threads:
                 oldest, future = ahead.popleft()
-                findings = iter(future.result())
+                all_stats = iter(future.result())
                 for entry, key, known in oldest:
-                    finding = known or next(findings)
-                    if key and not known and not finding.problem:  # a problem may have been the disk's
-                        cache.put(key, json.dumps(finding))
-                    yield entry, finding
+                    stats = known or next(all_stats)
+                    if key and not known and not stats.problem:  # a problem may have been the disk's
+                        cache.put(key, json.dumps(stats))
+                    yield entry, stats
 
 
-def _recall(entry: Entry, cache: Cache) -> tuple[Entry, str, Finding | None]:
+def _recall(entry: Entry, cache: Cache) -> tuple[Entry, str, AudioStats | None]:
     """The entry, its key if it may be remembered, and its finding if that needs no decoding."""
     if entry.problem:
-        return entry, "", Finding(entry.problem)
+        return entry, "", AudioStats(entry.problem)
     with suppress(OSError, ValueError):
         status = entry.path.stat()
         if stat.S_ISREG(status.st_mode):
             key = f"{VERSION} {entry.path.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
             known = cache.get(key)
             settled = time.time() > status.st_mtime + SETTLED_SECONDS
-            return entry, key * settled, Finding(*json.loads(known)) if known else None
-    return entry, "", Finding("there is no such file")
+            return entry, key * settled, AudioStats(*json.loads(known)) if known else None
+    return entry, "", AudioStats("there is no such file")

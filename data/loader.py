@@ -22,7 +22,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tenuto.runtime.messages import RunError, warn
 
-Plan = TypeVar("Plan")
+BatchSpec = TypeVar("BatchSpec")
 EVERY_ROW = slice(0, None, 1)
 
 
@@ -42,7 +42,7 @@ class Batch(NamedTuple):
     problems: dict[Path, str]  # the clips that could not be read, and for which others stand in
 
 
-def load_batches(read: Callable[[Plan], Batch], plans: Iterator[Plan], workers: int) -> Generator[Batch]:
+def load_batches(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec], workers: int) -> Generator[Batch]:
     """One batch per plan. A clip that cannot be read is named once."""
     named: set[Path] = set()
     with closing(_in_workers(read, plans, workers) if workers else (read(plan) for plan in plans)) as batches:
@@ -53,7 +53,7 @@ def load_batches(read: Callable[[Plan], Batch], plans: Iterator[Plan], workers: 
             yield batch
 
 
-def _in_workers(read: Callable[[Plan], Batch], plans: Iterator[Plan], workers: int) -> Generator[Batch]:
+def _in_workers(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec], workers: int) -> Generator[Batch]:
     """When a worker dies, new ones take up the same plans, unless they too die before they give a batch."""
     waiting = deque(islice(plans, 2 * workers))
     while waiting:

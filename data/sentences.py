@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tenuto.data.phonemes import phonemise
-from tenuto.data.text import TextConfig, Vocabulary, list_symbols, script_of, spell, tidy
+from tenuto.data.text import TextConfig, Vocabulary, list_symbols, script_of, tidy, to_symbols
 from tenuto.runtime.messages import TenutoError, nearest, shorten, warn
 
 MAX_SYMBOLS = 254  # 511 tokens, about 15 s of speech. Attention's memory goes with the square of it
@@ -16,7 +16,7 @@ CLAUSE_END = r"[,;:،؛、，；] ?"  # noqa: RUF001
 
 
 @dataclass(frozen=True)
-class Delivery:
+class SynthesisConfig:
     speed: float = 1.0
     noise: float = 0.667
     duration_noise: float = 0.8
@@ -37,7 +37,7 @@ class Line(NamedTuple):
     opens_sentence: bool
 
 
-class Script(NamedTuple):
+class PreparedText(NamedTuple):
     lines: list[Line]
     speaker: int
     language: int
@@ -57,7 +57,9 @@ def choose(kind: str, name: str | None, names: Sequence[str]) -> int:
     raise TenutoError(f"There is no {kind} {name!r}. Did you mean {nearest(name, names)}? It has: {shorten(names)}.")
 
 
-def prepare(text: str, speaker: str | None, language: str | None, vocabulary: Vocabulary, config: TextConfig) -> Script:
+def prepare(
+    text: str, speaker: str | None, language: str | None, vocabulary: Vocabulary, config: TextConfig
+) -> PreparedText:
     """All of the text is checked before any is spoken. The language defaults to the speaker's own."""
     who = choose("speaker", speaker, vocabulary.speakers)
     tongue = choose("language", vocabulary.usual_languages[who] if language is None else language, vocabulary.languages)
@@ -67,9 +69,9 @@ def prepare(text: str, speaker: str | None, language: str | None, vocabulary: Vo
         for sentence in written:
             _check_script(sentence, vocabulary)
         if config.symbols == "espeak":
-            sentences = spell(phonemise(paragraph, vocabulary.languages[tongue]), config).split("\n")
+            sentences = to_symbols(phonemise(paragraph, vocabulary.languages[tongue]), config).split("\n")
         else:
-            sentences = [spell(sentence, config) for sentence in written]
+            sentences = [to_symbols(sentence, config) for sentence in written]
         for sentence in sentences:
             unknown |= set(sentence) - vocabulary.symbols.keys()
             known = "".join(symbol for symbol in sentence if symbol in vocabulary.symbols)
@@ -80,7 +82,7 @@ def prepare(text: str, speaker: str | None, language: str | None, vocabulary: Vo
         raise TenutoError(f"The text holds nothing that this voice can say.{detail}")
     if unknown:
         warn(f"skipped symbols that this voice never saw in training: {list_symbols(unknown)}.")
-    return Script(lines, who, tongue)
+    return PreparedText(lines, who, tongue)
 
 
 def _sentences(paragraph: str) -> Iterator[str]:

@@ -14,10 +14,10 @@ from pydantic import BeforeValidator
 from tenuto.data.corpus import Clip
 from tenuto.runtime.messages import shorten
 
-Frame = Sequence[Sequence[int]]
+SpecialTokens = Sequence[Sequence[int]]
 """The ids that open a sentence, that stand around each symbol, and that close it. Any may be empty."""
 
-PIPER_FRAME: Frame = ((1,), (0,), (2,))
+PIPER_SPECIAL_TOKENS: SpecialTokens = ((1,), (0,), (2,))
 FIRST_SYMBOL = 3
 
 
@@ -38,7 +38,7 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", " ".join(text.split()))
 
 
-def spell(text: str, config: TextConfig) -> str:
+def to_symbols(text: str, config: TextConfig) -> str:
     """The symbols of characters or phonemes. Accents are symbols of their own, unless `composed`."""
     if config.symbols == "espeak":  # the one letter that it gives composed, before Piper splits it
         return text.replace("c\u0327", "\u00e7") if config.composed else text
@@ -46,12 +46,12 @@ def spell(text: str, config: TextConfig) -> str:
     return unicodedata.normalize("NFC" if config.composed else "NFD", text)
 
 
-def count_tokens(symbols: str, frame: Frame = PIPER_FRAME) -> int:
+def count_tokens(symbols: str, frame: SpecialTokens = PIPER_SPECIAL_TOKENS) -> int:
     start, pad, end = map(len, frame)
     return sum(start + pad + len(sentence) * (1 + pad) + end for sentence in _sentences(symbols, frame))
 
 
-def _sentences(symbols: str, frame: Frame) -> list[str]:
+def _sentences(symbols: str, frame: SpecialTokens) -> list[str]:
     """A voice with no token to open or close a sentence read a space between two."""
     return symbols.split("\n") if frame[0] or frame[2] else [symbols.replace("\n", " ")]
 
@@ -75,7 +75,7 @@ class Vocabulary:
     speakers: list[str]
     languages: list[str]
     usual_languages: list[str]  # each speaker's most frequent
-    frame: Frame = PIPER_FRAME
+    frame: SpecialTokens = PIPER_SPECIAL_TOKENS
 
     def __post_init__(self) -> None:
         ids = [*self.symbols.values(), *(id for ids in self.frame for id in ids)]

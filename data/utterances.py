@@ -17,7 +17,7 @@ from tenuto.data.text import Vocabulary, count_tokens
 Array = TypeVar("Array")
 
 
-class Speech(NamedTuple, Generic[Array]):
+class TTSBatch(NamedTuple, Generic[Array]):
     """Clips padded to one shape. All fields but the first two are (B,)."""
 
     audio: Array  # (B, F x hop)
@@ -37,7 +37,7 @@ class Utterance(NamedTuple):
     position: float
 
 
-Plan = list[tuple[Shape, list[Utterance]]]
+BatchSpec = list[tuple[Shape, list[Utterance]]]
 
 
 def count_frames(clip: Clip, sample_rate: int, hop: int) -> int:
@@ -45,7 +45,7 @@ def count_frames(clip: Clip, sample_rate: int, hop: int) -> int:
     return -(-clip.samples * sample_rate // (clip.sample_rate * hop))
 
 
-class Utterances:
+class UtteranceLoader:
     def __init__(
         self,
         corpus: Corpus,
@@ -69,7 +69,7 @@ class Utterances:
         rounded = ((shape, (shape.rows + extra) // ranks) for shape in self.buckets.shapes for extra in {0, ranks - 1})
         self.shapes = list(dict.fromkeys(shape._replace(rows=rows) for shape, rows in rounded if rows))
 
-    def plans(self, first_epoch: int, first_batch: int) -> Iterator[Plan]:
+    def plans(self, first_epoch: int, first_batch: int) -> Iterator[BatchSpec]:
         for groups in self.buckets.batches(self.seed, first_epoch, first_batch):
             yield [(group.shape, list(self._utterances(group))) for group in dealt(groups, self.share)]
 
@@ -94,7 +94,7 @@ class Utterances:
         if worst:  # the first comes again, to meet the gradients of those before it
             yield Batch([self._silence(shape) for shape in (*worst, worst[0])], [], {})
 
-    def _silence(self, shape: Shape) -> Speech[np.ndarray]:
+    def _silence(self, shape: Shape) -> TTSBatch[np.ndarray]:
         row = Utterance(Path(), [0] * shape.tokens, 0, 0, 0), np.zeros(shape.frames * self.hop, np.float32)
         return _collate([row] * shape.rows, shape, self.hop, 1)
 
@@ -108,7 +108,7 @@ def _weights(corpus: Corpus, balance: str | None) -> list[float]:
     return [1 / (clips[group] * speakers[group[0]]) for group in groups]
 
 
-def read_utterances(plan: Plan, sample_rate: int, hop: int, segment: int) -> Batch:
+def read_utterances(plan: BatchSpec, sample_rate: int, hop: int, segment: int) -> Batch:
     """One Speech per group. A clip that cannot be used is replaced by one of its batch that fits its place."""
     problems: dict[Path, str] = {}
     readings: list[list[tuple[Utterance, Wave]]] = [[] for _ in plan]
@@ -140,7 +140,7 @@ def _read(utterance: Utterance, sample_rate: int, hop: int, room: int) -> Wave:
     return wave
 
 
-def _collate(rows: list[tuple[Utterance, Wave]], shape: Shape, hop: int, segment: int) -> Speech[np.ndarray]:
+def _collate(rows: list[tuple[Utterance, Wave]], shape: Shape, hop: int, segment: int) -> TTSBatch[np.ndarray]:
     audio = np.zeros((shape.rows, shape.frames * hop), np.float32)
     ids = np.zeros((shape.rows, shape.tokens), np.int64)
     numbers = np.zeros((5, shape.rows), np.int64)
@@ -149,4 +149,4 @@ def _collate(rows: list[tuple[Utterance, Wave]], shape: Shape, hop: int, segment
         audio[row, : len(wave)], ids[row, :tokens] = wave, utterance.ids
         start = int(utterance.position * (max(frames - segment, 0) + 1))
         numbers[:, row] = frames, tokens, utterance.speaker, utterance.language, start
-    return Speech(audio, ids, *numbers)
+    return TTSBatch(audio, ids, *numbers)

@@ -44,7 +44,7 @@ class Branch(nn.Module):
         self.input = normed_conv(audio.bands, channels, EDGE_KERNEL)
         self.blocks = nn.ModuleList(blocks)
         self.outputs = nn.ModuleList(normed_conv(channels, audio.n_fft // 2 + 1, EDGE_KERNEL) for _ in range(outputs))
-        self.reach = max(block.reach for block in blocks) + 2 * (EDGE_KERNEL // 2)
+        self.receptive_radius = max(block.receptive_radius for block in blocks) + 2 * (EDGE_KERNEL // 2)
 
     def forward(self, mel: Tensor) -> list[Tensor]:
         x = leaky_relu(averaged(self.blocks, self.input(mel)), OUTPUT_SLOPE).float()
@@ -58,7 +58,7 @@ class APNet(Generator):
         self.config = config
         self.amplitude, self.phase = Branch(config, audio, outputs=1), Branch(config, audio, outputs=2)
         self.stft, self.inverse_stft = STFT(audio), InverseSTFT(audio)
-        self.context = self.amplitude.reach + audio.overlap
+        self.context = self.amplitude.receptive_radius + audio.overlap
 
     def predict(self, mel: Tensor) -> tuple[Tensor, Tensor]:
         """Log-amplitude and phase (B, bins, F)."""
@@ -70,7 +70,7 @@ class APNet(Generator):
         wave: Tensor = self.inverse_stft(log_amplitude.exp(), phase)
         return wave
 
-    def imitate(self, mel: Tensor, real: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward_with_losses(self, mel: Tensor, real: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         log_amplitude, phase = self.predict(mel)
         amplitude, target = log_amplitude.exp(), self.stft(real)
         wave, spectrum = self.inverse_stft(amplitude, phase), torch.polar(amplitude, phase)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,35 +16,35 @@ class Generator(nn.Module):
     context: int
     """Frames on each side that can change a frame's samples. Chunked inference is exact because of it."""
 
-    in_use = False
+    postprocess = False
     """True once loaded. Only then may it add steps that would hide its errors from training and validation."""
 
-    def imitate(self, mel: Tensor, real: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward_with_losses(self, mel: Tensor, real: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The pass for training: the waveform, and any weighted losses of the generator's own against `real`."""
         return self(mel), {}
 
 
-class Block(nn.Module):
+class CheckpointedBlock(nn.Module):
     """A unit of gradient checkpointing. Subclasses define `compute` in place of `forward`."""
 
     checkpointing = False
-    compute: Callable[..., Tensor]
+    _forward: Callable[..., Tensor]
 
     def forward(self, *inputs: Tensor | float | None) -> Tensor:
         if self.checkpointing and torch.is_grad_enabled():
-            recomputed: Tensor = checkpoint(self.compute, *inputs, use_reentrant=False)
+            recomputed: Tensor = checkpoint(self._forward, *inputs, use_reentrant=False)
             return recomputed
-        return self.compute(*inputs)
+        return self._forward(*inputs)
 
 
 def set_checkpointing(model: nn.Module, enabled: bool) -> None:
     for module in model.modules():
-        if isinstance(module, Block):
+        if isinstance(module, CheckpointedBlock):
             module.checkpointing = enabled
 
 
 @contextmanager
-def folded(network: nn.Module) -> Iterator[None]:
+def cached_weight_norm(network: nn.Module) -> Iterator[None]:
     """Compute each normed weight once for all passes in the block. What they gave it is carried back at the end."""
     norms = [module for module in network.modules() if isinstance(module, ParametrizationList)]
     weights = [norm() for norm in norms]
@@ -59,3 +60,12 @@ def folded(network: nn.Module) -> Iterator[None]:
         if (gradient := leaves.pop().grad) is not None:
             weights[-1].backward(gradient)
         weights.pop()
+
+
+class Block(CheckpointedBlock):
+    """A CheckpointedBlock whose subclasses define `compute`. Models written for format version 1 use this name."""
+
+    compute: Callable[..., Tensor]
+
+    def _forward(self, *inputs: Any) -> Tensor:
+        return self.compute(*inputs)

@@ -16,7 +16,7 @@ from tenuto.models.hifigan import EDGE_KERNEL, ResidualBlock, Stage, UpsamplerCo
 
 TAPS = 12
 KAISER_BETA = 4.6638
-SNAKE_REACH = 5  # positions on each side, through both filters
+SNAKE_RADIUS = 5  # positions on each side, through both filters
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ class SnakeBlock(ResidualBlock):
     def __init__(self, config: BigVGANConfig, channels: int, kernel: int, dilations: tuple[int, ...]) -> None:
         super().__init__(channels, kernel, dilations)
         self.activations = nn.ModuleList(Snake(config, channels) for _ in range(2 * len(dilations)))
-        self.reach += SNAKE_REACH * len(self.activations)
+        self.receptive_radius += SNAKE_RADIUS * len(self.activations)
 
-    def compute(self, x: Tensor) -> Tensor:
+    def _forward(self, x: Tensor) -> Tensor:
         for index, (dilated, plain) in enumerate(zip(self.dilated, self.plain, strict=True)):
             x = x + plain(self.activations[2 * index + 1](dilated(self.activations[2 * index](x))))
         return x
@@ -79,7 +79,7 @@ class BigVGAN(Generator):
         self.stages = nn.Sequential(*stages)
         self.activation = Snake(config, last)
         self.output = normed_conv(last, 1, EDGE_KERNEL, bias=config.output_bias)
-        self.tanh, self.context = config.output_tanh, context_of(stages, EDGE_KERNEL // 2 + SNAKE_REACH)
+        self.tanh, self.context = config.output_tanh, context_of(stages, EDGE_KERNEL // 2 + SNAKE_RADIUS)
 
     def forward(self, mel: Tensor) -> Tensor:
         x = self.stages(self.input(mel))

@@ -14,8 +14,8 @@ from torch.nn.functional import leaky_relu
 from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.dsp import AudioSpec
-from tenuto.models.base import Block, Generator
-from tenuto.runtime.cpu_conv import Conv, Upsample
+from tenuto.models.base import CheckpointedBlock, Generator
+from tenuto.runtime.cpu_conv import Conv1d, ConvTranspose1d
 
 SLOPE = 0.1
 OUTPUT_SLOPE = 0.01  # the published weights were trained with another slope before the last layer
@@ -62,21 +62,21 @@ def check_blocks(kernels: tuple[int, ...], dilations: tuple[tuple[int, ...], ...
 
 
 def normed_conv(inputs: int, outputs: int, kernel: int, dilation: int = 1, bias: bool = True) -> nn.Module:
-    conv = Conv(inputs, outputs, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
+    conv = Conv1d(inputs, outputs, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
     weight_norm(conv)
     return conv
 
 
-class ResidualBlock(Block):
+class ResidualBlock(CheckpointedBlock):
     """One residual branch per dilation: a dilated convolution and, in type 1, a plain one after it."""
 
     def __init__(self, channels: int, kernel: int, dilations: tuple[int, ...], block_type: int = 1) -> None:
         super().__init__()
         self.dilated = nn.ModuleList(normed_conv(channels, channels, kernel, dilation) for dilation in dilations)
         self.plain = nn.ModuleList(normed_conv(channels, channels, kernel) for _ in dilations if block_type == 1)
-        self.reach = (kernel // 2) * (sum(dilations) + len(self.plain))
+        self.receptive_radius = (kernel // 2) * (sum(dilations) + len(self.plain))
 
-    def compute(self, x: Tensor) -> Tensor:
+    def _forward(self, x: Tensor) -> Tensor:
         for index, dilated in enumerate(self.dilated):
             branch = dilated(leaky_relu(x, SLOPE))
             if self.plain:
@@ -100,21 +100,21 @@ class Stage(nn.Module):
         super().__init__()
         channels, kernel = config.channels // 2**index, config.upsample_kernels[index]
         self.stride, self.padding = config.strides[index], (kernel - config.strides[index]) // 2
-        self.upsample = weight_norm(Upsample(channels, channels // 2, kernel, self.stride, self.padding))
+        self.upsample = weight_norm(ConvTranspose1d(channels, channels // 2, kernel, self.stride, self.padding))
         sizes = zip(config.block_kernels, config.block_dilations, strict=True)
         blocks = [block(channels // 2, size, dilations) for size, dilations in sizes]
         self.blocks = nn.ModuleList(blocks)
-        self.reach = max(each.reach for each in blocks)
+        self.receptive_radius = max(each.receptive_radius for each in blocks)
 
     def forward(self, x: Tensor) -> Tensor:
         return averaged(self.blocks, self.upsample(x))
 
 
-def context_of(stages: list[Stage], reach: int) -> int:
+def context_of(stages: list[Stage], receptive_radius: int) -> int:
     """From the `reach` of the layers after the last stage back to frames, in positions at each stage's own rate."""
     for stage in reversed(stages):
-        reach = math.ceil((reach + stage.reach + stage.padding) / stage.stride)
-    return reach + EDGE_KERNEL // 2
+        receptive_radius = math.ceil((receptive_radius + stage.receptive_radius + stage.padding) / stage.stride)
+    return receptive_radius + EDGE_KERNEL // 2
 
 
 class HiFiGAN(Generator):
@@ -128,7 +128,7 @@ class HiFiGAN(Generator):
         self.input = nn.Conv1d(inputs, config.channels, EDGE_KERNEL, padding=EDGE_KERNEL // 2)
         self.stages = nn.ModuleList(stages)
         last = config.channels // 2 ** len(stages)
-        self.output = Conv(last, 1, EDGE_KERNEL, padding=EDGE_KERNEL // 2, bias=not plain_ends)
+        self.output = Conv1d(last, 1, EDGE_KERNEL, padding=EDGE_KERNEL // 2, bias=not plain_ends)
         if not plain_ends:
             weight_norm(self.input)
             weight_norm(self.output)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from tenuto.dsp import STFT, AudioSpec, InverseSTFT, mel_bank
-from tenuto.models.base import Block, Generator
+from tenuto.models.base import CheckpointedBlock, Generator
 
 KERNEL = 7
 NORM_EPSILON = 1e-6
@@ -38,7 +38,7 @@ class VocosConfig:
         return Vocos(self, audio)
 
 
-class ConvNeXtBlock(Block):
+class ConvNeXtBlock(CheckpointedBlock):
     """(B, F, C) -> (B, F, C)."""
 
     def __init__(self, channels: int, hidden_channels: int, scale: float) -> None:
@@ -49,7 +49,7 @@ class ConvNeXtBlock(Block):
         self.project = nn.Linear(hidden_channels, channels)
         self.scale = nn.Parameter(torch.full((channels,), scale))
 
-    def compute(self, x: Tensor) -> Tensor:
+    def _forward(self, x: Tensor) -> Tensor:
         mixed = self.norm(self.depthwise(x.transpose(1, 2)).transpose(1, 2))
         branch: Tensor = self.project(gelu(self.expand(mixed)))
         return x + self.scale * branch
@@ -117,6 +117,6 @@ class Vocos(Generator):
                 log_magnitude = log_magnitude + self.prior(mel)
             # Capped before the exponential, whose overflow would make the gradient NaN.
             wave: Tensor = self.inverse_stft(log_magnitude.clamp(max=math.log(MAX_MAGNITUDE)).exp(), phase)
-            for _ in range(self.refinements if self.in_use else 0):
+            for _ in range(self.refinements if self.postprocess else 0):
                 wave = self.refine(wave, mel)
         return wave

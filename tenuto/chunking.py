@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 WINDOW = 256  # frames that the function sees at once, context included
 
 
-def in_windows(
+def apply_in_chunks(
     function: Callable[[Tensor], Tensor],
     pieces: Iterable[Tensor],
     context: int,

@@ -11,7 +11,7 @@ from tenuto.data import corpus
 from tenuto.data.audio import write_pieces
 from tenuto.data.synthetic import babble
 from tenuto.data.text import Vocabulary
-from tenuto.data.utterances import Speech
+from tenuto.data.utterances import TTSBatch
 
 ROOT = Path(__file__).parent.parent
 TINY = ROOT / "tests" / "tiny.yaml"
@@ -92,13 +92,13 @@ def speech(frames=(60, 45, 31, 10), tokens=(21, 9, 25, 5), hop=HOP, segment=16):
         torch.arange(samples) < hop * frames[:, None]
     )
     ids = (7 * torch.arange(max(tokens)) + rows[:, None]) % 20
-    return Speech(audio, ids, frames, tokens, rows % 3, rows % 2, (frames - segment).clamp(min=0) // 2)
+    return TTSBatch(audio, ids, frames, tokens, rows % 3, rows % 2, (frames - segment).clamp(min=0) // 2)
 
 
 def gradients_of(gan, batch, step=0):
     """What each optimiser was given, flattened: the critics' first."""
     seen = []
-    for optimizer in (gan.critic_optimizer, gan.generator_optimizer):
+    for optimizer in (gan.discriminator_optimizer, gan.generator_optimizer):
         optimizer.adamw.register_step_pre_hook(
             lambda adamw, *_: seen.append(flat_gradient(adamw.param_groups[0]["params"]))
         )

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import yaml
 
-from tenuto.data.sentences import Delivery, Script
+from tenuto.data.sentences import PreparedText, SynthesisConfig
 from tenuto.inference.vocoder import join
 from upstream import case, normal, weights
 
@@ -65,8 +65,12 @@ def coqui_names(state):
 
 
 def hifigan(folder, name="hifigan_v3"):
-    critics = {"mpd": weights("mpd"), "msd": weights("msd"), "steps": 9}
-    files = {"g_00000009": {"generator": weights(name)}, "do_00000009": critics, "config.json": case(name)["config"]}
+    discriminators = {"mpd": weights("mpd"), "msd": weights("msd"), "steps": 9}
+    files = {
+        "g_00000009": {"generator": weights(name)},
+        "do_00000009": discriminators,
+        "config.json": case(name)["config"],
+    }
     return save(folder, files)
 
 
@@ -162,7 +166,9 @@ def sound_of(model, name):
     if not name.startswith("vits"):
         wave = torch.from_numpy(model.vocode(normal("mel", (model.audio.bands, 40), -3, 1.5)))
         return wave.view(case(name)["expect"]["audio"]["shape"]), case(name)["expect"]["audio"]
-    given, performer = case(name)["input"], model._performer
+    given, synthesizer = case(name)["input"], model._synthesizer
     speaker = (given["speakers"] or [0])[0]
-    _, latents = performer.latents(given["ids"][0], Script([], speaker, 0), Delivery(0.5, 0, 0), torch.Generator())
-    return torch.from_numpy(join(performer.decode(latents, speaker)))[None, None], case(name)["expect"]["infer_audio"]
+    _, latents = synthesizer.latents(
+        given["ids"][0], PreparedText([], speaker, 0), SynthesisConfig(0.5, 0, 0), torch.Generator()
+    )
+    return torch.from_numpy(join(synthesizer.decode(latents, speaker)))[None, None], case(name)["expect"]["infer_audio"]

@@ -60,10 +60,10 @@ def test_the_step_never_synchronises(precision):
     gan(send(crops(), device), 0, 1e-3)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        figures = gan(send(crops(), device), 1, 1e-3)
+        metrics = gan(send(crops(), device), 1, 1e-3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert figures["loss/mel"].isfinite()
+    assert metrics["loss/mel"].isfinite()
 
 
 def test_a_voices_step_never_synchronises():
@@ -72,10 +72,10 @@ def test_a_voices_step_never_synchronises():
     gan(batch, 0, 1e-3)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        figures = gan(batch, 1, 1e-3)
+        metrics = gan(batch, 1, 1e-3)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert figures["loss/kl"].isfinite()
+    assert metrics["loss/kl"].isfinite()
 
 
 @pytest.mark.parametrize("option", ["train.compile=true", "train.precision=tf32"])

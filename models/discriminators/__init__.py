@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tenuto.models.discriminators.base import Critic, Family
+from tenuto.models.discriminators.base import Discriminator, DiscriminatorConfig
 from tenuto.models.discriminators.spectral import BandConfig, ConstantQConfig, MultiResolutionConfig, MultiSTFTConfig
 from tenuto.models.discriminators.waveform import LightScaleConfig, MultiPeriodConfig, MultiScaleConfig
 
@@ -20,7 +20,7 @@ class DiscriminatorsConfig:
     cqt: ConstantQConfig | None = None
 
     @property
-    def families(self) -> dict[str, Family]:
+    def families(self) -> dict[str, DiscriminatorConfig]:
         return {name: family for name, family in vars(self).items() if family}
 
     def check(self, sample_rate: int, segment: int) -> None:
@@ -30,9 +30,9 @@ class DiscriminatorsConfig:
             except ValueError as error:
                 raise ValueError(f"discriminators.{name}.{error}") from None
 
-    def build(self, sample_rate: int, averaged: bool) -> dict[str, list[Critic]]:
+    def build(self, sample_rate: int, averaged: bool) -> dict[str, list[Discriminator]]:
         built = {name: family.build(sample_rate) for name, family in self.families.items()}
-        for name, critics in built.items():
-            for critic in critics:
-                critic.importance = self.families[name].weight / (len(critics) if averaged else 1)
+        for name, discriminators in built.items():
+            for discriminator in discriminators:
+                discriminator.loss_weight = self.families[name].weight / (len(discriminators) if averaged else 1)
         return built

@@ -13,7 +13,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.nn.utils.parametrizations import weight_norm
 
-from tenuto.models.discriminators.base import Critic, Family, Verdict, activations, narrow
+from tenuto.models.discriminators.base import (
+    Discriminator,
+    DiscriminatorConfig,
+    DiscriminatorOutput,
+    activations,
+    narrow,
+)
 from tenuto.models.discriminators.cqt import LOWEST, ConstantQ, most_octaves
 
 BAND_EDGES = (0, 0.1, 0.25, 0.5, 0.75, 1)
@@ -44,18 +50,18 @@ def _parts(spectrum: Tensor) -> Tensor:
     return rearrange(torch.view_as_real(spectrum), "b bins f two -> b two f bins")
 
 
-class ResolutionCritic(Critic):
+class ResolutionDiscriminator(Discriminator):
     """Sees magnitudes under a rectangular window, and strides along time."""
 
     def __init__(self, n_fft: int, hop: int, window: int, channels: int) -> None:
         super().__init__(_stack(1, channels), weight_norm(_conv(channels, 1, 3)))
         self.n_fft, self.hop, self.window = n_fft, hop, nn.Buffer(torch.ones(window), persistent=False)
 
-    def view(self, wave: Tensor) -> Tensor:
+    def preprocess(self, wave: Tensor) -> Tensor:
         return _spectrum(wave, self.n_fft, self.hop, self.window, (self.n_fft - self.hop) // 2).abs()[:, None]
 
 
-class BandCritic(Critic):
+class BandDiscriminator(Discriminator):
     """Sees the complex spectrum of the sound at a set level. Each of five bands has its own layers."""
 
     def __init__(self, n_fft: int, channels: int) -> None:
@@ -63,20 +69,20 @@ class BandCritic(Critic):
         super().__init__(bands, weight_norm(_conv(channels, 1, 3)))
         self.n_fft, self.window = n_fft, nn.Buffer(torch.hann_window(n_fft), persistent=False)
 
-    def view(self, wave: Tensor) -> Tensor:
+    def preprocess(self, wave: Tensor) -> Tensor:
         wave = wave - wave.mean(-1, keepdim=True)
         wave = 0.8 * wave / (wave.abs().amax(-1, keepdim=True) + 1e-9)
         return _parts(_spectrum(wave, self.n_fft, self.n_fft // 4, self.window, self.n_fft // 2))
 
-    def forward(self, wave: Tensor) -> Verdict:
-        x = self.view(wave)
+    def forward(self, wave: Tensor) -> DiscriminatorOutput:
+        x = self.preprocess(wave)
         bands = x.tensor_split([int(edge * x.shape[-1]) for edge in BAND_EDGES[1:-1]], -1)
         stacks = [activations(layers, band, self.slope) for layers, band in zip(self.layers, bands, strict=True)]
-        scores = self.output(torch.cat([stack[-1] for stack in stacks], -1))
-        return Verdict(scores.flatten(1), [*(feature for stack in stacks for feature in stack[1:]), scores])
+        logits = self.output(torch.cat([stack[-1] for stack in stacks], -1))
+        return DiscriminatorOutput(logits.flatten(1), [*(feature for stack in stacks for feature in stack[1:]), logits])
 
 
-class STFTCritic(Critic):
+class STFTDiscriminator(Discriminator):
     """Sees the complex spectrum of whole frames only."""
 
     slope, matched = 0.2, slice(-1)
@@ -86,11 +92,11 @@ class STFTCritic(Critic):
         hann = torch.hann_window(window)
         self.n_fft, self.hop, self.window = n_fft, hop, nn.Buffer(hann / hann.norm(), persistent=False)
 
-    def view(self, wave: Tensor) -> Tensor:
+    def preprocess(self, wave: Tensor) -> Tensor:
         return _parts(_spectrum(wave, self.n_fft, self.hop, self.window, padding=0))
 
 
-class ConstantQCritic(Critic):
+class ConstantQDiscriminator(Discriminator):
     """Sees a complex constant-Q transform, each octave through a small layer of its own."""
 
     matched = slice(-1)
@@ -100,7 +106,7 @@ class ConstantQCritic(Critic):
         self.transform = transform
         self.octaves = nn.ModuleList(_conv(2, 2, 9) for _ in range(len(transform.gains)))
 
-    def view(self, wave: Tensor) -> Tensor:
+    def preprocess(self, wave: Tensor) -> Tensor:
         return torch.cat([conv(octave) for conv, octave in zip(self.octaves, self.transform(wave), strict=True)], -1)
 
 
@@ -112,41 +118,41 @@ def _check_resolutions(resolutions: tuple[Resolution, ...], segment: int) -> Non
 
 
 @dataclass(frozen=True)
-class MultiResolutionConfig(Family):
+class MultiResolutionConfig(DiscriminatorConfig):
     resolutions: tuple[Resolution, ...] = ((1024, 120, 600), (2048, 240, 1200), (512, 50, 240))
 
     def check(self, sample_rate: int, segment: int) -> None:
         _check_resolutions(self.resolutions, segment)
 
-    def build(self, sample_rate: int) -> list[Critic]:
-        return [ResolutionCritic(*resolution, narrow(32, self.width)) for resolution in self.resolutions]
+    def build(self, sample_rate: int) -> list[Discriminator]:
+        return [ResolutionDiscriminator(*resolution, narrow(32, self.width)) for resolution in self.resolutions]
 
 
 @dataclass(frozen=True)
-class BandConfig(Family):
+class BandConfig(DiscriminatorConfig):
     windows: tuple[PositiveInt, ...] = (2048, 1024, 512)
 
     def check(self, sample_rate: int, segment: int) -> None:
         if not self.windows or not all(32 <= window <= segment for window in self.windows):
             raise ValueError(f"windows needs one or more sizes from 32 to data.segment, {segment}")
 
-    def build(self, sample_rate: int) -> list[Critic]:
-        return [BandCritic(window, narrow(32, self.width)) for window in self.windows]
+    def build(self, sample_rate: int) -> list[Discriminator]:
+        return [BandDiscriminator(window, narrow(32, self.width)) for window in self.windows]
 
 
 @dataclass(frozen=True)
-class MultiSTFTConfig(Family):
+class MultiSTFTConfig(DiscriminatorConfig):
     resolutions: tuple[Resolution, ...] = ((1024, 256, 1024), (2048, 512, 2048), (512, 256, 512))
 
     def check(self, sample_rate: int, segment: int) -> None:
         _check_resolutions(self.resolutions, segment)
 
-    def build(self, sample_rate: int) -> list[Critic]:
-        return [STFTCritic(*resolution, narrow(32, self.width)) for resolution in self.resolutions]
+    def build(self, sample_rate: int) -> list[Discriminator]:
+        return [STFTDiscriminator(*resolution, narrow(32, self.width)) for resolution in self.resolutions]
 
 
 @dataclass(frozen=True)
-class ConstantQConfig(Family):
+class ConstantQConfig(DiscriminatorConfig):
     resolutions: tuple[tuple[PositiveInt, PositiveInt], ...] = ((512, 24), (256, 36), (256, 48))  # hop, bins an octave
     octaves: PositiveInt | None = None
 
@@ -166,6 +172,6 @@ class ConstantQConfig(Family):
                 f"multiple of {2 ** (octaves - 1)}, and at most data.segment"
             )
 
-    def build(self, sample_rate: int) -> list[Critic]:
+    def build(self, sample_rate: int) -> list[Discriminator]:
         transforms = (ConstantQ(sample_rate, *sizes, self.count_octaves(sample_rate)) for sizes in self.resolutions)
-        return [ConstantQCritic(transform, narrow(32, self.width)) for transform in transforms]
+        return [ConstantQDiscriminator(transform, narrow(32, self.width)) for transform in transforms]

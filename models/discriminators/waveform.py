@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-from tenuto.models.discriminators.base import Critic, Family, Verdict, narrow
-from tenuto.runtime.cpu_conv import Conv, RowConv
+from tenuto.models.discriminators.base import Discriminator, DiscriminatorConfig, DiscriminatorOutput, narrow
+from tenuto.runtime.cpu_conv import Conv1d, RowConv2d
 
 
-class PeriodCritic(Critic):
+class PeriodDiscriminator(Discriminator):
     """Sees every `period`-th sample as a row of its own."""
 
     def __init__(self, period: int, width: float, first_features: bool, last_stride: int) -> None:
@@ -23,21 +23,21 @@ class PeriodCritic(Critic):
         inputs = 1
         for channels, stride in ((32, 3), (128, 3), (512, 3), (1024, 3), (1024, last_stride)):
             outputs = narrow(channels, width)
-            layers.append(weight_norm(RowConv(inputs, outputs, 5, stride)))
+            layers.append(weight_norm(RowConv2d(inputs, outputs, 5, stride)))
             inputs = outputs
-        super().__init__(layers, weight_norm(RowConv(inputs, 1, 3, 1)))
+        super().__init__(layers, weight_norm(RowConv2d(inputs, 1, 3, 1)))
         self.period, self.matched = period, slice(0 if first_features else 1, None)
 
-    def view(self, wave: Tensor) -> Tensor:
+    def preprocess(self, wave: Tensor) -> Tensor:
         wave = functional.pad(wave, (0, -wave.shape[-1] % self.period), mode="reflect")
         return rearrange(wave, "b (t period) -> b 1 period t", period=self.period).contiguous()
 
-    def forward(self, wave: Tensor) -> Verdict:
-        scores, features = super().forward(wave)
-        return Verdict(rearrange(scores, "b (period t) -> b (t period)", period=self.period), features)
+    def forward(self, wave: Tensor) -> DiscriminatorOutput:
+        logits, features = super().forward(wave)
+        return DiscriminatorOutput(rearrange(logits, "b (period t) -> b (t period)", period=self.period), features)
 
 
-class ScaleCritic(Critic):
+class ScaleDiscriminator(Discriminator):
     """Sees the sound after `halvings` average pools. The one on raw audio has spectral norm."""
 
     LAYERS = (  # channels, kernel, stride, groups
@@ -59,43 +59,43 @@ class ScaleCritic(Critic):
         inputs = 1
         for channels, kernel, stride, groups in self.LAYERS:
             outputs = narrow(channels, width, multiple=16)  # so that the groups divide it
-            layers.append(normed(Conv(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
+            layers.append(normed(Conv1d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
             inputs = outputs
         super().__init__(layers, normed(nn.Conv1d(inputs, 1, 3, padding=1)))
         self.halvings = halvings
         self.eval()  # in training mode, spectral norm would iterate on every forward pass
 
-    def view(self, wave: Tensor) -> Tensor:
+    def preprocess(self, wave: Tensor) -> Tensor:
         x = rearrange(wave, "b t -> b 1 t")
         for _ in range(self.halvings):
             x = functional.avg_pool1d(x, 4, 2, padding=2)
         return x
 
     @torch.no_grad()
-    def refresh(self) -> None:
+    def update_spectral_norm(self) -> None:
         if not self.halvings:
             for layer in (*self.layers, self.output):
                 _ = layer.train().weight  # reading the weight runs the power iteration
                 layer.eval()
 
 
-class LightScaleCritic(Critic):
+class LightScaleDiscriminator(Discriminator):
     """VITS's critic of raw audio: a lighter ScaleCritic, whose strided layers have groups of four channels."""
 
     def __init__(self, width: float) -> None:
         sizes = [narrow(channels, width, multiple=4) for channels in (16, 64, 256, 1024, 1024)]
         convs = [nn.Conv1d(1, sizes[0], 15, padding=7)]
         for inputs, outputs in pairwise(sizes):
-            convs.append(Conv(inputs, outputs, 41, 4, 20, groups=math.gcd(inputs // 4, outputs)))
-        convs.append(Conv(sizes[-1], sizes[-1], 5, padding=2))
+            convs.append(Conv1d(inputs, outputs, 41, 4, 20, groups=math.gcd(inputs // 4, outputs)))
+        convs.append(Conv1d(sizes[-1], sizes[-1], 5, padding=2))
         super().__init__([weight_norm(conv) for conv in convs], weight_norm(nn.Conv1d(sizes[-1], 1, 3, padding=1)))
 
-    def view(self, wave: Tensor) -> Tensor:
+    def preprocess(self, wave: Tensor) -> Tensor:
         return rearrange(wave, "b t -> b 1 t")
 
 
 @dataclass(frozen=True)
-class MultiPeriodConfig(Family):
+class MultiPeriodConfig(DiscriminatorConfig):
     periods: tuple[PositiveInt, ...] = (2, 3, 5, 7, 11)
     first_features: bool = True
     last_stride: PositiveInt = 1
@@ -104,19 +104,21 @@ class MultiPeriodConfig(Family):
         if max(self.periods, default=segment) >= segment:
             raise ValueError("periods needs one or more periods, all shorter than data.segment")
 
-    def build(self, sample_rate: int) -> list[Critic]:
-        return [PeriodCritic(period, self.width, self.first_features, self.last_stride) for period in self.periods]
+    def build(self, sample_rate: int) -> list[Discriminator]:
+        return [
+            PeriodDiscriminator(period, self.width, self.first_features, self.last_stride) for period in self.periods
+        ]
 
 
 @dataclass(frozen=True)
-class MultiScaleConfig(Family):
+class MultiScaleConfig(DiscriminatorConfig):
     scales: PositiveInt = 3
 
-    def build(self, sample_rate: int) -> list[Critic]:
-        return [ScaleCritic(halvings, self.width) for halvings in range(self.scales)]
+    def build(self, sample_rate: int) -> list[Discriminator]:
+        return [ScaleDiscriminator(halvings, self.width) for halvings in range(self.scales)]
 
 
 @dataclass(frozen=True)
-class LightScaleConfig(Family):
-    def build(self, sample_rate: int) -> list[Critic]:
-        return [LightScaleCritic(self.width)]
+class LightScaleConfig(DiscriminatorConfig):
+    def build(self, sample_rate: int) -> list[Discriminator]:
+        return [LightScaleDiscriminator(self.width)]

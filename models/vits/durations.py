@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, logsigmoid
 
-from tenuto.models.base import Block
+from tenuto.models.base import CheckpointedBlock
 from tenuto.models.vits.layers import ChannelNorm, zero_conv
 from tenuto.models.vits.spline import BINS, spline
 
@@ -70,7 +70,7 @@ class SeparableLayer(nn.Module):
         return x + mixed
 
 
-class SeparableStack(Block):
+class SeparableStack(CheckpointedBlock):
     """`input`, then whatever the caller adds, then the layers and `output`."""
 
     def __init__(self, inputs: int, channels: int, output: nn.Conv1d, dropout: float) -> None:
@@ -79,7 +79,7 @@ class SeparableStack(Block):
         self.layers = nn.ModuleList(SeparableLayer(channels, KERNEL**index, dropout) for index in range(3))
         self.output = output
 
-    def compute(self, x: Tensor, mask: Tensor, condition: Tensor | float) -> Tensor:
+    def _forward(self, x: Tensor, mask: Tensor, condition: Tensor | float) -> Tensor:
         x = self.input(x) + condition
         for layer in self.layers:
             x = layer(x, mask)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from tenuto.models.base import Block
-from tenuto.runtime.cpu_conv import Conv
+from tenuto.models.base import CheckpointedBlock
+from tenuto.runtime.cpu_conv import Conv1d
 
 WAVENET_KERNEL = 5
 
@@ -29,13 +29,13 @@ class ChannelNorm(nn.LayerNorm):
         return super().forward(x.transpose(1, 2)).transpose(1, 2)
 
 
-class GatedLayer(Block):
+class GatedLayer(CheckpointedBlock):
     def __init__(self, channels: int, outputs: int) -> None:
         super().__init__()
-        self.input = weight_norm(Conv(channels, 2 * channels, WAVENET_KERNEL, padding=WAVENET_KERNEL // 2))
+        self.input = weight_norm(Conv1d(channels, 2 * channels, WAVENET_KERNEL, padding=WAVENET_KERNEL // 2))
         self.output = weight_norm(nn.Conv1d(channels, outputs, 1))
 
-    def compute(self, x: Tensor, speaker: Tensor | None) -> Tensor:
+    def _forward(self, x: Tensor, speaker: Tensor | None) -> Tensor:
         x = self.input(x)
         signal, gate = (x if speaker is None else x + speaker).chunk(2, 1)
         output: Tensor = self.output(signal.tanh() * gate.sigmoid())

@@ -52,14 +52,14 @@ class VITSConfig:
             raise ValueError("model.duration_epsilon is for the deterministic predictor. Leave it out")
 
 
-class Identity(NamedTuple):
+class Embeddings(NamedTuple):
     """Embeddings (B, C, 1). A voice with one speaker, or one language, usually has none for it."""
 
     speaker: Tensor | None
     language: Tensor | None
 
 
-class Fit(NamedTuple):
+class PriorLosses(NamedTuple):
     """How well the text explains the latent frames. The losses are sums over the batch."""
 
     kl: Tensor
@@ -102,31 +102,33 @@ class VITS(nn.Module):
         if self.languages:
             nn.init.xavier_uniform_(self.languages.weight)
 
-    def identify(self, speakers: Tensor, languages: Tensor) -> Identity:
+    def embed(self, speakers: Tensor, languages: Tensor) -> Embeddings:
         pairs = (self.speakers, speakers), (self.languages, languages)
-        return Identity(*(table(ids)[..., None] if table else None for table, ids in pairs))
+        return Embeddings(*(table(ids)[..., None] if table else None for table, ids in pairs))
 
     def decode(self, latent: Tensor, speaker: Tensor | None) -> Tensor:
         """(B, latent, F) -> (B, T)."""
         wave: Tensor = self.decoder(latent, self.decoder_speaker(speaker) if self.decoder_speaker else None)
         return wave
 
-    def fit(
-        self, ids: Tensor, token_mask: Tensor, latent: Tensor, log_scale: Tensor, mask: Tensor, who: Identity
-    ) -> Fit:
+    def prior_losses(
+        self, ids: Tensor, token_mask: Tensor, latent: Tensor, log_scale: Tensor, mask: Tensor, embeddings: Embeddings
+    ) -> PriorLosses:
         """Align tokens (B, L) with frames drawn from a posterior of that `log_scale`."""
-        text: Encoded = self.text_encoder(ids, token_mask, who.language)
-        flowed = self.flow(latent, mask, who.speaker)
+        text: Encoded = self.text_encoder(ids, token_mask, embeddings.language)
+        flowed = self.flow(latent, mask, embeddings.speaker)
         with torch.autocast(ids.device.type, enabled=False):
             counts = (each.sum((1, 2)).long() for each in (mask, token_mask))
             path = search(log_densities(flowed, text.mean, text.log_scale), *counts)[:, None]
             mean, prior_log_scale = (prior.gather(2, path.expand_as(flowed)) for prior in (text.mean, text.log_scale))
             kl = prior_log_scale - log_scale - 0.5 + ((flowed - mean) * (-prior_log_scale).exp()).square() / 2
             frames = torch.zeros_like(token_mask).scatter_add_(2, path, mask)
-            duration = self.durations.loss(self.durations.read(text.state, token_mask, *who), token_mask, frames)
-        return Fit((kl * mask).sum(), duration, frames)
+            duration = self.durations.loss(self.durations.read(text.state, token_mask, *embeddings), token_mask, frames)
+        return PriorLosses((kl * mask).sum(), duration, frames)
 
-    def predict(self, ids: Tensor, mask: Tensor, who: Identity, noise: Tensor) -> tuple[Encoded, Tensor]:
+    def predict(self, ids: Tensor, mask: Tensor, embeddings: Embeddings, noise: Tensor) -> tuple[Encoded, Tensor]:
         """Each token's prior, and its frames (B, 1, L) before rounding. `noise` is (B, 2, L)."""
-        text: Encoded = self.text_encoder(ids, mask, who.language)
-        return text, self.durations.log_frames(self.durations.read(text.state, mask, *who), mask, noise).exp() * mask
+        text: Encoded = self.text_encoder(ids, mask, embeddings.language)
+        return text, self.durations.log_frames(
+            self.durations.read(text.state, mask, *embeddings), mask, noise
+        ).exp() * mask

@@ -7,10 +7,10 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from tenuto.models.base import Block
+from tenuto.models.base import CheckpointedBlock
 from tenuto.models.vits.layers import ChannelNorm
 
-REACH = 4  # tokens further apart than this have no position signal at all
+RELATIVE_WINDOW = 4  # tokens further apart than this have no position signal at all
 
 
 class Encoded(NamedTuple):
@@ -26,8 +26,8 @@ class Attention(nn.Module):
         self.query, self.key, self.value, self.output = (nn.Conv1d(channels, channels, 1) for _ in range(4))
         for conv in (self.query, self.key, self.value):
             nn.init.xavier_uniform_(conv.weight)
-        self.relative_keys = nn.Parameter(torch.randn(1, 2 * REACH + 1, width) / math.sqrt(width))
-        self.relative_values = nn.Parameter(torch.randn(1, 2 * REACH + 1, width) / math.sqrt(width))
+        self.relative_keys = nn.Parameter(torch.randn(1, 2 * RELATIVE_WINDOW + 1, width) / math.sqrt(width))
+        self.relative_values = nn.Parameter(torch.randn(1, 2 * RELATIVE_WINDOW + 1, width) / math.sqrt(width))
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
@@ -37,7 +37,9 @@ class Attention(nn.Module):
         query = query / math.sqrt(query.shape[-1])
         # Positions touch only a band around the diagonal, so they cost (L, 9) and not a second (L, L).
         length = x.shape[-1]
-        wanted = torch.arange(length, device=x.device)[:, None] + torch.arange(-REACH, REACH + 1, device=x.device)
+        wanted = torch.arange(length, device=x.device)[:, None] + torch.arange(
+            -RELATIVE_WINDOW, RELATIVE_WINDOW + 1, device=x.device
+        )
         band = wanted.clamp(0, length - 1).expand(x.shape[0], self.heads, -1, -1)
         inside = (wanted >= 0) & (wanted < length)
 
@@ -49,7 +51,7 @@ class Attention(nn.Module):
         return output
 
 
-class EncoderLayer(Block):
+class EncoderLayer(CheckpointedBlock):
     def __init__(self, channels: int, hidden_channels: int, heads: int, kernel: int, dropout: float) -> None:
         super().__init__()
         self.attention = Attention(channels, heads, dropout)
@@ -59,7 +61,7 @@ class EncoderLayer(Block):
         self.output_norm = ChannelNorm(channels)
         self.dropout = nn.Dropout(dropout)
 
-    def compute(self, x: Tensor, mask: Tensor) -> Tensor:
+    def _forward(self, x: Tensor, mask: Tensor) -> Tensor:
         x = self.attention_norm(x + self.dropout(self.attention(x, mask))) * mask
         hidden = self.dropout(self.expand(x).relu()) * mask
         output: Tensor = self.output_norm(x + self.dropout(self.project(hidden))) * mask

@@ -19,11 +19,11 @@ from tenuto.runtime.messages import TenutoError, shorten
 
 State = dict[str, Tensor]
 SPARE = 2**26  # weights, beyond those that weight norm counts twice and an ONNX file lacks
-GAIN, DIRECTION = "parametrizations.weight.original0", "parametrizations.weight.original1"  # of weight norm
+WEIGHT_G, WEIGHT_V = "parametrizations.weight.original0", "parametrizations.weight.original1"  # of weight norm
 
 
 @dataclass
-class Trained:
+class Pretrained:
     """Tensors have our names, with weight norm folded or not."""
 
     name: str
@@ -31,14 +31,14 @@ class Trained:
     config: Config
     generator: State
     vocabulary: Vocabulary | None = None
-    critics: State = field(default_factory=dict)
+    discriminators: State = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)  # that it was read from
 
     def network(self) -> tuple[Generator | VITS, list[str]]:
         """The generator, ready to play, and the tensors that the file lacks. Only training may need those."""
         with torch.random.fork_rng([]), self._within_reason():
             network = self.config.build_task(self.vocabulary).generator
-        missing, spare = transplant(network, self.generator, self.name)
+        missing, spare = load_matching(network, self.generator, self.name)
         needed = [name for name in missing if not name.startswith(VITS.TRAINING_ONLY)]
         if needed or spare:
             problem = f"lacks {parts(needed)}" if needed else f"has more than that describes: {parts(spare)}"
@@ -49,7 +49,7 @@ class Trained:
         if (network if isinstance(network, Generator) else network.decoder).context > limits.CONTEXT:
             raise TenutoError(f"{self.name} looks over {limits.CONTEXT:,} frames to each side. Check its dilations.")
         if isinstance(network, Generator):
-            network.in_use = True
+            network.postprocess = True
         return network.requires_grad_(False).eval(), missing
 
     @contextmanager
@@ -70,7 +70,7 @@ class Trained:
             raise refusal if is_out_of_memory(error) else error from None
 
 
-def transplant(module: nn.Module, state: State, source: str) -> tuple[list[str], list[str]]:
+def load_matching(module: nn.Module, state: State, source: str) -> tuple[list[str], list[str]]:
     """Load what has a place. Returns the names of the module's tensors that got nothing, and of those left over."""
     wanted = module.state_dict()
     state = _respelt(state, wanted)
@@ -90,12 +90,12 @@ def _respelt(state: State, wanted: State) -> State:
     """Fold or unfold weight norm wherever the module has it the other way."""
     state = dict(state)
     for name in list(state):
-        if name.endswith("weight") and (layer := name.removesuffix("weight")) + DIRECTION in wanted:
+        if name.endswith("weight") and (layer := name.removesuffix("weight")) + WEIGHT_V in wanted:
             weight = state.pop(name).float()
             gain = torch.norm_except_dim(weight)
-            state[layer + GAIN], state[layer + DIRECTION] = gain, weight + (gain == 0)  # a direction is never zero
-        elif name.endswith(GAIN) and (layer := name.removesuffix(GAIN)) + "weight" in wanted:
-            direction = state.pop(layer + DIRECTION).float()
+            state[layer + WEIGHT_G], state[layer + WEIGHT_V] = gain, weight + (gain == 0)  # a direction is never zero
+        elif name.endswith(WEIGHT_G) and (layer := name.removesuffix(WEIGHT_G)) + "weight" in wanted:
+            direction = state.pop(layer + WEIGHT_V).float()
             state[layer + "weight"] = direction * state.pop(name) / torch.norm_except_dim(direction)
     return state
 

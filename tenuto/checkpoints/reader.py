@@ -8,27 +8,27 @@ from safetensors import safe_open
 
 from tenuto.checkpoints import format as checkpoint
 from tenuto.checkpoints import upstream
-from tenuto.checkpoints.pretrained import State, Trained
+from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.safe_load import read_tensors
 from tenuto.checkpoints.upstream.piper_onnx import constants
-from tenuto.checkpoints.upstream.source import Place, under
+from tenuto.checkpoints.upstream.source import ModelSource, under
 from tenuto.config.schema import Config
 from tenuto.runtime.messages import TenutoError, extra
 
 
-def open_model(model: str | Path, config: str | Path | None = None, with_critics: bool = False) -> Trained:
+def read_model(model: str | Path, config: str | Path | None = None, with_discriminators: bool = False) -> Pretrained:
     name = str(model)
     if Path(name).is_dir() and (newest := checkpoint.newest(Path(name), lazy=True)):
         trained = _of_checkpoint(name, newest[1])
     else:
-        trained = _of_file(place := Place.of(name, config, with_critics))
+        trained = _of_file(place := ModelSource.of(name, config, with_discriminators))
         trained.files = [place.path, *filter(None, [place.config])]
     if config and trained.format == checkpoint.FORMAT:
         raise TenutoError(f"{name} is tenuto's own and holds its configuration. Leave out --config.")
     return trained
 
 
-def _of_file(place: Place) -> Trained:
+def _of_file(place: ModelSource) -> Pretrained:
     if place.path.suffix == ".onnx":
         onnx, content = extra("onnx", "onnx"), place.path.read_bytes()
         try:
@@ -48,16 +48,18 @@ def _of_file(place: Place) -> Trained:
     return upstream.recognise(place, tensors)
 
 
-def _of_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Trained:
+def _of_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
     generator = saved.state.get("average", saved.state["generator"])
     progress, train = saved.progress, saved.config.train
     inherited = progress.base and not progress.warm_up
     proven = progress.step >= train.reconstruction_steps + (train.critic_warmup_steps if progress.warm_up else 1)
-    critics = saved.state["discriminators"] if inherited or proven else {}  # or else they are no better than new ones
-    return Trained(name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, critics)
+    discriminators = (
+        saved.state["discriminators"] if inherited or proven else {}
+    )  # or else they are no better than new ones
+    return Pretrained(name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, discriminators)
 
 
-def label_of(trained: Trained) -> str:
+def export_metadata(trained: Pretrained) -> str:
     """What an exported file says of itself."""
     vocabulary = trained.vocabulary and asdict(trained.vocabulary)
     return json.dumps(
@@ -65,7 +67,7 @@ def label_of(trained: Trained) -> str:
     )
 
 
-def _of_export(place: Place, label: str, state: State) -> Trained:
+def _of_export(place: ModelSource, label: str, state: State) -> Pretrained:
     try:
         content = json.loads(label)
         checkpoint.refuse_later(place.path, content["format_version"])
@@ -73,4 +75,4 @@ def _of_export(place: Place, label: str, state: State) -> Trained:
         vocabulary = checkpoint.VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
     except (ValueError, LookupError, TypeError, RecursionError):
         raise TenutoError(f"{place.path} is damaged. Export it again.") from None
-    return Trained(place.name, checkpoint.FORMAT, config, state, vocabulary)
+    return Pretrained(place.name, checkpoint.FORMAT, config, state, vocabulary)

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tenuto.data.corpus import Clip, Listing, Skipped, recordings, survey
-from tenuto.data.filtering import Admission
-from tenuto.data.inspection import Finding
+from tenuto.data.corpus import Clip, Listing, Skipped, recordings, scan_clips
+from tenuto.data.filtering import ClipFilter
+from tenuto.data.inspection import AudioStats
 from tenuto.data.text import TextConfig, list_symbols
 from tenuto.data.transcripts import Source, has_transcripts
 from tenuto.runtime.messages import duration, plural, row, shorten
@@ -27,27 +27,29 @@ Item = dict[str, Any]
 def check(paths: Sequence[str], recipe: str | None, overrides: Sequence[str]) -> dict[str, list[Item]]:
     """What --json prints."""
     sources = [Source.parse(path) for path in paths]
-    admission: Admission | None = None
+    clip_filter: ClipFilter | None = None
     if recipe:
         from tenuto.config.recipes import load_recipe  # it brings in torch
 
         config = load_recipe(recipe, overrides)
         if config.is_voice:
-            admission = Admission(config.text, config.data.max_seconds, config.audio.sample_rate, config.audio.hop)
+            clip_filter = ClipFilter(config.text, config.data.max_seconds, config.audio.sample_rate, config.audio.hop)
     elif any(map(has_transcripts, sources)):
-        admission = Admission(TextConfig(), math.inf, 48_000, 1)  # which no length rules out
+        clip_filter = ClipFilter(TextConfig(), math.inf, 48_000, 1)  # which no length rules out
 
-    listings = [Listing(each.path, admission.entries(each)) if admission else recordings(each.path) for each in sources]
+    listings = [
+        Listing(each.path, clip_filter.entries(each)) if clip_filter else recordings(each.path) for each in sources
+    ]
     items, skipped = [], []
-    with admission.transcribing() if admission else nullcontext() as admit:
-        for found in survey(listings, (), admit):
+    with clip_filter.transcribing() if clip_filter else nullcontext() as admit:
+        for found in scan_clips(listings, (), admit):
             if isinstance(found, Skipped):
                 skipped.append(
                     {"path": str(found.path), "list": found.list, "line": found.line, "reason": found.reason}
                 )
             else:
                 items.append(_item(*found))
-    layouts = [{"path": str(each.path), "layout": _layout(each, bool(admission))} for each in sources]
+    layouts = [{"path": str(each.path), "layout": _layout(each, bool(clip_filter))} for each in sources]
     return {"sources": layouts, "items": items, "skipped": skipped, "doubts": list(_doubts(items))}
 
 
@@ -56,7 +58,7 @@ def _layout(source: Source, voice: bool) -> str:
     return f"{kind}, read {'with transcripts, for a voice' if voice else 'as recordings alone, for a vocoder'}"
 
 
-def _item(clip: Clip, finding: Finding) -> Item:
+def _item(clip: Clip, stats: AudioStats) -> Item:
     return {
         "path": str(clip.path),
         "seconds": clip.seconds,
@@ -65,11 +67,11 @@ def _item(clip: Clip, finding: Finding) -> Item:
         "language": clip.language or None,
         "symbols": clip.symbols.replace("\n", "") or None,
         "sample_rate": clip.sample_rate,
-        "channels": finding.channels,
-        "loudness_db": round(20 * math.log10(finding.rms), 2),
-        "peak": round(finding.peak, 4),
-        "clipped": finding.clipped / clip.samples,
-        "digest": finding.digest,
+        "channels": stats.channels,
+        "loudness_db": round(20 * math.log10(stats.rms), 2),
+        "peak": round(stats.peak, 4),
+        "clipped": stats.clipped / clip.samples,
+        "digest": stats.digest,
     }
 
 

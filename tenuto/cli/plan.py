@@ -15,7 +15,7 @@ from tenuto.memory.usage import resident
 from tenuto.runtime.devices import HALVES, pick_device, pick_precision
 from tenuto.runtime.messages import TenutoError, note, row
 from tenuto.runtime.units import MIB, gib, size
-from tenuto.training.dataset import gather
+from tenuto.training.dataset import load_data
 
 SECONDS, TOKENS = 10, 400  # of the clips that are assumed without data: about LJSpeech's longest
 
@@ -36,8 +36,8 @@ def plan(
 
     vocabulary, shapes = None, [Shape(config.train.batch_size, 0, 0)]
     if data:
-        material = gather(config, data, None, None)
-        vocabulary, shapes = material.vocabulary, material.feed.shapes
+        training_data = load_data(config, data, None, None)
+        vocabulary, shapes = training_data.vocabulary, training_data.loader.shapes
     elif config.is_voice:
         vocabulary = Vocabulary({}, 256, [], [""], [""], [])
         shapes = [Shape(config.train.batch_size, SECONDS * config.audio.sample_rate // config.audio.hop, TOKENS)]

@@ -9,7 +9,7 @@ import torch
 from pydantic import ConfigDict, Field, PositiveInt, TypeAdapter, with_config
 
 from tenuto.data.loader import DataConfig
-from tenuto.data.sentences import Delivery
+from tenuto.data.sentences import SynthesisConfig
 from tenuto.data.text import TextConfig, Vocabulary
 from tenuto.dsp import AudioSpec
 from tenuto.gan.optimizer import OptimizerConfig
@@ -21,7 +21,7 @@ from tenuto.models import ModelConfig
 from tenuto.models.discriminators import DiscriminatorsConfig
 from tenuto.models.vits.model import VITS, VITSConfig
 from tenuto.runtime import limits
-from tenuto.runtime.distributed import ALONE, Ranks
+from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
 
 VOICE_KEYS = (
     "text.",
@@ -59,7 +59,7 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     text: TextConfig = field(default_factory=TextConfig)
-    delivery: Delivery = field(default_factory=Delivery)
+    delivery: SynthesisConfig = field(default_factory=SynthesisConfig)
 
     def __post_init__(self) -> None:
         audio, segment = self.audio, self.data.segment
@@ -108,12 +108,14 @@ class Config:
         model = VITS(self.model, self.audio, vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages))
         return VoiceTask(model, self.audio, self.loss, self.data.segment)
 
-    def build_step(self, device: torch.device, vocabulary: Vocabulary | None = None, ranks: Ranks = ALONE) -> GANStep:
+    def build_step(
+        self, device: torch.device, vocabulary: Vocabulary | None = None, ranks: Ranks = SINGLE_PROCESS
+    ) -> GANStep:
         """Fresh networks, whose weights depend on the seed alone, with all that trains them."""
         torch.manual_seed(self.train.seed)
         task = self.build_task(vocabulary)
-        critics = self.discriminators.build(self.audio.sample_rate, averaged=self.loss.reduction == "mean")
-        return GANStep(task, critics, self.train, self.loss, self.optimizer, device, ranks)
+        discriminators = self.discriminators.build(self.audio.sample_rate, averaged=self.loss.reduction == "mean")
+        return GANStep(task, discriminators, self.train, self.loss, self.optimizer, device, ranks)
 
 
 SCHEMA = TypeAdapter(Config)

@@ -13,7 +13,7 @@ RATE = 16000
 SECONDS = 30  # that Whisper hears at once
 
 
-class Recogniser:
+class Transcriber:
     def __init__(self, name: str, device: torch.device) -> None:
         """`name` is a model on the Hugging Face Hub, or a folder."""
         import transformers
@@ -31,7 +31,7 @@ class Recogniser:
             ) from None
         self.model, self.device = model.float().to(device), device
 
-    def hear(self, pieces: Iterable[Wave], rate: int, language: str) -> str:
+    def transcribe(self, pieces: Iterable[Wave], rate: int, language: str) -> str:
         """With no language, Whisper guesses it."""
         told = {"language": language.split("-")[0] or None, "task": "transcribe"}
         options = told if self.model.generation_config.is_multilingual else {}

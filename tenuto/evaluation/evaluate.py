@@ -15,7 +15,7 @@ from rich.progress import track
 from tenuto.data.audio import Wave, in_blocks, read_pieces, resampled
 from tenuto.data.corpus import Clip, Corpus, Listing, recordings, scan
 from tenuto.data.transcripts import Source, find_utterances
-from tenuto.evaluation.asr import Recogniser
+from tenuto.evaluation.asr import Transcriber
 from tenuto.evaluation.metrics import MetricError, Pair, available_metrics, measuring_spec
 from tenuto.evaluation.results import Results, Row, Sound
 from tenuto.inference.load import load
@@ -28,7 +28,7 @@ from tenuto.runtime.units import MIB
 
 BLOCK_SECONDS = 20  # a longer clip is scored in equal blocks. PESQ's code overruns its tables on much more
 SHOWN_CLIPS, SHOWN_SECONDS = 8, 10
-FLOOR, RECORDINGS = "Griffin-Lim", "recordings"
+GRIFFIN_LIM, RECORDINGS = "Griffin-Lim", "recordings"
 Copier = Callable[[Iterator[Wave], Clip], Iterator[Wave]]
 
 
@@ -48,11 +48,11 @@ def evaluate(
         model = load(name, "cpu", config=config)
         rates, voices = [*rates, model.sample_rate], voices or isinstance(model, Voice)
         del model
-    recogniser = None
+    transcriber = None
     if voices and whisper != "none" and not (find_spec("transformers") and find_spec("jiwer")):
         warn("error rates are left out. They need the whisper extra: run `pip install transformers jiwer`.")
     elif voices and whisper != "none":
-        recogniser = Recogniser(whisper, target)
+        transcriber = Transcriber(whisper, target)
     sources = [Source.parse(argument) for argument in data]
     if not voices and any(source.speaker or source.language for source in sources):
         raise TenutoError("A vocoder knows no speakers or languages. Give --data the path alone.")
@@ -62,13 +62,15 @@ def evaluate(
     if rate is not None and not 4000 <= rate <= 192_000:
         raise TenutoError(f"--rate {rate} is no sample rate. Give one in Hz, such as 16000.")
 
-    judge = Judge(clips, rate or min(*rates, *clips.sample_rates), recogniser, SHOWN_CLIPS if keep_sounds else 0)
+    evaluator = Evaluator(
+        clips, rate or min(*rates, *clips.sample_rates), transcriber, SHOWN_CLIPS if keep_sounds else 0
+    )
     rows = [
-        judge.recordings(),
-        *(judge.model(name, load(name, device, config=config)) for name in models),
-        judge.floor(),
+        evaluator.recordings(),
+        *(evaluator.model(name, load(name, device, config=config)) for name in models),
+        evaluator.griffin_lim(),
     ]
-    return Results(rows, clips, judge.rate, describe_device(target), whisper if recogniser else None)
+    return Results(rows, clips, evaluator.rate, describe_device(target), whisper if transcriber else None)
 
 
 class Stopwatch:
@@ -86,25 +88,25 @@ class Stopwatch:
 
 
 @dataclass
-class Judge:
+class Evaluator:
     clips: Corpus
     rate: int
-    recogniser: Recogniser | None
+    transcriber: Transcriber | None
     shown: int
     metrics: dict[str, Callable[[Pair], float]] = field(default_factory=available_metrics)
 
     def recordings(self) -> Row:
         """What the others are shown beside, and the best that Whisper can do on these words."""
         row = Row(RECORDINGS)
-        for index, clip in self._each(row, None if self.recogniser else self.shown):
-            with row.trying(clip, ("wer", "cer") if self.recogniser else ()):
+        for index, clip in self._each(row, None if self.transcriber else self.shown):
+            with row.trying(clip, ("wer", "cer") if self.transcriber else ()):
                 self._keep(row, index, "copy", read_pieces(clip.path, self.rate), self.rate)
                 self._listen(row, clip, read_pieces(clip.path, self.rate), self.rate, clip.language)
         return row
 
-    def floor(self) -> Row:
+    def griffin_lim(self) -> Row:
         return self._copies(
-            Row(FLOOR, self.rate), lambda pieces, clip: _griffin_lim(pieces, self.rate, self._block(clip))
+            Row(GRIFFIN_LIM, self.rate), lambda pieces, clip: _griffin_lim(pieces, self.rate, self._block(clip))
         )
 
     def model(self, name: str, model: Vocoder | Voice) -> Row:
@@ -125,7 +127,7 @@ class Judge:
             )
             list(copy(iter([np.zeros(300 * model.audio.hop, np.float32)]), first))
         row = self._copies(Row(name, rate, sum(weight.numel() for weight in weights), tensors.peak / MIB), copy)
-        if isinstance(model, Voice) and (self.recogniser or self.shown):
+        if isinstance(model, Voice) and (self.transcriber or self.shown):
             self._speech(row, model)
         return row
 
@@ -166,8 +168,8 @@ class Judge:
                 row.fail([name], clip, reasons[name])
 
     def _speech(self, row: Row, voice: Voice) -> None:
-        for index, clip in self._each(row, None if self.recogniser else self.shown):
-            with row.trying(clip, ("wer", "cer") if self.recogniser else ()):
+        for index, clip in self._each(row, None if self.transcriber else self.shown):
+            with row.trying(clip, ("wer", "cer") if self.transcriber else ()):
                 if voice.text.symbols == "phonemes":
                     raise MetricError("this voice reads phonemes, not words")
                 speaker = _among(clip.speaker, voice.speakers, "speaker")
@@ -177,9 +179,9 @@ class Judge:
                 self._listen(row, clip, said, row.rate, clip.language)
 
     def _listen(self, row: Row, clip: Clip, pieces: Iterable[Wave], rate: int, language: str) -> None:
-        if self.recogniser:
-            heard = self.recogniser.hear(pieces, rate, language)
-            for name, (value, weight) in self.recogniser.error_rates(clip.text, heard, language).items():
+        if self.transcriber:
+            heard = self.transcriber.transcribe(pieces, rate, language)
+            for name, (value, weight) in self.transcriber.error_rates(clip.text, heard, language).items():
                 row.add(name, clip, value, weight)
 
     def _keep(self, row: Row, index: int, kind: str, pieces: Iterable[Wave], rate: int) -> None:

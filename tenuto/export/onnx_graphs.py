@@ -78,17 +78,17 @@ class PiperGraph(nn.Module):
 
     def forward(self, ids: Tensor, lengths: Tensor, scales: Tensor, speaker: Tensor | None = None) -> Tensor:
         model, first = self.network, torch.zeros_like(lengths)
-        who = model.identify(first if speaker is None else speaker, first + self.language)
+        embeddings = model.embed(first if speaker is None else speaker, first + self.language)
         mask = length_mask(lengths, ids.shape[1])
-        text, frames = model.predict(ids, mask, who, scales[2] * torch.randn_like(torch.cat([mask, mask], 1)))
+        text, frames = model.predict(ids, mask, embeddings, scales[2] * torch.randn_like(torch.cat([mask, mask], 1)))
         frames = (frames.clamp(max=self.longest) * scales[1]).ceil().clamp(min=1) * mask
         ends = frames.cumsum(2)
         time = torch.arange(ends.max().long())[None, :, None]  # type: ignore[call-overload]
         path = ((time < ends) & (time >= ends - frames)).float().transpose(1, 2)  # (B, L, F)
         frame_mask, mean, log_scale = path.sum(1, keepdim=True), text.mean @ path, text.log_scale @ path
         drawn = (mean + scales[0] * torch.randn_like(mean) * log_scale.exp()) * frame_mask
-        latent = model.flow.inverse(drawn, frame_mask, who.speaker) * frame_mask
-        return model.decode(latent, who.speaker)[:, None, None]
+        latent = model.flow.inverse(drawn, frame_mask, embeddings.speaker) * frame_mask
+        return model.decode(latent, embeddings.speaker)[:, None, None]
 
 
 def trace(graph: nn.Module, inputs: dict[str, Tensor]) -> bytes:

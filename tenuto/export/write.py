@@ -13,15 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from tenuto.checkpoints import format as checkpoint
-from tenuto.checkpoints.pretrained import Trained
-from tenuto.checkpoints.reader import label_of, open_model
+from tenuto.checkpoints.pretrained import Pretrained
+from tenuto.checkpoints.reader import export_metadata, read_model
 from tenuto.data.audio import Wave
-from tenuto.data.sentences import Delivery, Script
+from tenuto.data.sentences import PreparedText, SynthesisConfig
 from tenuto.data.synthetic import babble
 from tenuto.data.text import Vocabulary, list_symbols
 from tenuto.export.onnx_graphs import PiperGraph, VocoderGraph, trace
 from tenuto.inference.vocoder import Vocoder, join
-from tenuto.inference.voice import Performer, longest_token
+from tenuto.inference.voice import Synthesizer, longest_token
 from tenuto.models.base import Generator
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.files import atomic
@@ -37,7 +37,7 @@ def export(model: str, output: Path, config: Path | None = None) -> None:
         raise TenutoError(f"-o {output} must end in .onnx or .safetensors.")
     if output.suffix == ".onnx":
         extra("onnx", "onnx"), extra("onnxruntime", "onnx")
-    trained = open_model(model, config)
+    trained = read_model(model, config)
     if output.suffix == ".safetensors":
         files = {output: _safetensors(trained)}
     elif trained.vocabulary:
@@ -55,17 +55,17 @@ def export(model: str, output: Path, config: Path | None = None) -> None:
         note(f"Wrote {path}, {len(content) / 1e6:.1f} MB." if len(content) > 1e5 else f"Wrote {path}.")
 
 
-def _safetensors(trained: Trained) -> bytes:
+def _safetensors(trained: Pretrained) -> bytes:
     network, missing = trained.network()
     state = {name: tensor.contiguous() for name, tensor in network.state_dict().items() if name not in missing}
-    content = safetensors.torch.save(state, {checkpoint.FORMAT: label_of(trained)})
-    copy = Trained(trained.name, "", trained.config, safetensors.torch.load(content), trained.vocabulary)
+    content = safetensors.torch.save(state, {checkpoint.FORMAT: export_metadata(trained)})
+    copy = Pretrained(trained.name, "", trained.config, safetensors.torch.load(content), trained.vocabulary)
     pairs = zip(_trials(copy), _trials(trained), strict=True)
     _compare("The weights", ((made, due) for (_, made), (_, due) in pairs))
     return content
 
 
-def _trials(trained: Trained, language: int = 0) -> Iterator[Trial]:
+def _trials(trained: Pretrained, language: int = 0) -> Iterator[Trial]:
     """By the path of `vocode` and `say`, with no noise."""
     network, audio, vocabulary = trained.network()[0], trained.config.audio, trained.vocabulary
     random = torch.Generator().manual_seed(0)
@@ -79,11 +79,11 @@ def _trials(trained: Trained, language: int = 0) -> Iterator[Trial]:
         symbols = sorted(vocabulary.symbols)
         text = "".join(symbols[index] for index in torch.randint(len(symbols), (length,), generator=random))
         ids, speaker, speed = vocabulary.ids(text)[:length], -number % len(vocabulary.speakers), 1 + number / 2
-        performer = Performer(network, audio, vocabulary)
-        _, latents = performer.latents(ids, Script([], speaker, language), Delivery(speed, 0, 0), random)
+        synthesizer = Synthesizer(network, audio, vocabulary)
+        _, latents = synthesizer.latents(ids, PreparedText([], speaker, language), SynthesisConfig(speed, 0, 0), random)
         inputs = {"input": [ids], "input_lengths": [len(ids)], "scales": [0, 1 / speed, 0], "sid": [speaker]}
         wanted = list(inputs)[: 3 + (len(vocabulary.speakers) > 1)]
-        yield {name: torch.tensor(inputs[name]) for name in wanted}, join(performer.decode(latents, speaker))
+        yield {name: torch.tensor(inputs[name]) for name in wanted}, join(synthesizer.decode(latents, speaker))
 
 
 def _compare(what: str, pairs: Iterator[tuple[Wave, Wave]]) -> None:
@@ -98,12 +98,12 @@ def _compare(what: str, pairs: Iterator[tuple[Wave, Wave]]) -> None:
     note(f"{what} matched PyTorch to {worst:.0e} of the peak at lengths {lengths}.")
 
 
-def _checked(trained: Trained, graph: nn.Module, trials: list[Trial]) -> bytes:
+def _checked(trained: Pretrained, graph: nn.Module, trials: list[Trial]) -> bytes:
     """Trace at a length of its own, label the graph, and run it at the others."""
     onnx, runtime = extra("onnx", "onnx"), extra("onnxruntime", "onnx")
     example = {name: each[..., :TRACED] for name, each in trials[-1][0].items()}
     model = onnx.load_model_from_string(trace(graph, example))
-    onnx.helper.set_model_props(model, {checkpoint.FORMAT: label_of(trained)})
+    onnx.helper.set_model_props(model, {checkpoint.FORMAT: export_metadata(trained)})
     content: bytes = model.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     made = (session.run(None, {name: each.numpy() for name, each in inputs.items()})[0] for inputs, _ in trials)
@@ -111,13 +111,13 @@ def _checked(trained: Trained, graph: nn.Module, trials: list[Trial]) -> bytes:
     return content
 
 
-def _vocoder_onnx(trained: Trained) -> bytes:
+def _vocoder_onnx(trained: Pretrained) -> bytes:
     network = trained.network()[0]
     assert isinstance(network, Generator)
     return _checked(trained, VocoderGraph(network), list(_trials(trained)))
 
 
-def _piper_pairs(trained: Trained, vocabulary: Vocabulary, output: Path) -> Iterator[tuple[Path, bytes]]:
+def _piper_pairs(trained: Pretrained, vocabulary: Vocabulary, output: Path) -> Iterator[tuple[Path, bytes]]:
     network, table = trained.network()[0], _piper_ids(trained, vocabulary)
     assert isinstance(network, VITS)
     longest = longest_token(trained.config.audio)
@@ -129,7 +129,7 @@ def _piper_pairs(trained: Trained, vocabulary: Vocabulary, output: Path) -> Iter
         yield path.with_suffix(".onnx.json"), json.dumps(settings, ensure_ascii=False, indent=1).encode()
 
 
-def _piper_ids(trained: Trained, vocabulary: Vocabulary) -> dict[str, list[int]]:
+def _piper_ids(trained: Pretrained, vocabulary: Vocabulary) -> dict[str, list[int]]:
     text, table = trained.config.text, {symbol: [row] for symbol, row in vocabulary.symbols.items()}
     if text.symbols == "characters" and text.lowercase:  # Piper keeps the case
         table |= {symbol.upper(): ids for symbol, ids in table.items() if len(symbol.upper()) == 1}
@@ -139,7 +139,7 @@ def _piper_ids(trained: Trained, vocabulary: Vocabulary) -> dict[str, list[int]]
     return table | {mark: list(ids) for mark, ids in zip("^_$", vocabulary.frame, strict=True)}
 
 
-def _piper_settings(trained: Trained, vocabulary: Vocabulary, language: str) -> dict[str, Any]:
+def _piper_settings(trained: Pretrained, vocabulary: Vocabulary, language: str) -> dict[str, Any]:
     config, delivery, speakers = trained.config, trained.config.delivery, vocabulary.speakers
     return {
         "audio": {"sample_rate": config.audio.sample_rate},

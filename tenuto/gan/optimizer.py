@@ -27,7 +27,7 @@ class OptimizerConfig:
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     clip_norm: PositiveFloat | None = None
 
-    def rate(self, step: int, epoch: int) -> float:
+    def lr_at(self, step: int, epoch: int) -> float:
         """The learning rate after `step` steps and `epoch` whole epochs."""
         decays = step // self.decay_every if self.decay_every else epoch
         cosine = (1 + math.cos(math.pi * step / self.cosine_steps)) / 2 if self.cosine_steps else 1
@@ -52,7 +52,7 @@ class Optimizer:
         groups = [{"params": weights, "weight_decay": decay} for decay, weights in decays.items()]
         self.adamw = torch.optim.AdamW(groups, config.learning_rate, config.betas, config.epsilon, fused=self.fused)
 
-    def update(self, rate: float, healthy: Tensor) -> tuple[Tensor, Tensor]:
+    def update(self, rate: float, is_finite: Tensor) -> tuple[Tensor, Tensor]:
         """Apply the gradients if `healthy` holds and they are finite, then release them.
 
         Returns their norm before clipping, and whether they were applied.
@@ -63,16 +63,16 @@ class Optimizer:
             for network, norm in zip(self.networks, norms, strict=True):
                 nn.utils.clip_grads_with_norm_(network, self.clip_norm, norm)
         norm = torch.linalg.vector_norm(torch.stack(norms))
-        healthy = healthy & norm.isfinite()
+        is_finite = is_finite & norm.isfinite()
         for group in self.adamw.param_groups:
             group["lr"] = rate
         if self.fused:
             # The fused kernel reads this flag on the device. It is how GradScaler skips a step, too.
-            self.adamw.found_inf = (~healthy).float()  # type: ignore[attr-defined]
-        if self.fused or healthy:
+            self.adamw.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
+        if self.fused or is_finite:
             self.adamw.step()
         self.adamw.zero_grad(set_to_none=True)
-        return norm, healthy
+        return norm, is_finite
 
     def state_dict(self) -> dict[int, Any]:
         """The moments alone, by parameter position. The settings always come from the config."""

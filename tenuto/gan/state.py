@@ -15,10 +15,10 @@ from tenuto.gan.plan import Plan
 from tenuto.gan.tasks import Task
 from tenuto.losses import LossConfig
 from tenuto.models.base import Generator
-from tenuto.models.discriminators.base import Critic
+from tenuto.models.discriminators.base import Discriminator
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.devices import Precision, pick_precision
-from tenuto.runtime.distributed import ALONE, Ranks
+from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
 from tenuto.runtime.messages import TenutoError, nearest
 
 
@@ -40,29 +40,31 @@ class GAN:
     def __init__(
         self,
         task: Task,
-        families: dict[str, list[Critic]],
+        families: dict[str, list[Discriminator]],
         config: StepConfig,
         loss: LossConfig,
         optimizer: OptimizerConfig,
         device: torch.device,
-        ranks: Ranks = ALONE,
+        ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
         self.task, self.config, self.loss, self.device, self.ranks = task, config, loss, device, ranks
-        critics = {f"{name}{index}": each for name, family in families.items() for index, each in enumerate(family)}
-        self.critics, self.discriminators = list(critics.values()), nn.ModuleDict(critics)
+        discriminators = {
+            f"{name}{index}": each for name, family in families.items() for index, each in enumerate(family)
+        }
+        self.sub_discriminators, self.discriminators = list(discriminators.values()), nn.ModuleDict(discriminators)
         if device.type != "cpu":
             nn.ModuleList([task, self.discriminators]).to(device)
-        self.average = copy.deepcopy(task.generator).requires_grad_(False).eval() if config.ema else None
+        self.ema_generator = copy.deepcopy(task.generator).requires_grad_(False).eval() if config.ema else None
         self.precision = pick_precision(config.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
         self.generator_optimizer = Optimizer([task.generator], optimizer, self.scaler)
         networks = [nn.ModuleList(family) for family in families.values()]
-        self.critic_optimizer = Optimizer(networks, optimizer, self.scaler) if critics else None
+        self.discriminator_optimizer = Optimizer(networks, optimizer, self.scaler) if discriminators else None
         self.plan = Plan(config.micro_batch, config.micro_batch_frames, bool(config.checkpointing))
         self.warm_up, self.new_weights = range(0), set[str]()
         self._frozen, self._warming = _weights_in(task.generator, config.freeze), False
         self._set_learners(False)
-        for network in (*task.networks, *self.critics) if config.compile else ():
+        for network in (*task.networks, *self.sub_discriminators) if config.compile else ():
             network.compile()
 
     def plan_warm_up(self, new_weights: Iterable[str]) -> None:
@@ -75,27 +77,29 @@ class GAN:
         for name, weight in self.task.generator.named_parameters():
             weight.requires_grad_(name not in self._frozen and (not warming or name in self.new_weights))
 
-    def _prepare_critics(self, learning: bool) -> None:
-        for critic in self.critics:
-            critic.requires_grad_(learning).refresh()
+    def _prepare_discriminators(self, learning: bool) -> None:
+        for discriminator in self.sub_discriminators:
+            discriminator.requires_grad_(learning).update_spectral_norm()
 
-    def _update_average(self, step: int) -> None:
-        if self.average is not None and self.config.ema:
+    def _update_ema(self, step: int) -> None:
+        if self.ema_generator is not None and self.config.ema:
             decay = min(self.config.ema, (step + 1) / (step + 10))  # forget the random start quickly
-            get_ema_multi_avg_fn(decay)(list(self.average.parameters()), self.generator_optimizer.parameters, None)
+            get_ema_multi_avg_fn(decay)(
+                list(self.ema_generator.parameters()), self.generator_optimizer.parameters, None
+            )
 
     @property
-    def result(self) -> Generator | VITS:
+    def eval_generator(self) -> Generator | VITS:
         """The generator to listen to: the moving average where there is one."""
-        return self.average or self.task.generator
+        return self.ema_generator or self.task.generator
 
     def _stateful(self) -> dict[str, Any]:
         parts = {
             "generator": self.task.generator,
-            "average": self.average,
+            "average": self.ema_generator,
             "discriminators": self.discriminators,
             "generator_optimizer": self.generator_optimizer,
-            "discriminator_optimizer": self.critic_optimizer,
+            "discriminator_optimizer": self.discriminator_optimizer,
             "scaler": self.scaler if self.scaler.is_enabled() else None,
         }
         return {name: part for name, part in parts.items() if part is not None}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
 from tenuto.data.buckets import Shape
-from tenuto.data.utterances import Speech
+from tenuto.data.utterances import TTSBatch
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.gan.plan import Plan
 from tenuto.losses import LossConfig, mel_loss, multiscale_mel_loss
@@ -21,11 +21,11 @@ from tenuto.models.vits.model import VITS
 class Generated(NamedTuple):
     real: Tensor  # (B, T)
     fake: Tensor  # (B, T)
-    share: Tensor  # these rows' share of the batch
+    batch_fraction: Tensor  # these rows' share of the batch
     losses: dict[str, Tensor]  # weighted, and these rows' share of the whole batch's loss
 
 
-Part = Callable[[bool], Generated]
+MicroBatch = Callable[[bool], Generated]
 """Generates one micro-batch. Called with False it leaves out the losses, but makes the same sound."""
 
 
@@ -50,18 +50,18 @@ class VocoderTask(nn.Module):
     def count(self, batch: Tensor | list[Tensor]) -> Tensor:
         return batch[0].new_full((), self.rows(batch))
 
-    def split(self, batch: Tensor | list[Tensor], plan: Plan, total: Tensor) -> Iterator[Part]:
+    def split(self, batch: Tensor | list[Tensor], plan: Plan, total: Tensor) -> Iterator[MicroBatch]:
         fields = [batch] if isinstance(batch, Tensor) else batch
         for real, *mel in zip(*(field.split(plan.rows or len(field)) for field in fields), strict=True):
             yield partial(self, real, mel[0] if mel else None, len(real) / total)
 
-    def forward(self, real: Tensor, given: Tensor | None, share: Tensor, scored: bool) -> Generated:
+    def forward(self, real: Tensor, given: Tensor | None, batch_fraction: Tensor, scored: bool) -> Generated:
         mel = self.mel(real) if given is None else given
-        fake, losses = self.generator.imitate(mel, real) if scored else (self.generator(mel), {})
+        fake, losses = self.generator.forward_with_losses(mel, real) if scored else (self.generator(mel), {})
         fake = fake[:, : real.shape[1]]  # upsampling centred frames gives a hop too many
         for name, distance in self.distances.items() if scored else ():
             losses[name] = self.weights[name] * distance(real, fake)
-        return Generated(real, fake, share, {name: share * loss for name, loss in losses.items()})
+        return Generated(real, fake, batch_fraction, {name: batch_fraction * loss for name, loss in losses.items()})
 
 
 class VoiceTask(nn.Module):
@@ -74,44 +74,44 @@ class VoiceTask(nn.Module):
         self.multiscale = multiscale_mel_loss(audio.sample_rate) if loss.multiscale_mel else None
         self.networks = [generator.text_encoder, generator.posterior, generator.flow, generator.decoder]
 
-    def rows(self, batch: list[Speech[Tensor]]) -> int:
+    def rows(self, batch: list[TTSBatch[Tensor]]) -> int:
         return sum(len(group.ids) for group in batch)
 
-    def count(self, batch: list[Speech[Tensor]]) -> Tensor:
+    def count(self, batch: list[TTSBatch[Tensor]]) -> Tensor:
         """Its clips, frames and tokens."""
         return torch.cat([torch.stack([each.frames > 0, each.frames, each.tokens]) for each in batch], 1).sum(1)
 
-    def split(self, batch: list[Speech[Tensor]], plan: Plan, totals: Tensor) -> Iterator[Part]:
+    def split(self, batch: list[TTSBatch[Tensor]], plan: Plan, totals: Tensor) -> Iterator[MicroBatch]:
         for group in batch:
             shape = Shape(len(group.ids), group.audio.shape[1] // self.hop, group.ids.shape[1])
             rows = plan.part(shape).rows
             for fields in zip(*(field.split(rows) for field in group), strict=True):
-                yield partial(self, Speech(*fields), totals)
+                yield partial(self, TTSBatch(*fields), totals)
 
-    def forward(self, speech: Speech[Tensor], totals: Tensor, scored: bool) -> Generated:
+    def forward(self, speech: TTSBatch[Tensor], totals: Tensor, scored: bool) -> Generated:
         model, weights, (all_rows, all_frames, all_tokens) = self.generator, self.weights, totals
-        share = len(speech.ids) / all_rows
-        who = model.identify(speech.speakers, speech.languages)
+        batch_fraction = len(speech.ids) / all_rows
+        embeddings = model.embed(speech.speakers, speech.languages)
         spectrogram = self.mel.stft.magnitude(speech.audio)
         mask = length_mask(speech.frames, spectrogram.shape[-1])
-        mean, log_scale = model.posterior(spectrogram, mask, who.speaker)
+        mean, log_scale = model.posterior(spectrogram, mask, embeddings.speaker)
         latent = (mean + torch.randn_like(mean) * log_scale.exp()) * mask  # the first draw, whether scored or not
 
         frames = self.segment // self.hop
-        fake = model.decode(_cut(latent, speech.starts, frames), who.speaker)
+        fake = model.decode(_cut(latent, speech.starts, frames), embeddings.speaker)
         real = _cut(speech.audio[:, None], speech.starts * self.hop, self.segment)[:, 0]
         if not scored:
-            return Generated(real, fake, share, {})
+            return Generated(real, fake, batch_fraction, {})
 
         target = self.mel.compress(_cut(spectrogram, speech.starts, frames))  # of the whole clip, as upstream has it
-        losses = {"mel": share * weights.mel * l1_loss(self.mel(fake), target)}
+        losses = {"mel": batch_fraction * weights.mel * l1_loss(self.mel(fake), target)}
         if weights.kl or weights.duration:
             token_mask = length_mask(speech.tokens, speech.ids.shape[1])
-            fit = model.fit(speech.ids, token_mask, latent, log_scale, mask, who)
+            fit = model.prior_losses(speech.ids, token_mask, latent, log_scale, mask, embeddings)
             losses |= {"kl": weights.kl * fit.kl / all_frames, "duration": weights.duration * fit.duration / all_tokens}
         if self.multiscale:
-            losses["multiscale_mel"] = share * weights.multiscale_mel * self.multiscale(real, fake)
-        return Generated(real, fake, share, losses)
+            losses["multiscale_mel"] = batch_fraction * weights.multiscale_mel * self.multiscale(real, fake)
+        return Generated(real, fake, batch_fraction, losses)
 
 
 def _cut(x: Tensor, starts: Tensor, length: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tenuto.chunking import WINDOW, in_windows, keeping_length
+from tenuto.chunking import WINDOW, apply_in_chunks, keeping_length
 from tenuto.data.audio import Wave
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.models.base import Generator
@@ -60,14 +60,14 @@ class Vocoder:
             mel: Tensor = self._mel(wave[None].to(self._device))[0]
             return mel
 
-        return in_windows(analyse, waves, self.audio.overlap, takes=self.audio.hop, window=window)
+        return apply_in_chunks(analyse, waves, self.audio.overlap, takes=self.audio.hop, window=window)
 
     def _synthesise(self, mels: Iterable[Tensor], window: int) -> Iterator[Wave]:
         def synthesise(mel: Tensor) -> Tensor:
             wave: Tensor = self.network(mel[None].to(self._device))[0]
             return wave
 
-        for chunk in in_windows(synthesise, mels, self.network.context, gives=self.audio.hop, window=window):
+        for chunk in apply_in_chunks(synthesise, mels, self.network.context, gives=self.audio.hop, window=window):
             yield chunk.cpu().numpy()
 
 

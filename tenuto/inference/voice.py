@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tenuto.chunking import WINDOW, in_windows, keeping_length
+from tenuto.chunking import WINDOW, apply_in_chunks, keeping_length
 from tenuto.config.schema import Config
 from tenuto.data.audio import Wave
-from tenuto.data.sentences import Delivery, Script, choose, prepare
+from tenuto.data.sentences import PreparedText, SynthesisConfig, choose, prepare
 from tenuto.data.text import Vocabulary
 from tenuto.dsp import STFT, AudioSpec
 from tenuto.inference.vocoder import Array, checked, join
@@ -31,14 +31,14 @@ def longest_token(audio: AudioSpec) -> float:
     return MAX_TOKEN_SECONDS * audio.sample_rate / audio.hop
 
 
-class Take(NamedTuple):
+class Segment(NamedTuple):
     """One line of a script."""
 
     frames: Tensor  # (L,), per token
     sound: Iterator[Wave]  # with the pause before it; use it up before asking for the next take
 
 
-class Performer:
+class Synthesizer:
     """Runs the networks, in bounded memory and few shapes. They must be in evaluation mode."""
 
     def __init__(self, model: VITS, audio: AudioSpec, vocabulary: Vocabulary, window: int = WINDOW) -> None:
@@ -46,16 +46,16 @@ class Performer:
         self.device = next(model.parameters()).device
         self.stft = STFT(audio).to(self.device)
 
-    def speak(self, script: Script, delivery: Delivery) -> Iterator[Take]:
+    def speak(self, script: PreparedText, delivery: SynthesisConfig) -> Iterator[Segment]:
         random = torch.Generator().manual_seed(delivery.seed)  # on the host, so that every device draws the same
         for index, line in enumerate(script.lines):
             frames, latents = self.latents(self.vocabulary.ids(line.symbols), script, delivery, random)
             pause = round(delivery.pause * self.audio.sample_rate) if index and line.opens_sentence else 0
             silence = [np.zeros(pause, np.float32)] if pause else []
-            yield Take(frames, chain(silence, self.decode(latents, script.speaker)))
+            yield Segment(frames, chain(silence, self.decode(latents, script.speaker)))
 
     def latents(
-        self, ids: list[int], script: Script, delivery: Delivery, random: torch.Generator
+        self, ids: list[int], script: PreparedText, delivery: SynthesisConfig, random: torch.Generator
     ) -> tuple[Tensor, Iterator[Tensor]]:
         """Each token's frames (L,), and the latent frames in pieces (C, F)."""
         prior, frames = self._read(ids, script, delivery, random)
@@ -63,15 +63,17 @@ class Performer:
 
     @torch.no_grad()
     def _read(
-        self, ids: list[int], script: Script, delivery: Delivery, random: torch.Generator
+        self, ids: list[int], script: PreparedText, delivery: SynthesisConfig, random: torch.Generator
     ) -> tuple[Tensor, Tensor]:
         """Each token's mean and log-scale (2, C, L), and its frames (L,)."""
         length, device = len(ids), self.device
         spare = next(size for size in TOKEN_SIZES if size >= length) - length
         noise = pad(delivery.duration_noise * torch.randn(1, 2, length, generator=random), (0, spare))
         mask = length_mask(torch.tensor([length], device=device), length + spare)
-        who = self.model.identify(*torch.tensor([[script.speaker], [script.language]], device=device))
-        text, frames = self.model.predict(torch.tensor([ids + [0] * spare], device=device), mask, who, noise.to(device))
+        embeddings = self.model.embed(*torch.tensor([[script.speaker], [script.language]], device=device))
+        text, frames = self.model.predict(
+            torch.tensor([ids + [0] * spare], device=device), mask, embeddings, noise.to(device)
+        )
         frames = frames[0, 0, :length].nan_to_num(1).clamp(max=longest_token(self.audio))
         frames = (frames / delivery.speed).ceil().clamp(min=1)
         return torch.cat([text.mean, text.log_scale]), frames.long().cpu()
@@ -96,11 +98,11 @@ class Performer:
         def magnitude(wave: Tensor) -> Tensor:
             return self.stft.magnitude(wave[None].to(self.device))[0]
 
-        return in_windows(magnitude, waves, self.audio.overlap, takes=self.audio.hop)
+        return apply_in_chunks(magnitude, waves, self.audio.overlap, takes=self.audio.hop)
 
     @torch.no_grad()
     def _embed(self, speaker: int) -> Tensor | None:
-        return self.model.identify(*torch.tensor([[speaker], [0]], device=self.device)).speaker
+        return self.model.embed(*torch.tensor([[speaker], [0]], device=self.device)).speaker
 
     def _flow(self, direction: Callable[..., Tensor], pieces: Iterable[Tensor], speaker: int) -> Iterator[Tensor]:
         return _masked(partial(direction, speaker=self._embed(speaker)), pieces, self.model.flow.context)
@@ -111,7 +113,9 @@ class Performer:
         def decode(latent: Tensor) -> Tensor:
             return self.model.decode(latent[None], embedding)[0]
 
-        for chunk in in_windows(decode, latents, self.model.decoder.context, gives=self.audio.hop, window=self.window):
+        for chunk in apply_in_chunks(
+            decode, latents, self.model.decoder.context, gives=self.audio.hop, window=self.window
+        ):
             yield chunk.cpu().numpy()
 
 
@@ -130,7 +134,7 @@ def _masked(network: Callable[[Tensor, Tensor], Tensor], pieces: Iterable[Tensor
         spare = -length % (WINDOW // 2)
         return network(pad(x, (0, spare))[None], pad(x.new_ones(1, 1, length), (0, spare)))[0, :, :length]
 
-    return in_windows(padded, pieces, context)
+    return apply_in_chunks(padded, pieces, context)
 
 
 class Voice:
@@ -141,7 +145,7 @@ class Voice:
         self.converts = converts  # a voice from an ONNX file has no posterior encoder, and so cannot
         self.speakers = [name for name in vocabulary.speakers if name]
         self.languages = [name for name in vocabulary.languages if name]
-        self._vocabulary, self._performer = vocabulary, Performer(model, config.audio, vocabulary)
+        self._vocabulary, self._synthesizer = vocabulary, Synthesizer(model, config.audio, vocabulary)
 
     @property
     def sample_rate(self) -> int:
@@ -179,9 +183,9 @@ class Voice:
 
     def _speak(self, text: str, speaker: str | None, language: str | None, options: list[Any]) -> Iterator[Wave]:
         pairs = zip(options, astuple(self._delivery), strict=True)
-        delivery = Delivery(*(own if given is None else given for given, own in pairs))
+        delivery = SynthesisConfig(*(own if given is None else given for given, own in pairs))
         script = prepare(text, speaker, language, self._vocabulary, self.text)
-        return (chunk for take in self._performer.speak(script, delivery) for chunk in take.sound)
+        return (chunk for take in self._synthesizer.speak(script, delivery) for chunk in take.sound)
 
     def convert(self, audio: Array, source: str | None = None, target: str | None = None) -> Wave:
         """Mono audio (T,) by the speaker `source`, as `target` would say it. With no target, a copy."""
@@ -196,4 +200,4 @@ class Voice:
         names = self._vocabulary.speakers
         before = choose("source speaker", source, names)
         after = before if target is None else choose("speaker", target, names)
-        return self._performer.convert((checked(piece, (1,), self.audio) for piece in pieces), before, after)
+        return self._synthesizer.convert((checked(piece, (1,), self.audio) for piece in pieces), before, after)

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from tenuto.memory.usage import resident
-from tenuto.runtime.distributed import on_this_machine
+from tenuto.runtime.distributed import local_ranks
 from tenuto.runtime.messages import warn
 from tenuto.runtime.units import MIB, gib
 
@@ -33,7 +33,7 @@ def free(device: torch.device) -> float:
             available = min(available, int(cap[0]) - int(words[words.index(key) + 1]))
     if device.type == "mps":
         return min(available, torch.mps.recommended_max_memory())
-    return 0.9 * available / on_this_machine().count + resident()
+    return 0.9 * available / local_ranks().world_size + resident()
 
 
 @contextmanager

@@ -19,9 +19,9 @@ from tenuto.config.schema import Config, TrainConfig
 from tenuto.data.buckets import Shape
 from tenuto.data.loader import DataConfig
 from tenuto.data.text import Vocabulary
-from tenuto.data.utterances import Speech
+from tenuto.data.utterances import TTSBatch
 from tenuto.gan.plan import Plan
-from tenuto.memory.fake_tensors import Hollow
+from tenuto.memory.fake_tensors import FakeTensors
 from tenuto.models.base import Generator
 from tenuto.runtime.cpu_conv import by_blocks, taps_by_blocks
 
@@ -42,7 +42,7 @@ def _terms(size: int) -> Terms:
     return terms
 
 
-class Trace(Hollow):
+class Trace(FakeTensors):
     """The live bytes after each operator, and those with the copies that a convolution makes in its own layout."""
 
     def __init__(self) -> None:
@@ -69,14 +69,14 @@ def _peaks(moments: Terms, shape: Shape) -> tuple[float, float]:
     return float(live), float(working - live)
 
 
-def _release(weights: Iterable[torch.Tensor], _: float, healthy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _release(weights: Iterable[torch.Tensor], _: float, is_finite: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """In place of an optimiser's update, which takes nothing beyond its moments."""
     for weight in weights:
         weight.grad = None
-    return healthy, healthy
+    return is_finite, is_finite
 
 
-class Forecast:
+class MemoryEstimate:
     """Its answers are the peak of live bytes, weights included, and what convolutions take beyond that."""
 
     def __init__(self, config: Config, sizes: tuple[int, int, int]) -> None:
@@ -93,7 +93,7 @@ class Forecast:
         self.generator = sum(weight.nbytes for weight in gan.task.parameters())
         self.weights = sum(weight.nbytes for weight in weights)
         self.moments = 2 * sum(weight.nbytes for weight in weights if weight.requires_grad)
-        for optimizer in filter(None, (gan.generator_optimizer, gan.critic_optimizer)):
+        for optimizer in filter(None, (gan.generator_optimizer, gan.discriminator_optimizer)):
             vars(optimizer)["update"] = partial(_release, optimizer.parameters)
 
     def step(self, part: Shape, whole: bool, checkpointing: bool) -> tuple[float, float]:
@@ -127,17 +127,17 @@ class Forecast:
         if not self.config.is_voice:
             return torch.zeros(rows, self.config.data.segment)
         audio, ids = torch.zeros(rows, PROBE.frames * self.config.audio.hop), torch.zeros(rows, PROBE.tokens).long()
-        return [Speech(audio, ids, *torch.zeros(5, rows).long())]
+        return [TTSBatch(audio, ids, *torch.zeros(5, rows).long())]
 
 
-_forecast = lru_cache(64)(Forecast)
+_cached_estimate = lru_cache(64)(MemoryEstimate)
 
 
-def forecast(config: Config, vocabulary: Vocabulary | None, half_precision: bool) -> Forecast:
+def estimate_memory(config: Config, vocabulary: Vocabulary | None, half_precision: bool) -> MemoryEstimate:
     """Only what bears on memory is passed on, so that runs which share that share one forecast."""
     train = TrainConfig(precision="bf16" if half_precision else "fp32", freeze=config.train.freeze)
     sizes = (vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages)) if vocabulary else (3, 1, 1)
     data = DataConfig(config.data.segment)
-    return _forecast(
+    return _cached_estimate(
         Config(config.model, config.audio, config.discriminators, config.loss, data=data, train=train), sizes
     )

@@ -34,7 +34,7 @@ def _hollow(meta: Tensor) -> Tensor:
     return torch.empty(0, dtype=meta.dtype).set_(storage, 0, meta.shape, meta.stride())
 
 
-class Hollow(LiveTensors):
+class FakeTensors(LiveTensors):
     """While active, operators compute nothing and allocate nothing. What they give must not be used outside it."""
 
     def run(self, operator: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from tenuto.config.schema import Config
 from tenuto.data.buckets import Shape
 from tenuto.data.text import Vocabulary
 from tenuto.gan.plan import Plan
-from tenuto.memory.estimate import forecast
+from tenuto.memory.estimate import estimate_memory
 from tenuto.runtime.messages import TenutoError
 from tenuto.runtime.units import GIB, MIB, gib
 
@@ -34,28 +34,28 @@ class Planner:
         process: float | None = None,
         workers: int = 0,
         ranks: int = 1,
-        rebuilds: bool = False,
+        needs_distillation: bool = False,
     ) -> None:
         """`shapes` are those of one rank's batches. On a CPU, `process` is what it holds before it has networks."""
         self.config, self.shapes, self.process, self.workers = config, shapes, process, workers
         self.rows, self.fewest = -(-config.train.batch_size // ranks), config.train.batch_size // ranks
-        self.forecast = forecast(config, vocabulary, half_precision)
-        self.rebuilding = rebuilds * (3 * self.forecast.generator + REBUILD)
+        self.estimate = estimate_memory(config, vocabulary, half_precision)
+        self.rebuilding = needs_distillation * (3 * self.estimate.generator + REBUILD)
 
     def breakdown(self, plan: Plan) -> dict[str, float]:
         """Where the bytes go at the peak."""
-        config, ahead = self.config, self.forecast
+        config, estimate = self.config, self.estimate
         peaks = [self._step(plan.part(shape), plan.checkpointing) for shape in self.shapes]
-        live, workspace = max([*peaks, ahead.validation(plan.window)], key=sum)
+        live, workspace = max([*peaks, estimate.validation(plan.window)], key=sum)
         samples = 3 * config.data.segment + max(shape.frames for shape in self.shapes) * config.audio.hop
         parts = {
-            "weights": ahead.weights + ahead.generator * bool(config.train.ema),
-            "optimiser": ahead.moments,
-            "activations and gradients": live - ahead.weights,
+            "weights": estimate.weights + estimate.generator * bool(config.train.ema),
+            "optimiser": estimate.moments,
+            "activations and gradients": live - estimate.weights,
             "convolutions' workspace": workspace,
             "batch": 4 * self.rows * samples,
         }
-        parts["rebuilding"] = max(0, self.rebuilding + ahead.weights - live - ahead.moments)
+        parts["rebuilding"] = max(0, self.rebuilding + estimate.weights - live - estimate.moments)
         if self.process is not None:
             parts["Python and libraries"] = self.process + CPU_LIBRARIES + CPU_SHAPE * len(self.shapes)
             parts["loader workers"] = WORKER * self.workers
@@ -85,7 +85,7 @@ class Planner:
         return math.ceil(20 * 1.01 * leanest / GIB) / 20 * GIB
 
     def _step(self, part: Shape, checkpointing: bool) -> tuple[float, float]:
-        return self.forecast.step(part, part.rows >= self.fewest, checkpointing)
+        return self.estimate.step(part, part.rows >= self.fewest, checkpointing)
 
     def _checkpointing(self) -> list[bool]:
         return [False, True] if self.config.train.checkpointing is None else [self.config.train.checkpointing]

@@ -22,15 +22,15 @@ def held(device: torch.device) -> int:
     return torch.mps.driver_allocated_memory() if device.type == "mps" else resident()
 
 
-def memory_figures(device: torch.device) -> dict[str, float]:
+def memory_metrics(device: torch.device) -> dict[str, float]:
     """In MiB. A CUDA card's peak is that since the last call."""
-    figures = {"resident": resident()}
+    metrics = {"resident": resident()}
     if device.type != "cpu":
-        figures["device_reserved"] = held(device)
+        metrics["device_reserved"] = held(device)
     if device.type == "cuda":
-        figures["device_peak"] = torch.cuda.max_memory_allocated(device)
+        metrics["device_peak"] = torch.cuda.max_memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
-    return {f"memory/{name}_mib": size / MIB for name, size in figures.items()}
+    return {f"memory/{name}_mib": size / MIB for name, size in metrics.items()}
 
 
 class LiveTensors(TorchDispatchMode):

@@ -23,7 +23,7 @@ BLOCKS_PAY = torch.backends.cpu.get_cpu_capability() == "AVX2"
 BLOCKS = 128  # at a time, which then stay in the cache
 
 
-class Conv(nn.Conv1d):
+class Conv1d(nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
         weight, (stride,), (dilation,), padding = self.weight, self.stride, self.dilation, int(self.padding[0])
         if suits_blocks(x, weight, stride):
@@ -37,7 +37,7 @@ class Conv(nn.Conv1d):
         return image[:, :, 0]
 
 
-class Upsample(nn.ConvTranspose1d):
+class ConvTranspose1d(nn.ConvTranspose1d):
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         stride, padding = self.stride[0], int(self.padding[0])
         if (image := _channels_last(x, weight := self.weight)) is None:
@@ -45,7 +45,7 @@ class Upsample(nn.ConvTranspose1d):
         return conv_transpose2d(image, weight[:, :, None], self.bias, (1, stride), (0, padding))[:, :, 0]
 
 
-class RowConv(nn.Conv2d):
+class RowConv2d(nn.Conv2d):
     """Convolves each row of (B, C, period, T). Upstream has columns, whose weights it keeps, but rows are faster."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import torch
 
-from tenuto.runtime.distributed import on_this_machine
+from tenuto.runtime.distributed import local_ranks
 from tenuto.runtime.messages import TenutoError
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
@@ -18,10 +18,10 @@ def pick_device(name: str | None = None) -> torch.device:
     """The named device, or the best one present: CUDA, then Apple's, then the CPU. Each rank takes its own card."""
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    local, chosen = on_this_machine(), present[0].split(":")[0] if name in (None, "auto") else str(name).strip().lower()
-    if local.count > 1 and chosen.startswith("cuda:"):
+    local, chosen = local_ranks(), present[0].split(":")[0] if name in (None, "auto") else str(name).strip().lower()
+    if local.world_size > 1 and chosen.startswith("cuda:"):
         raise TenutoError(f"All ranks would share {chosen}. Give --device cuda, and choose by CUDA_VISIBLE_DEVICES.")
-    chosen = f"cuda:{local.index}" if chosen == "cuda" else chosen
+    chosen = f"cuda:{local.rank}" if chosen == "cuda" else chosen
     if chosen not in present:
         raise TenutoError(f"There is no device '{chosen}' here. Choose from: auto, {', '.join(present)}.")
     return torch.device(chosen)

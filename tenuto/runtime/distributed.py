@@ -21,26 +21,26 @@ class RankLostError(RunError):
 
 @dataclass(frozen=True)
 class Ranks:
-    index: int = 0
-    count: int = 1
+    rank: int = 0
+    world_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The first rank alone prints, logs and saves."""
-        return self.index == 0
+        return self.rank == 0
 
-    def add_up(self, tensors: Iterable[Tensor]) -> None:
+    def all_reduce(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""
-        for bucket in _buckets(tensors) if self.count > 1 else ():
+        for bucket in _buckets(tensors) if self.world_size > 1 else ():
             flat = torch.cat([tensor.flatten() for tensor in bucket])
             with _together():
                 distributed.all_reduce(flat)
             for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
-    def follow(self, tensors: Iterable[Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[Tensor]) -> None:
         """Give every rank the first one's values."""
-        for tensor in tensors if self.count > 1 else ():
+        for tensor in tensors if self.world_size > 1 else ():
             with _together():
                 distributed.broadcast(tensor, 0)
 
@@ -51,24 +51,24 @@ class Ranks:
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. It travels between hosts, so that no GPU is waited for."""
-        values = [value] * self.count
-        if self.count > 1:
+        values = [value] * self.world_size
+        if self.world_size > 1:
             with _together():
                 distributed.all_gather_object(values, value)
         return values
 
 
-ALONE = Ranks()
+SINGLE_PROCESS = Ranks()
 
 
-def on_this_machine() -> Ranks:
+def local_ranks() -> Ranks:
     return Ranks(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield ALONE
+        yield SINGLE_PROCESS
         return
     if device.type == "mps":
         raise TenutoError("Apple's GPU takes one process. Start without torchrun, or give --device cpu.")
@@ -79,7 +79,7 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     except ValueError as error:
         raise TenutoError(f"WORLD_SIZE is set, but {error}. Start through torchrun, or unset it.") from None
     ranks = Ranks(distributed.get_rank(), distributed.get_world_size())
-    stdout.quiet = not ranks.leads
+    stdout.quiet = not ranks.is_main
     yield ranks
     distributed.destroy_process_group()  # not after a failure, when it could wait for a rank that is gone
 

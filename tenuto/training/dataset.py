@@ -6,25 +6,25 @@ from typing import NamedTuple
 
 from tenuto.config.schema import Config
 from tenuto.data.corpus import Listing, Split, load_split, recordings
-from tenuto.data.crops import Crops
-from tenuto.data.filtering import Admission, with_known_speakers
+from tenuto.data.crops import CropLoader
+from tenuto.data.filtering import ClipFilter, with_known_speakers
 from tenuto.data.mels import GivenMels, MelFolder
 from tenuto.data.text import Vocabulary
 from tenuto.data.transcripts import Source
-from tenuto.data.utterances import Utterances
-from tenuto.runtime.distributed import ALONE, Ranks
+from tenuto.data.utterances import UtteranceLoader
+from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
 from tenuto.runtime.messages import TenutoError
 from tenuto.training.external_mels import pair
 
 
-class Material(NamedTuple):
+class TrainingData(NamedTuple):
     split: Split
-    feed: Crops | Utterances
+    loader: CropLoader | UtteranceLoader
     vocabulary: Vocabulary | None
     mels: GivenMels | None = None
 
 
-def gather(
+def load_data(
     config: Config,
     data: Sequence[str | Path],
     validation: str | Path | None,
@@ -32,19 +32,19 @@ def gather(
     held_out: Sequence[str] = (),
     vocabulary: Vocabulary | None = None,
     resuming: bool = False,
-    ranks: Ranks = ALONE,
-) -> Material:
+    ranks: Ranks = SINGLE_PROCESS,
+) -> TrainingData:
     """A resumed run gives the `held_out` names and the `vocabulary` that it began with; a new one, its base's."""
     audio, batch_size, seed = config.audio, config.train.batch_size, config.train.seed
-    if batch_size < ranks.count:
-        raise TenutoError(f"A batch of {batch_size} is too few clips for {ranks.count} ranks. Raise --batch-size.")
-    share = slice(ranks.index, None, ranks.count)
-    admission = Admission(config.text, config.data.max_seconds, audio.sample_rate, audio.hop, vocabulary)
+    if batch_size < ranks.world_size:
+        raise TenutoError(f"A batch of {batch_size} is too few clips for {ranks.world_size} ranks. Raise --batch-size.")
+    share = slice(ranks.rank, None, ranks.world_size)
+    clip_filter = ClipFilter(config.text, config.data.max_seconds, audio.sample_rate, audio.hop, vocabulary)
 
     def listing(argument: str | Path) -> Listing:
         source = Source.parse(argument)
         if config.is_voice:
-            return Listing(source.path, admission.entries(source))
+            return Listing(source.path, clip_filter.entries(source))
         if source.speaker or source.language:
             raise TenutoError(f"{argument}: a vocoder knows no speakers or languages. Give the path alone.")
         return recordings(source.path)
@@ -53,11 +53,13 @@ def gather(
     if not config.is_voice:
         split = load_split(sources, chosen, config.data.held_out, held_out, run_folder)
         mels = pair(split, MelFolder(Path(config.data.mels).expanduser()), audio) if config.data.mels else None
-        crops = Crops(split.training, batch_size, seed, audio.sample_rate, config.data.segment, mels, share)
-        return Material(split, crops, None, mels)
+        crops = CropLoader(split.training, batch_size, seed, audio.sample_rate, config.data.segment, mels, share)
+        return TrainingData(split, crops, None, mels)
 
-    with admission.transcribing() as admit:
+    with clip_filter.transcribing() as admit:
         split = load_split(sources, chosen, config.data.held_out, held_out, run_folder, admit)
-    vocabulary = admission.vocabulary(split.training, resuming)
-    feed = Utterances(split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop, share)
-    return Material(with_known_speakers(split, vocabulary.speakers), feed, vocabulary)
+    vocabulary = clip_filter.vocabulary(split.training, resuming)
+    loader = UtteranceLoader(
+        split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop, share
+    )
+    return TrainingData(with_known_speakers(split, vocabulary.speakers), loader, vocabulary)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tenuto.checkpoints.format import Checkpoint, Progress
-from tenuto.checkpoints.pretrained import DIRECTION, State, Trained, parts, transplant
+from tenuto.checkpoints.pretrained import WEIGHT_V, Pretrained, State, load_matching, parts
 from tenuto.config.recipes import load_recipe
 from tenuto.config.schema import Config, TrainConfig, flatten
 from tenuto.data.loader import DataConfig
@@ -16,15 +16,17 @@ from tenuto.data.text import Vocabulary, list_symbols
 from tenuto.gan.step import GANStep
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.messages import TenutoError, plural, row, shorten, warn
-from tenuto.training.dataset import Material
-from tenuto.training.distill import rebuild
+from tenuto.training.dataset import TrainingData
+from tenuto.training.distill import distill
 from tenuto.training.run_folder import FIXED_SECTIONS
 
 ADAPTED = ("discriminators.", "model.always_embed", "model.language_channels")  # these may differ unasked
 RECIPES_OWN = ("weight", "first_features")  # these keys of a discriminator shape the loss, not the network
 
 
-def configure(recipe: str | Path, overrides: Sequence[str], base: Trained | None, saved: Checkpoint | None) -> Config:
+def configure(
+    recipe: str | Path, overrides: Sequence[str], base: Pretrained | None, saved: Checkpoint | None
+) -> Config:
     """A resumed run finds what it inherited in its own checkpoint, so its base is never read again."""
     if saved and saved.progress.base:
         return load_recipe(recipe, overrides, partial(_inherited, saved.config))
@@ -54,7 +56,7 @@ def _inherited(base: Config, recipe: dict[str, Any], families: set[str] | None =
         kind, example = ("a voice", "vits_medium") if base.is_voice else ("a vocoder", "hifigan_v1")
         raise TenutoError(f"The model given by --from is {kind}, and the recipe is not. Take one such as {example}.")
     values, wanted = base.to_dict(), recipe.get("discriminators")
-    critics = {
+    discriminators = {
         name: {key: value for key, value in values["discriminators"][name].items() if key not in RECIPES_OWN}
         for name in base.discriminators.families
         if isinstance(wanted, dict) and wanted.get(name) is not None and (families is None or name in families)
@@ -63,11 +65,11 @@ def _inherited(base: Config, recipe: dict[str, Any], families: set[str] | None =
     taken = {name: values[name] for name in ("audio", "model", "text", "delivery")}
     hop, samples = base.audio.hop, written.get("data.segment")
     segment = {"segment": hop * max(round((samples if isinstance(samples, int) else DataConfig.segment) / hop), 1)}
-    return taken | {"discriminators": critics, "data": segment, "train": {"reconstruction_steps": 0}}
+    return taken | {"discriminators": discriminators, "data": segment, "train": {"reconstruction_steps": 0}}
 
 
-def _inherited_from_base(base: Trained, recipe: dict[str, Any]) -> dict[str, Any]:
-    values = _inherited(base.config, recipe, set(_families(base.critics)))
+def _inherited_from_base(base: Pretrained, recipe: dict[str, Any]) -> dict[str, Any]:
+    values = _inherited(base.config, recipe, set(_families(base.discriminators)))
     if base.vocabulary:
         # The base's embeddings stay even for one speaker or language, so that its sound does. A language embedding
         # widens the text encoder, so a base without one cannot be given it.
@@ -78,44 +80,44 @@ def _inherited_from_base(base: Trained, recipe: dict[str, Any]) -> dict[str, Any
     return values
 
 
-def start_from(base: Trained, gan: GANStep, vocabulary: Vocabulary | None, progress: Progress) -> None:
+def start_from(base: Pretrained, gan: GANStep, vocabulary: Vocabulary | None, progress: Progress) -> None:
     """Load the base, and tell the user what became of it."""
     generator, state = gan.task.generator, dict(base.generator)
     row("from", f"{base.name}, in the format of {base.format}")
     if isinstance(generator, VITS):
         assert base.vocabulary and vocabulary
         state |= _tables(generator, state, base.vocabulary, vocabulary)
-    new, dropped = transplant(generator, state, base.name)
+    new, dropped = load_matching(generator, state, base.name)
     if isinstance(generator, VITS) and "speakers.weight" in new:
         _mute_speakers(generator)
-    new_critics, dropped_critics = transplant(gan.discriminators, base.critics, base.name)
+    new_discriminators, dropped_discriminators = load_matching(gan.discriminators, base.discriminators, base.name)
 
     own = list(generator.state_dict())
-    critics = [name for name in gan.discriminators.state_dict() if name not in new_critics]
+    discriminators = [name for name in gan.discriminators.state_dict() if name not in new_discriminators]
     rows = {
-        "loaded": [f"{len(own) - len(new):,} of the generator's {len(own):,} tensors", *_families(critics)],
-        "new": [parts(new, own), *_families(new_critics)],
-        "dropped": [parts(dropped, state), *_families(dropped_critics), "any optimiser state"],
+        "loaded": [f"{len(own) - len(new):,} of the generator's {len(own):,} tensors", *_families(discriminators)],
+        "new": [parts(new, own), *_families(new_discriminators)],
+        "dropped": [parts(dropped, state), *_families(dropped_discriminators), "any optimiser state"],
     }
     for heading, items in rows.items():
         row(heading, ", ".join(filter(None, items)) or "nothing")
 
-    progress.new_weights, progress.warm_up = new, bool(new_critics)
+    progress.new_weights, progress.warm_up = new, bool(new_discriminators)
 
 
-def rebuilds(base: Trained | None) -> bool:
+def needs_distillation(base: Pretrained | None) -> bool:
     return bool(base and base.vocabulary and "posterior.input.bias" not in base.generator)
 
 
-def complete(gan: GANStep, config: Config, material: Material, new: list[str]) -> None:
+def complete(gan: GANStep, config: Config, training_data: TrainingData, new: list[str]) -> None:
     """Rebuild what an ONNX file lacks, and start the moving average from the result."""
-    generator, vocabulary = gan.task.generator, material.vocabulary
+    generator, vocabulary = gan.task.generator, training_data.vocabulary
     if isinstance(generator, VITS) and vocabulary and "posterior.input.bias" in new:
         missing = [name for name in new if name.startswith(VITS.TRAINING_ONLY)]
-        rebuild(generator, missing, config, material.split.training, vocabulary)
-        gan.ranks.follow(generator.state_dict().values())  # GPUs do not round alike
-    if gan.average:
-        gan.average.load_state_dict(generator.state_dict())
+        distill(generator, missing, config, training_data.split.training, vocabulary)
+        gan.ranks.broadcast(generator.state_dict().values())  # GPUs do not round alike
+    if gan.ema_generator:
+        gan.ema_generator.load_state_dict(generator.state_dict())
 
 
 def _families(names: Iterable[str]) -> list[str]:
@@ -150,5 +152,5 @@ def _tables(model: VITS, state: State, before: Vocabulary, after: Vocabulary) ->
 def _mute_speakers(model: VITS) -> None:
     """New speakers add nothing at first. Their embeddings stay random, or no gradient could tell them apart."""
     for name, tensor in model.state_dict().items():
-        if "speaker." in name and not name.endswith(DIRECTION):
+        if "speaker." in name and not name.endswith(WEIGHT_V):
             tensor.zero_()

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from tenuto.checkpoints.format import Progress
-from tenuto.checkpoints.reader import open_model
+from tenuto.checkpoints.reader import read_model
 from tenuto.checkpoints.upstream.source import HUB
 from tenuto.config.schema import Config
 from tenuto.data.text import Vocabulary
@@ -18,13 +18,13 @@ from tenuto.memory.planner import WORKER, Planner
 from tenuto.memory.usage import resident
 from tenuto.runtime import units
 from tenuto.runtime.devices import HALVES, pick_device, pick_precision, send
-from tenuto.runtime.distributed import Ranks, joined, on_this_machine
+from tenuto.runtime.distributed import Ranks, joined, local_ranks
 from tenuto.runtime.messages import TenutoError, muted, warn
 from tenuto.training import finetune
-from tenuto.training.dataset import Material, gather
+from tenuto.training.dataset import TrainingData, load_data
 from tenuto.training.logs import Logs
 from tenuto.training.monitor import Monitor
-from tenuto.training.run_folder import Run
+from tenuto.training.run_folder import RunFolder
 from tenuto.training.signals import StopRequest
 from tenuto.training.summary import summarise
 from tenuto.training.trainer import Trainer
@@ -54,18 +54,18 @@ def train(
     if base_config and not base:
         raise TenutoError("--config describes the model of --from. Give both, or neither.")
 
-    with joined(target) as ranks, Run(Path(out), ranks.leads) as run:
-        with muted(not ranks.leads):  # every rank would say the same
+    with joined(target) as ranks, RunFolder(Path(out), ranks.is_main) as run:
+        with muted(not ranks.is_main):  # every rank would say the same
             launch = Launch(run, ranks, target, asked)
             launch.configure(recipe, overrides, base, base_config)
-            material = launch.gather(sources, validation)
-        return launch.fit(material, seconds)
+            training_data = launch.load_data(sources, validation)
+        return launch.fit(training_data, seconds)
 
 
 class Launch:
     """The stages of starting a run, in their order. Whatever can be refused is, before the first one that writes."""
 
-    def __init__(self, run: Run, ranks: Ranks, device: torch.device, asked: float | None) -> None:
+    def __init__(self, run: RunFolder, ranks: Ranks, device: torch.device, asked: float | None) -> None:
         self.run, self.ranks, self.device, self.asked = run, ranks, device, asked
         free = min(ranks.gather(budget.free(device)))
         if asked and asked > free:
@@ -78,54 +78,58 @@ class Launch:
     ) -> None:
         address = None if base is None else str(base if str(base).startswith(HUB) else Path(base).resolve())
         self.saved = self.run.saved(address)
-        self.base = open_model(base, base_config, with_critics=True) if base and not self.saved else None
+        self.base = read_model(base, base_config, with_discriminators=True) if base and not self.saved else None
         self.config = finetune.configure(recipe, overrides, self.base, self.saved)
         self.half = pick_precision(self.config.train.precision, self.device) in HALVES
         self.progress = self.saved.progress if self.saved else Progress(base=address)
         if self.saved:
             self.run.resume(self.saved, self.config)
 
-    def gather(self, sources: Sequence[str | Path], validation: str | Path | None) -> Material:
+    def load_data(self, sources: Sequence[str | Path], validation: str | Path | None) -> TrainingData:
         origin, resumes, before = self.saved or self.base, bool(self.saved), resident()
         known, held_out = origin.vocabulary if origin else None, self.progress.held_out
-        material = gather(self.config, sources, validation, self.run.folder, held_out, known, resumes, self.ranks)
+        training_data = load_data(
+            self.config, sources, validation, self.run.folder, held_out, known, resumes, self.ranks
+        )
         self.process += resident() - before
-        return material
+        return training_data
 
-    def fit(self, material: Material, seconds: float) -> Path:
-        config, progress, (split, feed, vocabulary, mels) = self.config, self.progress, material
+    def fit(self, training_data: TrainingData, seconds: float) -> Path:
+        config, progress, (split, loader, vocabulary, mels) = self.config, self.progress, training_data
         position, workers = (progress.step, bool(self.saved)), _workers(config, self.device)
         self.ranks.agree(configuration=config, clips=split.training.fingerprint, checkpoint=position)
-        expected, others = self._plan(material, workers), WORKER * workers * (self.device.type == "cpu")
+        expected, others = self._plan(training_data, workers), WORKER * workers * (self.device.type == "cpu")
         fresh, gan = self.base is not None, self._networks(vocabulary)
 
         with budget.held(self.device, expected - others, self.limit - others):
             validator = Validator(gan, config, split.validation, vocabulary, mels)
-            summarise(config, material, gan, workers, seconds, expected, self.limit)
+            summarise(config, training_data, gan, workers, seconds, expected, self.limit)
             if fresh:
-                finetune.complete(gan, config, material, progress.new_weights)
-            for batch in feed.worst_batches(gan.plan.part) if progress.step < config.train.steps else ():
-                gan.rehearse(send(batch.arrays, self.device))
+                finetune.complete(gan, config, training_data, progress.new_weights)
+            for batch in loader.worst_batches(gan.plan.part) if progress.step < config.train.steps else ():
+                gan.dry_run(send(batch.arrays, self.device))
             self.run.begin(config, progress, split)
 
-            logs = Logs(self.run.folder, config.audio, progress) if self.ranks.leads else None
+            logs = Logs(self.run.folder, config.audio, progress) if self.ranks.is_main else None
             with (
                 StopRequest() as stop,
-                closing(feed.batches(progress.epoch, progress.batch, workers)) as batches,
+                closing(loader.batches(progress.epoch, progress.batch, workers)) as batches,
                 Monitor(logs, config.train, progress, gan, seconds) as monitor,
             ):
                 trainer = Trainer(config, vocabulary, progress, gan, validator, self.run, monitor, stop)
-                return trainer.fit(batches, feed.steps_per_epoch)
+                return trainer.fit(batches, loader.steps_per_epoch)
 
-    def _plan(self, material: Material, workers: int) -> float:
+    def _plan(self, training_data: TrainingData, workers: int) -> float:
         """Settle the plan, and return its peak.
 
         A resumed run keeps its own, and so its rounding, while that fits and nothing that chose it has changed.
         """
-        train, progress, count = self.config.train, self.progress, self.ranks.count
+        train, progress, count = self.config.train, self.progress, self.ranks.world_size
         process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
-        shapes, rebuilds = material.feed.shapes, finetune.rebuilds(self.base)
-        planner = Planner(self.config, material.vocabulary, shapes, self.half, process, workers, count, rebuilds)
+        shapes, needs_distillation = training_data.loader.shapes, finetune.needs_distillation(self.base)
+        planner = Planner(
+            self.config, training_data.vocabulary, shapes, self.half, process, workers, count, needs_distillation
+        )
         setting = f"{self.asked} {count} {self.device.type} {self.half}"
         setting += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
         if setting != progress.planned_for or planner.peak(progress.plan) > self.limit:
@@ -149,4 +153,4 @@ def _workers(config: Config, device: torch.device) -> int:
     if config.data.workers is not None:
         return config.data.workers
     # On a CPU, reading is a sliver of the step and a worker would take a core from it.
-    return 0 if device.type == "cpu" else max(0, min(4, (os.cpu_count() or 1) // on_this_machine().count - 1))
+    return 0 if device.type == "cpu" else max(0, min(4, (os.cpu_count() or 1) // local_ranks().world_size - 1))

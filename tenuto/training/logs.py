@@ -31,7 +31,7 @@ class Logs:
     def __init__(self, folder: Path, audio: AudioSpec, progress: Progress) -> None:
         self.folder, self.audio, self.progress = folder, audio, progress
         self._failed: set[str] = set()
-        self._board: Board | None = None
+        self._board: TensorBoardWriter | None = None
         # A killed run has logged steps that its checkpoint lacks. They are about to be taken again.
         first_new = progress.step + 1 if progress.step or progress.validated is not None else 0
         with self._guard("metrics.jsonl"):
@@ -39,7 +39,7 @@ class Logs:
             with atomic(folder / "metrics.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
                 file.writelines(kept)
         with self._guard("TensorBoard"):
-            self._board = Board(folder / "tensorboard", first_new)
+            self._board = TensorBoardWriter(folder / "tensorboard", first_new)
 
     def scalars(self, values: dict[str, float]) -> None:
         step = self.progress.step
@@ -117,7 +117,7 @@ def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
                     yield json.loads(line)
 
 
-class Board:
+class TensorBoardWriter:
     def __init__(self, folder: Path, first_step: int) -> None:
         """What earlier files hold from `first_step` on is hidden."""
         folder.mkdir(exist_ok=True)

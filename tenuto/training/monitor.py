@@ -14,8 +14,8 @@ from rich import progress as bars
 
 from tenuto.checkpoints.format import Progress
 from tenuto.config.schema import TrainConfig
-from tenuto.gan.step import Figures, GANStep
-from tenuto.memory.usage import held, memory_figures
+from tenuto.gan.step import GANStep, Metrics
+from tenuto.memory.usage import held, memory_metrics
 from tenuto.runtime.messages import RunError, note, stdout, warn
 from tenuto.runtime.units import MIB
 from tenuto.training.logs import Logs
@@ -40,7 +40,7 @@ class Monitor:
         self.logs, self.config, self.progress, self.limit = logs, config, progress, limit
         self.device, self.scaled = gan.device, gan.precision == "fp16"
         self.streak = 0  # non-finite steps in a row
-        self._unread: list[tuple[int, list[Path], Figures]] = []
+        self._unread: list[tuple[int, list[Path], Metrics]] = []
         self._window: dict[str, list[float]] = defaultdict(list)
         self._first_step = progress.step
         self._started = self._window_started = time.monotonic()
@@ -66,8 +66,8 @@ class Monitor:
         by_steps = (self.progress.step - self._first_step) / steps if steps > 0 else 1
         return max(by_steps, (time.monotonic() - self._started) / self.limit)
 
-    def record(self, figures: Figures, clips: list[Path], rate: float, loader_seconds: float) -> None:
-        self._unread.append((self.progress.step, clips, figures))
+    def record(self, metrics: Metrics, clips: list[Path], rate: float, loader_seconds: float) -> None:
+        self._unread.append((self.progress.step, clips, metrics))
         self._window["learning_rate"] = [rate]
         self._window["time/loader"].append(loader_seconds)
         if self.progress.step % self.config.log_every == 0:
@@ -75,7 +75,7 @@ class Monitor:
         elif self.device.type == "cpu" or len(self._unread) >= MAX_UNREAD:
             self.read()
         if self.progress.batch == 0:
-            self._end_epoch(set(figures))
+            self._end_epoch(set(metrics))
 
     def _end_epoch(self, work: set[str]) -> None:
         """Report memory, and warn when it stays well above what the first epochs of the same `work` took."""
@@ -105,9 +105,9 @@ class Monitor:
         unread, self._unread = self._unread, []
         if not unread:
             return
-        values = iter(torch.stack([value for _, _, figures in unread for value in figures.values()]).tolist())
-        for step, clips, figures in unread:
-            numbers = {name: next(values) for name in figures}
+        values = iter(torch.stack([value for _, _, metrics in unread for value in metrics.values()]).tolist())
+        for step, clips, metrics in unread:
+            numbers = {name: next(values) for name in metrics}
             self._check(step, clips, numbers)
             for name, number in numbers.items():
                 if math.isfinite(number):
@@ -142,13 +142,13 @@ class Monitor:
         line = {name: fmean(numbers) for name, numbers in sorted(window.items())}
         line["skipped"], line["loss_scale"] = sum(window["skipped"]), window["loss_scale"][-1]
         line["time/step"], self._window_started = (now - self._window_started) / len(window["skipped"]), now
-        self._write(line | memory_figures(self.device))
+        self._write(line | memory_metrics(self.device))
         if self._bar.disable:
             note(f"{self._status(line)}  {line['time/step']:.2f} s/step")
 
     def validated(self, error: float, best: bool) -> None:
-        figures = memory_figures(self.device)
-        self._write({"val/mel": error} | figures)
+        metrics = memory_metrics(self.device)
+        self._write({"val/mel": error} | metrics)
         memory = held(self.device) / MIB
         note(f"{self._status({})}  val/mel {error:.4f}{' (best)' if best else ''}  memory {memory:,.0f} MiB")
 

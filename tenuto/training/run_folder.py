@@ -20,7 +20,7 @@ LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # a shell may have put one ther
 FIXED_SECTIONS = ("audio.", "model.", "discriminators.", "text.symbols", "text.lowercase", "text.composed")
 
 
-class Run:
+class RunFolder:
     """Holds the folder's lock. Nothing is written until `begin`, so refused input leaves no trace."""
 
     def __init__(self, folder: Path, writes: bool = True) -> None:

@@ -7,18 +7,24 @@ from torch import nn
 
 from tenuto.config.schema import Config
 from tenuto.data.corpus import Corpus
-from tenuto.data.utterances import Utterances
+from tenuto.data.utterances import UtteranceLoader
 from tenuto.gan.step import GANStep
 from tenuto.runtime.devices import describe_device
 from tenuto.runtime.messages import duration, plural, row, shorten, warn
 from tenuto.runtime.units import gib
-from tenuto.training.dataset import Material
+from tenuto.training.dataset import TrainingData
 
 
 def summarise(
-    config: Config, material: Material, gan: GANStep, workers: int, limit: float, expected: float, budget: float
+    config: Config,
+    training_data: TrainingData,
+    gan: GANStep,
+    workers: int,
+    limit: float,
+    expected: float,
+    budget: float,
 ) -> None:
-    split, feed, steps_per_epoch = material.split, material.feed, material.feed.steps_per_epoch
+    split, loader, steps_per_epoch = training_data.split, training_data.loader, training_data.loader.steps_per_epoch
     audio, train, optimizer = config.audio, config.train, config.optimizer
     families = " + ".join(config.discriminators.families)
     joining = f", from step {train.reconstruction_steps + 1:,}" if train.reconstruction_steps else ""
@@ -28,7 +34,7 @@ def summarise(
     rows = {
         "data": _describe(split.training, config),
         "validation": _describe(split.validation, config),
-        **(_describe_voice(feed, config) if isinstance(feed, Utterances) else {}),
+        **(_describe_voice(loader, config) if isinstance(loader, UtteranceLoader) else {}),
         "audio": f"{audio.sample_rate:,} Hz, {audio.bands} mel bands, hop {audio.hop}",
         "generator": f"{config.model.kind}, {_size(gan.task.generator)}"
         + (f", moving average {train.ema}" if train.ema else "")
@@ -36,7 +42,7 @@ def summarise(
         "critics": f"{families}, {_size(gan.discriminators)}{joining}" if families else "none",
         "device": f"{describe_device(gan.device)}, {gan.precision}, {plural(workers, 'loader worker')}",
         "batch": f"{plural(train.batch_size, 'clip')}, {config.data.segment:,} samples of each"
-        + (f", shared by {gan.ranks.count} ranks" if gan.ranks.count > 1 else "")
+        + (f", shared by {gan.ranks.world_size} ranks" if gan.ranks.world_size > 1 else "")
         + f"; {plural(steps_per_epoch, 'step')} an epoch",
         "memory": f"{gib(expected)} of {gib(budget)}: {gan.plan}",
         "rate": f"{optimizer.learning_rate:g}"
@@ -69,15 +75,17 @@ def _describe(corpus: Corpus, config: Config) -> str:
     return ", ".join(parts)
 
 
-def _describe_voice(feed: Utterances, config: Config) -> dict[str, str]:
-    rows = {"text": f"{config.text.symbols}, {plural(len(feed.vocabulary.symbols), 'symbol')}"}
+def _describe_voice(loader: UtteranceLoader, config: Config) -> dict[str, str]:
+    rows = {"text": f"{config.text.symbols}, {plural(len(loader.vocabulary.symbols), 'symbol')}"}
     for kind in ("speaker", "language"):
-        counts = Counter(getattr(clip, kind) for clip in feed.corpus)
+        counts = Counter(getattr(clip, kind) for clip in loader.corpus)
         names = shorten([f"{name} ({plural(count, 'clip')})" for name, count in counts.most_common()], limit=8)
         balanced = "; balanced" if config.data.balance in (kind, "both") else ""
         rows[f"{kind}s"] = "one, with no name" if "" in counts else names + balanced
-    frames = [shape.frames * config.audio.hop / config.audio.sample_rate for shape in feed.buckets.shapes]
-    rows["buckets"] = f"{len(frames)}, of {min(frames):.1f} to {max(frames):.1f} s; {feed.buckets.padding:.0%} padding"
+    frames = [shape.frames * config.audio.hop / config.audio.sample_rate for shape in loader.buckets.shapes]
+    rows["buckets"] = (
+        f"{len(frames)}, of {min(frames):.1f} to {max(frames):.1f} s; {loader.buckets.padding:.0%} padding"
+    )
     return rows
 
 

@@ -15,7 +15,7 @@ from tenuto.runtime.devices import send
 from tenuto.runtime.distributed import RankLostError
 from tenuto.runtime.messages import RunError, note
 from tenuto.training.monitor import Monitor
-from tenuto.training.run_folder import Run
+from tenuto.training.run_folder import RunFolder
 from tenuto.training.signals import StopRequest
 from tenuto.training.validation import Validator
 
@@ -27,7 +27,7 @@ class Trainer:
     progress: Progress
     gan: GANStep
     validator: Validator
-    run: Run
+    run: RunFolder
     monitor: Monitor
     stop: StopRequest
 
@@ -41,7 +41,7 @@ class Trainer:
                     if best or not monitor.streak:  # a streak must not push out the checkpoints from before it
                         self._save(best)
 
-            start, rate = monotonic(), self.config.optimizer.rate(progress.step, progress.epoch)
+            start, rate = monotonic(), self.config.optimizer.lr_at(progress.step, progress.epoch)
             try:
                 batch, waited = next(batches), monotonic() - start
                 figures = self.gan(send(batch.arrays, self.gan.device), progress.step, rate)

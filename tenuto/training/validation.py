@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tenuto.chunking import in_windows
+from tenuto.chunking import apply_in_chunks
 from tenuto.config.schema import Config
 from tenuto.data.audio import AudioError, Wave, read_pieces
 from tenuto.data.corpus import Clip, Corpus
 from tenuto.data.mels import GivenMels, read_mel_pieces
-from tenuto.data.sentences import Delivery, Script, prepare
+from tenuto.data.sentences import PreparedText, SynthesisConfig, prepare
 from tenuto.data.text import TextConfig, Vocabulary
 from tenuto.dsp import LogMel
 from tenuto.gan.step import GANStep
 from tenuto.inference.vocoder import Vocoder
-from tenuto.inference.voice import Performer
+from tenuto.inference.voice import Synthesizer
 from tenuto.models.base import Generator
 from tenuto.runtime.devices import is_out_of_memory
 from tenuto.runtime.messages import TenutoError, warn
@@ -78,15 +78,15 @@ class Validator:
         vocabulary: Vocabulary | None,
         mels: GivenMels | None = None,
     ) -> None:
-        self.gan, self.window, model = gan, gan.plan.window, gan.result
+        self.gan, self.window, model = gan, gan.plan.window, gan.eval_generator
         self.model, self.audio, self.clips, self.mels, self.delivery = model, config.audio, clips, mels, config.delivery
         self.mel = LogMel(config.audio.for_errors(None))  # the whole band, whatever the model is given
-        self.player: Vocoder | Performer
+        self.player: Vocoder | Synthesizer
         if isinstance(model, Generator):
             self.player, self.scripts = Vocoder(model, config.audio), []
         else:
             assert vocabulary
-            self.player = Performer(model, config.audio, vocabulary, self.window)
+            self.player = Synthesizer(model, config.audio, vocabulary, self.window)
             self.scripts = _test_scripts(config.text, clips, vocabulary)
 
     def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> float | None:
@@ -95,10 +95,12 @@ class Validator:
         self.model.eval()
         try:
             with torch.compiler.set_stance("force_eager") if self.gan.config.compile else nullcontext():
-                for index, script in enumerate(self.scripts if ranks.leads else ()):
-                    if isinstance(self.player, Performer) and not interrupted():
+                for index, script in enumerate(self.scripts if ranks.is_main else ()):
+                    if isinstance(self.player, Synthesizer) and not interrupted():
                         show(_speak(self.player, script, self.delivery, f"sentence_{index}"))
-                own = [self._score(index, interrupted) for index in range(ranks.index, len(self.clips), ranks.count)]
+                own = [
+                    self._score(index, interrupted) for index in range(ranks.rank, len(self.clips), ranks.world_size)
+                ]
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -120,7 +122,7 @@ class Validator:
         if interrupted():
             return None
         try:
-            for pair in in_windows(self.mel, map(waves.add, self._pairs(clip)), audio.overlap, takes=audio.hop):
+            for pair in apply_in_chunks(self.mel, map(waves.add, self._pairs(clip)), audio.overlap, takes=audio.hop):
                 if interrupted():
                     return None
                 real, fake = mels.add(pair)
@@ -139,7 +141,7 @@ class Validator:
         if self.mels:
             recording = self.mels.pairing.aligned(recording)
             source = read_mel_pieces(self.mels.folder.of(clip), self.audio.bands, self.mels.pairing.frames_first)
-        if isinstance(self.player, Performer):
+        if isinstance(self.player, Synthesizer):
             speaker = self.player.vocabulary.speakers.index(clip.speaker)
             copy = self.player.convert(map(torch.from_numpy, source), speaker, speaker)
         else:
@@ -152,7 +154,7 @@ class Validator:
             yield torch.from_numpy(np.stack([real, fake[: len(real)]]))
 
 
-def _test_scripts(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> list[Script]:
+def _test_scripts(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> list[PreparedText]:
     """The recipe's sentences, each TEXT, SPEAKER|TEXT or SPEAKER|LANGUAGE|TEXT; or else some held-out transcripts."""
     scripts = []
     for index, sentence in enumerate(config.test_sentences):
@@ -172,9 +174,9 @@ def _test_scripts(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> 
     return scripts
 
 
-def _speak(performer: Performer, script: Script, delivery: Delivery, name: str) -> Spoken:
-    wave, frames = _Opening(SPOKEN_SECONDS * performer.audio.sample_rate), []
-    for take in performer.speak(script, delivery):
+def _speak(synthesizer: Synthesizer, script: PreparedText, delivery: SynthesisConfig, name: str) -> Spoken:
+    wave, frames = _Opening(SPOKEN_SECONDS * synthesizer.audio.sample_rate), []
+    for take in synthesizer.speak(script, delivery):
         frames += take.frames.tolist()
         for chunk in take.sound:
             wave.add(torch.from_numpy(chunk))

@@ -13,8 +13,8 @@ import torch
 import standins
 import tenuto
 from helpers import CPU
-from tenuto.checkpoints.pretrained import transplant
-from tenuto.checkpoints.reader import open_model
+from tenuto.checkpoints.pretrained import load_matching
+from tenuto.checkpoints.reader import read_model
 from tenuto.cli import main
 from tenuto.data.sentences import prepare
 from upstream import assert_agrees, case, tone, weights
@@ -48,13 +48,13 @@ def test_each_format_gives_upstreams_numbers(name, folder):
     path = write(folder)
     assert_agrees(*standins.sound_of(tenuto.load(path, "cpu"), reference))
 
-    trained = open_model(path, with_critics=True)
+    trained = read_model(path, with_discriminators=True)
     assert trained.config.discriminators.families.keys() == families
-    critics = trained.config.discriminators.build(trained.config.audio.sample_rate, False)
-    named = {f"{family}{index}": each for family in critics for index, each in enumerate(critics[family])}
-    assert transplant(torch.nn.ModuleDict(named), trained.critics, name) == ([], [])
+    discriminators = trained.config.discriminators.build(trained.config.audio.sample_rate, False)
+    named = {f"{family}{index}": each for family in discriminators for index, each in enumerate(discriminators[family])}
+    assert load_matching(torch.nn.ModuleDict(named), trained.discriminators, name) == ([], [])
     for family in families - {"mpd"} if name in ("Amphion", "VITS") else families:  # other strides, other weights
-        assert_agrees(critics[family][0](tone(8192)).scores, case(CASES[family])["expect"]["score.0"])
+        assert_agrees(discriminators[family][0](tone(8192)).logits, case(CASES[family])["expect"]["score.0"])
 
 
 def test_coquis_decibel_mel(folder):
@@ -74,7 +74,7 @@ def test_voices_keep_their_own_tokens_names_and_pace(folder):
     piper = tenuto.load(standins.piper(folder / "piper"), "cpu")
     assert ids(piper, "ab") == [1, 0, 6, 0, 7, 0, 2]
     assert len(piper.say("abc")) == len(piper.say("abc", speed=0.5)) > len(piper.say("abc", speed=1))
-    original = open_model(standins.vits(folder / "vits")).vocabulary
+    original = read_model(standins.vits(folder / "vits")).vocabulary
     assert original.ids(" 'A") == [0, 16, 0, 176, 0, 17, 0]
 
 

@@ -20,9 +20,9 @@ def test_every_recipe_steps_and_survives_storage(name):
     assert Config.from_dict(config.to_dict()) == config
     narrow = [f"discriminators.{family}.width=0.02" for family in config.discriminators.families]
     gan = load_recipe(name, [*narrow, "model.channels=64", "train.reconstruction_steps=0"]).build_step(CPU)
-    figures = gan(crops(1, 2560), 0, 1e-4)
-    assert figures["loss/adversarial"] > 0
-    assert not figures["skipped"]
+    metrics = gan(crops(1, 2560), 0, 1e-4)
+    assert metrics["loss/adversarial"] > 0
+    assert not metrics["skipped"]
 
 
 def test_later_layers_win(tmp_path):

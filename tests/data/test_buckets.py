@@ -11,7 +11,7 @@ from tenuto.data.buckets import Buckets
 from tenuto.data.corpus import Clip, Corpus
 from tenuto.data.loader import DataConfig
 from tenuto.data.text import Vocabulary
-from tenuto.data.utterances import Utterances
+from tenuto.data.utterances import UtteranceLoader
 
 RANDOM = np.random.default_rng(0)
 SECONDS = {
@@ -73,8 +73,8 @@ def test_the_proportions_of_balanced_sampling(balance, shares):
     people = [("a", "en")] * 320 + [("b", "en")] * 60 + [("c", "fa")] * 20
     lengths = np.random.default_rng(0).integers(8000, 200_000, len(people))
     corpus = Corpus(Clip(Path(str(n)), "", lengths[n], 8000, "x", *who, "x") for n, who in enumerate(people))
-    feed = Utterances(corpus, Vocabulary.of(corpus), DataConfig(balance=balance), 16, 0, 8000, 256)
-    drawn = [row for plan in islice(feed.plans(0, 0), 1000) for _, rows in plan for row in rows]
+    loader = UtteranceLoader(corpus, Vocabulary.of(corpus), DataConfig(balance=balance), 16, 0, 8000, 256)
+    drawn = [row for plan in islice(loader.plans(0, 0), 1000) for _, rows in plan for row in rows]
     counts = Counter(row.speaker for row in drawn)
     assert [counts[speaker] / 16_000 for speaker in range(3)] == pytest.approx(shares, abs=0.01)
     assert len({row.path for row in drawn}) == len(people)

@@ -12,7 +12,7 @@ import soundfile
 from helpers import python, scan
 from tenuto.data.audio import probe, read_crop, read_pieces, write_pieces
 from tenuto.data.corpus import MAX_HELD_OUT, Clip, Corpus, choose_held_out, load_split, recordings
-from tenuto.data.crops import Crop, Crops, read_crops
+from tenuto.data.crops import Crop, CropLoader, read_crops
 from tenuto.data.loader import load_batches
 from tenuto.runtime.messages import TenutoError
 
@@ -166,19 +166,19 @@ def test_validation_clips_inside_the_data_are_not_trained_on(corpus, tmp_path):
 
 @pytest.mark.parametrize(("clips", "steps"), [(1, 1), (3, 1), (8, 2), (11, 3)])
 def test_an_epoch_has_every_clip_in_full_batches(clips, steps):
-    sampler = Crops(index(clips), 4, 1, 8000, 512)
+    sampler = CropLoader(index(clips), 4, 1, 8000, 512)
     batches = list(islice(sampler.plans(0, 0), 3 * steps))
     assert sampler.steps_per_epoch == steps
     assert all(len(batch) == 4 for batch in batches)
     assert len({crop.path for batch in batches[:steps] for crop in batch}) == clips
     assert len({crop for batch in batches for crop in batch}) == 12 * steps
     assert list(islice(sampler.plans(1, steps - 1), steps + 1)) == batches[2 * steps - 1 :]
-    assert next(Crops(index(clips), 4, 2, 8000, 512).plans(0, 0)) != batches[0]
+    assert next(CropLoader(index(clips), 4, 2, 8000, 512).plans(0, 0)) != batches[0]
 
 
 def test_a_long_recording_gives_more_crops():
     corpus = Corpus([index(1, seconds=70)[0], index(2, seconds=10)[1]])
-    assert Counter(crop.path.name for crop in next(Crops(corpus, 8, 0, 8000, 512).plans(0, 0))) == {
+    assert Counter(crop.path.name for crop in next(CropLoader(corpus, 8, 0, 8000, 512).plans(0, 0))) == {
         "0.wav": 7,
         "1.wav": 1,
     }
@@ -186,7 +186,7 @@ def test_a_long_recording_gives_more_crops():
 
 def test_spawned_workers_give_the_same_batches(corpus):
     def batches(workers):
-        with closing(Crops(scan([corpus]), 4, 0, 16000, 512).batches(0, 0, workers)) as endless:
+        with closing(CropLoader(scan([corpus]), 4, 0, 16000, 512).batches(0, 0, workers)) as endless:
             return np.stack([batch.arrays for batch in islice(endless, 9)])
 
     np.testing.assert_array_equal(batches(2), batches(0))

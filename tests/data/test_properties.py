@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch.nn.functional import conv1d, pad
 
-from tenuto.chunking import in_windows
+from tenuto.chunking import apply_in_chunks
 from tenuto.data.buckets import MAX_SHAPES, Buckets, Shape, dealt
 from tenuto.data.transcripts import Source, find_utterances
 from tenuto.runtime.messages import TenutoError
@@ -100,4 +100,6 @@ def test_windows_give_the_whole_however_the_input_is_cut(seed):
             return conv1d(frames, x.new_ones(1, 1, 2 * context + 1), padding=context)[0].repeat_interleave(gives)
 
         whole = local(pad(x, (0, -len(x) % takes)))
-        torch.testing.assert_close(torch.cat(list(in_windows(local, pieces, context, takes, gives, window))), whole)
+        torch.testing.assert_close(
+            torch.cat(list(apply_in_chunks(local, pieces, context, takes, gives, window))), whole
+        )

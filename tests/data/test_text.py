@@ -13,7 +13,7 @@ from tenuto.data.cache import Cache
 from tenuto.data.corpus import Clip
 from tenuto.data.phonemes import phonemise, piper_table
 from tenuto.data.sentences import MAX_SYMBOLS, prepare
-from tenuto.data.text import TextConfig, Vocabulary, count_tokens, spell, tidy
+from tenuto.data.text import TextConfig, Vocabulary, count_tokens, tidy, to_symbols
 from tenuto.runtime.messages import TenutoError
 
 needs_piper = pytest.mark.skipif(not find_spec("piper"), reason="needs the phonemes extra")
@@ -26,7 +26,7 @@ CHARACTERS = TextConfig()
 
 
 def vocabulary_of(*texts):
-    return Vocabulary.of(Clip(Path(), "", 1, 1, text, symbols=spell(tidy(text), CHARACTERS)) for text in texts)
+    return Vocabulary.of(Clip(Path(), "", 1, 1, text, symbols=to_symbols(tidy(text), CHARACTERS)) for text in texts)
 
 
 def lines_of(text, vocabulary=None):
@@ -35,7 +35,7 @@ def lines_of(text, vocabulary=None):
 
 @pytest.mark.parametrize("text", TEXTS.values())
 def test_characters_of_any_script_survive_and_are_the_same_in_speaking(text):
-    vocabulary, symbols = vocabulary_of(*TEXTS.values()), spell(tidy(text), CHARACTERS)
+    vocabulary, symbols = vocabulary_of(*TEXTS.values()), to_symbols(tidy(text), CHARACTERS)
     ids, names = vocabulary.ids(symbols), {row: symbol for symbol, row in vocabulary.symbols.items()}
     assert len(ids) == count_tokens(symbols)
     assert unicodedata.normalize("NFC", "".join(names[row] for row in ids[2:-1:2])) == text.lower()

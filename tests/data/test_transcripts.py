@@ -10,7 +10,7 @@ from tenuto.data.audio import write_pieces
 from tenuto.data.synthetic import babble
 from tenuto.data.transcripts import Source, find_utterances
 from tenuto.runtime.messages import TenutoError
-from tenuto.training.dataset import gather
+from tenuto.training.dataset import load_data
 
 TEXTS = ["Grüße aus Köln, sagte er.", '"An open quote, never closed', "It was late; we left.", "The last one."]
 SPEAKERS = ["anna", "ben", "anna", "ben"]
@@ -51,8 +51,8 @@ def listing(folder, lines, name="metadata.csv"):
     return folder / name
 
 
-def material(sources, *overrides):
-    return gather(load_recipe(TINY_VOICE, overrides), sources, None, TINY_VOICE / "no run")
+def training_data(sources, *overrides):
+    return load_data(load_recipe(TINY_VOICE, overrides), sources, None, TINY_VOICE / "no run")
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -104,20 +104,20 @@ def test_ready_made_phonemes_have_their_own_column(folder):
 
 def test_each_source_has_its_own_speaker_and_language(folder):
     first, second = listing(folder, ["a|One.", "b|Two."], "1.txt"), listing(folder, ["c|Drei.", "d|Vier."], "2.txt")
-    split = material([f"{first},speaker=Ann,language=en_US", f"{second},language=de,speaker=Bo"]).split
+    split = training_data([f"{first},speaker=Ann,language=en_US", f"{second},language=de,speaker=Bo"]).split
     found = {clip.path.stem: (clip.speaker, clip.language) for clip in [*split.training, *split.validation]}
     assert found == {"a": ("Ann", "en-us"), "b": ("Ann", "en-us"), "c": ("Bo", "de"), "d": ("Bo", "de")}
     with pytest.raises(TenutoError, match="has no speaker, though other clips do"):
-        material([f"{first},speaker=Ann", second])
+        training_data([f"{first},speaker=Ann", second])
     with pytest.raises(TenutoError, match="write PATH,speaker=NAME"):
-        material([f"{first},voice=Ann"])
+        training_data([f"{first},voice=Ann"])
 
 
 def test_whatever_is_left_out_is_named_with_its_line_and_reason(tmp_path, capsys):
     folder = write_voices(tmp_path, clips=12, speakers=["anna"], seconds=(0.3, 3))
     lines = (folder / "metadata.csv").read_text(encoding="utf-8").split("\n")
     lines[1], lines[2] = "0|anna|en-us|" + "far too many words " * 5, "1|anna|en-us|..."
-    split = material([listing(folder, [*lines, "gone|anna|en-us|Hello.", lines[5]])], "data.max_seconds=2.9").split
+    split = training_data([listing(folder, [*lines, "gone|anna|en-us|Hello.", lines[5]])], "data.max_seconds=2.9").split
     assert len(split.training) + len(split.validation) == 9
     reasons = {2: "need a frame each", 3: "no words", 13: "data.max_seconds", 14: "gone", 15: "already named"}
     warnings = capsys.readouterr().err.splitlines()

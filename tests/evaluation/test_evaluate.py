@@ -16,7 +16,7 @@ from tenuto.cli import main
 from tenuto.data.audio import read_pieces
 from tenuto.data.synthetic import babble, write_corpus
 from tenuto.evaluation import evaluate, metrics
-from tenuto.evaluation.asr import Recogniser
+from tenuto.evaluation.asr import Transcriber
 from tenuto.evaluation.results import Scores
 from tenuto.inference.vocoder import Vocoder
 
@@ -35,7 +35,7 @@ def whisper():
     for module in ("transformers", "jiwer"):
         pytest.importorskip(module, reason="needs the whisper extra")
     try:
-        return Recogniser("openai/whisper-tiny", CPU)
+        return Transcriber("openai/whisper-tiny", CPU)
     except tenuto.TenutoError:
         pytest.skip("needs the Hugging Face Hub")
 
@@ -63,10 +63,10 @@ def test_a_clip_on_which_a_metric_fails_is_counted_and_named(model, tmp_path, ca
     soundfile.write(tmp_path / "click.wav", np.eye(1, 4000, 2000)[0], 8000)
     soundfile.write(tmp_path / "nan.wav", np.full(900, np.nan), 8000, "FLOAT")
     rows, warnings = scored(capsys, model, "--data", tmp_path)
-    floor = rows["Griffin-Lim"]["metrics"]
+    griffin_lim = rows["Griffin-Lim"]["metrics"]
     assert f"left out {tmp_path / 'nan.wav'}" in warnings
-    assert floor["pitch_error"]["failed"][str(tmp_path / "click.wav")] == "no frame is voiced in both"
-    assert list(floor["pitch_error"]["clips"]) == [str(tmp_path / "good.wav")]
+    assert griffin_lim["pitch_error"]["failed"][str(tmp_path / "click.wav")] == "no frame is voiced in both"
+    assert list(griffin_lim["pitch_error"]["clips"]) == [str(tmp_path / "good.wav")]
     assert f"has no pitch_error for {tmp_path / 'click.wav'}" in warnings
     assert main(["eval", str(model), "--data", str(tmp_path), "--device=cpu"]) == 0
     assert "1 failed" in capsys.readouterr().out
@@ -101,7 +101,7 @@ def test_whisper_hears_speech_and_errors_are_counted_after_normalising(whisper, 
         pytest.skip("needs espeak-ng")
     text = "This is a very good day for all of us."
     subprocess.run(["espeak-ng", "-v", "en-us", "-s", "140", "-w", tmp_path / "said.wav", text], check=True)
-    heard = whisper.hear(read_pieces(tmp_path / "said.wav", 22050), 22050, "en-us")
+    heard = whisper.transcribe(read_pieces(tmp_path / "said.wav", 22050), 22050, "en-us")
     right, wrong = (
         whisper.error_rates(each, heard, "en")["wer"][0] for each in (text, "Seven green bottles hung there.")
     )
@@ -109,7 +109,7 @@ def test_whisper_hears_speech_and_errors_are_counted_after_normalising(whisper, 
 
 
 def test_a_voice_is_heard_beside_the_recordings(whisper, voice_run, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(Recogniser, "hear", lambda _, pieces, *__: "Hello there." if len(list(pieces)) else "")
+    monkeypatch.setattr(Transcriber, "transcribe", lambda _, pieces, *__: "Hello there." if len(list(pieces)) else "")
     data = write_voices(tmp_path, clips=3, speakers=("anna", "ben", "stranger"))
     rows, _ = scored(capsys, voice_run, "--data", data, "--whisper=openai/whisper-tiny")
     assert list(rows["recordings"]["metrics"]) == ["wer", "cer"]

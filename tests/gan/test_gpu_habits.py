@@ -65,9 +65,9 @@ def test_the_step_never_waits_for_the_device(monkeypatch, kind, precision):
     gan = build_voice(*options) if kind == "vits" else tiny(*GENERATORS[kind], *SPECTRAL, *options).build_step(CPU)
     batch = [speech((20, 17), (5, 9))] if kind == "vits" else crops(2)
     with Operators() as seen, Transfers(seen.waits):
-        figures = gan(batch, 0, 1e-3)
+        metrics = gan(batch, 0, 1e-3)
         assert seen.waits == []
-        figures["skipped"].item(), figures["skipped"].tolist()
+        metrics["skipped"].item(), metrics["skipped"].tolist()
     assert len(seen.waits) == 2
 
 
@@ -77,9 +77,9 @@ def test_no_new_shape_arrives_after_the_first_epoch(tmp_path, monkeypatch, voice
 
     def watched(*arguments):
         with seen:
-            figures = call(*arguments)
+            metrics = call(*arguments)
         counts.append(len(seen.shapes))
-        return figures
+        return metrics
 
     monkeypatch.setattr(GANStep, "__call__", watched)
     clips = write_voices(tmp_path / "clips", clips=12, seconds=(0.3, 2))

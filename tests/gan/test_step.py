@@ -10,7 +10,7 @@ from helpers import CPU, GENERATORS, SPECTRAL, assert_identical, crops, distance
 from tenuto.dsp import LogMel
 from tenuto.losses import multiscale_mel_loss
 from tenuto.memory.usage import LiveTensors
-from tenuto.runtime import cpu_conv as convolution
+from tenuto.runtime import cpu_conv
 
 RATE = 1e-3
 FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
@@ -29,9 +29,9 @@ def weights_of(module):
 def textbook_gradients(config, real):
     """Every critic's graph alive at once, and one backward pass for each half."""
     gan = config.build_step(CPU)
-    generator, critics, mel = gan.task.generator, gan.critics, LogMel(config.audio)
+    generator, discriminators, mel = gan.task.generator, gan.sub_discriminators, LogMel(config.audio)
     adamw = torch.optim.AdamW(gan.discriminators.parameters(), RATE, (0.8, 0.99))
-    fake, own = generator.imitate(mel(real), real)
+    fake, own = generator.forward_with_losses(mel(real), real)
     fake, hinge = fake[:, : real.shape[1]], config.loss.objective == "hinge"
     weights = []
     for family in config.discriminators.families.values():
@@ -39,25 +39,25 @@ def textbook_gradients(config, real):
         weights += [family.weight / (count if config.loss.reduction == "mean" else 1)] * count
 
     loss = 0
-    for critic, weight in zip(critics, weights, strict=True):
-        critic.refresh()
-        of_real, of_fake = critic(real).scores, critic(fake.detach()).scores
+    for discriminator, weight in zip(discriminators, weights, strict=True):
+        discriminator.update_spectral_norm()
+        of_real, of_fake = discriminator(real).logits, discriminator(fake.detach()).logits
         loss += (
             weight * ((1 - of_real).relu() + (1 + of_fake).relu() if hinge else (1 - of_real) ** 2 + of_fake**2).mean()
         )
     loss.backward()
-    critic_gradient = flat_gradient(gan.discriminators.parameters())
+    discriminator_gradient = flat_gradient(gan.discriminators.parameters())
     adamw.step()
 
     loss = sum(own.values()) + config.loss.mel * l1_loss(mel(fake), mel(real))
     loss += config.loss.multiscale_mel * multiscale_mel_loss(8000)(real, fake)
-    for critic, weight in zip(critics, weights, strict=True):
-        critic.refresh()
-        target, verdict = critic(real), critic(fake)
-        fooling = ((1 - verdict.scores).relu() if hinge else (1 - verdict.scores) ** 2).mean()
-        loss += weight * (fooling + 2 * sum(map(l1_loss, target.features, verdict.features)))
+    for discriminator, weight in zip(discriminators, weights, strict=True):
+        discriminator.update_spectral_norm()
+        target, output = discriminator(real), discriminator(fake)
+        fooling = ((1 - output.logits).relu() if hinge else (1 - output.logits) ** 2).mean()
+        loss += weight * (fooling + 2 * sum(map(l1_loss, target.features, output.features)))
     loss.backward()
-    return critic_gradient, flat_gradient(generator.parameters())
+    return discriminator_gradient, flat_gradient(generator.parameters())
 
 
 @pytest.mark.parametrize("plan", PLANS)
@@ -70,7 +70,7 @@ def test_every_plan_gives_the_textbook_gradients(generator, plan):
 
 @pytest.mark.parametrize("plan", PLANS)
 @pytest.mark.parametrize("mix", [[], SPECTRAL, [*SPECTRAL, "loss.objective=hinge", "loss.reduction=mean"]])
-def test_the_critics_gradient_reaches_the_generator_exactly(plan, mix):
+def test_the_discriminators_gradient_reaches_the_generator_exactly(plan, mix):
     """Without the mel loss, whose far larger gradient could hide a fault."""
     config = tiny("loss.mel=0", *PLANS[plan], *mix)
     ours, expected = gradients_of(config.build_step(CPU), crops()), textbook_gradients(config, crops())
@@ -107,7 +107,7 @@ def test_checkpointing_lowers_the_peak(kind):
     assert peak_bytes(4, *size, "train.checkpointing=true") < 0.8 * peak_bytes(4, *size)
 
 
-def test_one_critic_is_alive_at_a_time():
+def test_one_discriminator_is_alive_at_a_time():
     def peak(periods):
         return peak_bytes(8, "discriminators.msd=null", f"discriminators.mpd.periods={periods}")
 
@@ -116,9 +116,9 @@ def test_one_critic_is_alive_at_a_time():
 
 def test_no_gradient_or_graph_outlives_the_step():
     gan = tiny().build_step(CPU)
-    figures = gan(crops(), 0, RATE)
+    metrics = gan(crops(), 0, RATE)
     assert all(weight.grad is None for weight in [*gan.task.parameters(), *gan.discriminators.parameters()])
-    assert all(figure.ndim == 0 and not figure.requires_grad for figure in figures.values())
+    assert all(figure.ndim == 0 and not figure.requires_grad for figure in metrics.values())
 
 
 @pytest.mark.parametrize("generator", FOUR)
@@ -130,7 +130,7 @@ def test_half_precision_follows_fp32(generator, precision, dtype, monkeypatch):
     gan = tiny(*overrides, f"train.precision={precision}").build_step(CPU)
     used = set()
     first = next(layer for layer in gan.task.generator.modules() if isinstance(layer, torch.nn.Conv1d))
-    for layer in (first, gan.critics[0].layers[0], gan.critics[-1].layers[0]):
+    for layer in (first, gan.sub_discriminators[0].layers[0], gan.sub_discriminators[-1].layers[0]):
         layer.register_forward_hook(lambda _, __, output: used.add(output.dtype))
     if precision == "fp16":
         gan.scaler.load_state_dict(gan.scaler.state_dict() | {"scale": 16.0})
@@ -145,8 +145,8 @@ def test_fp16_lowers_its_scale_until_the_step_fits():
     gan = tiny("train.precision=fp16").build_step(CPU)
     gan.scaler.load_state_dict(gan.scaler.state_dict() | {"scale": 2.0**24})
     start, step = weights_of(gan.task), 0
-    while (figures := gan(crops(), step, RATE))["skipped"]:
-        assert figures["loss_scale"] == 2.0 ** (24 - step) >= 1
+    while (metrics := gan(crops(), step, RATE))["skipped"]:
+        assert metrics["loss_scale"] == 2.0 ** (24 - step) >= 1
         assert_identical(weights_of(gan.task), start)
         step += 1
     assert step > 0
@@ -156,11 +156,11 @@ def test_fp16_lowers_its_scale_until_the_step_fits():
 @pytest.mark.parametrize("fused", [True, False])
 def test_a_non_finite_step_changes_no_weight_or_moment(fused):
     gan = tiny("optimizer.clip_norm=1").build_step(CPU)
-    for optimizer in (gan.generator_optimizer, gan.critic_optimizer):
+    for optimizer in (gan.generator_optimizer, gan.discriminator_optimizer):
         optimizer.fused = optimizer.adamw.param_groups[0]["fused"] = fused  # unfused, as on Apple's GPUs
 
     def state():
-        moments = [gan.generator_optimizer.state_dict(), gan.critic_optimizer.state_dict()]
+        moments = [gan.generator_optimizer.state_dict(), gan.discriminator_optimizer.state_dict()]
         return copy.deepcopy([weights_of(gan.task), weights_of(gan.discriminators), *moments])
 
     assert not gan(crops(), 0, RATE)["skipped"]
@@ -175,19 +175,24 @@ def test_a_non_finite_step_changes_no_weight_or_moment(fused):
 def test_clipping_bounds_the_generator_and_each_family_and_reports_the_norm_before_it():
     free = gradients_of(tiny().build_step(CPU), crops())
     gan = tiny("optimizer.clip_norm=0.5").build_step(CPU)
-    critics, generator = gradients_of(gan, crops())
-    clipped = [*critics.tensor_split([sum(len(weights_of(critic)) for critic in gan.critics[:2])]), generator]
+    discriminators, generator = gradients_of(gan, crops())
+    clipped = [
+        *discriminators.tensor_split(
+            [sum(len(weights_of(discriminator)) for discriminator in gan.sub_discriminators[:2])]
+        ),
+        generator,
+    ]
     assert [gradient.norm().item() for gradient in clipped] == pytest.approx([0.5] * 3, rel=1e-3)
-    figures = tiny("optimizer.clip_norm=0.5").build_step(CPU)(crops(), 0, RATE)
-    assert figures["grad_norm/discriminator"].item() == pytest.approx(free[0].norm().item(), rel=1e-4)
+    metrics = tiny("optimizer.clip_norm=0.5").build_step(CPU)(crops(), 0, RATE)
+    assert metrics["grad_norm/discriminator"].item() == pytest.approx(free[0].norm().item(), rel=1e-4)
 
 
-def test_opening_steps_leave_the_critics_alone():
+def test_opening_steps_leave_the_discriminators_alone():
     gan = tiny("train.reconstruction_steps=2").build_step(CPU)
     start = weights_of(gan.discriminators)
     for step in range(3):
-        figures = gan(crops(), step, RATE)
-        assert ("loss/adversarial" in figures) == (step == 2)
+        metrics = gan(crops(), step, RATE)
+        assert ("loss/adversarial" in metrics) == (step == 2)
         assert torch.equal(weights_of(gan.discriminators), start) == (step < 2)
 
 
@@ -197,19 +202,19 @@ def test_the_moving_average():
     for step, decay in enumerate([1 / 10, 2 / 11, 0.2, 0.2]):
         gan(crops(), step, RATE)
         expected = decay * expected + (1 - decay) * weights_of(gan.task)
-    torch.testing.assert_close(weights_of(gan.result), expected)
+    torch.testing.assert_close(weights_of(gan.eval_generator), expected)
     assert not torch.allclose(expected, weights_of(gan.task))
 
 
 def test_the_rate_warms_up_and_decays_by_steps():
     config = tiny("optimizer.decay=0.5", "optimizer.decay_every=10", "optimizer.warmup_steps=3").optimizer
-    assert [config.rate(step, epoch=99) for step in (0, 3, 9, 25)] == pytest.approx([5e-4, 2e-3, 2e-3, 5e-4])
+    assert [config.lr_at(step, epoch=99) for step in (0, 3, 9, 25)] == pytest.approx([5e-4, 2e-3, 2e-3, 5e-4])
     assert config.half_life(steps_per_epoch=7) == pytest.approx(10)
 
 
 def test_the_cosine_schedule():
     config = tiny("optimizer.decay=1", "optimizer.cosine_steps=60").optimizer
-    assert [config.rate(step, epoch=9) for step in (0, 20, 30, 60)] == pytest.approx([2e-3, 1.5e-3, 1e-3, 0])
+    assert [config.lr_at(step, epoch=9) for step in (0, 20, 30, 60)] == pytest.approx([2e-3, 1.5e-3, 1e-3, 0])
 
 
 def test_biases_and_gains_can_be_spared_weight_decay_from_any_step_on():
@@ -230,10 +235,10 @@ def test_biases_and_gains_can_be_spared_weight_decay_from_any_step_on():
 
 def test_a_step_by_blocks_has_the_same_gradients_on_any_cpu(monkeypatch):
     config = tiny("model.channels=64", "model.block_kernels=[7,3]", "discriminators.msd={width: 0.25}")
-    transforms, used, gradients = convolution._transforms, [], []
-    monkeypatch.setattr(convolution, "_transforms", lambda taps: used.append(taps) or transforms(taps))
+    transforms, used, gradients = cpu_conv._transforms, [], []
+    monkeypatch.setattr(cpu_conv, "_transforms", lambda taps: used.append(taps) or transforms(taps))
     for wanted in (False, True):
-        monkeypatch.setattr(convolution, "BLOCKS_PAY", wanted)
+        monkeypatch.setattr(cpu_conv, "BLOCKS_PAY", wanted)
         gradients.append(gradients_of(config.build_step(CPU), crops(4, 2048)))
         assert (7 in used) == wanted
     assert max(map(distance, *gradients)) < 1e-3

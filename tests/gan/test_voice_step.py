@@ -19,12 +19,12 @@ from helpers import (
     tiny,
 )
 from tenuto.config.recipes import load_recipe
-from tenuto.data.utterances import Speech
+from tenuto.data.utterances import TTSBatch
 from tenuto.memory.usage import LiveTensors
 
 
 def rows_of(whole, rows, frames, tokens):
-    part = Speech(*(field[rows] for field in whole))
+    part = TTSBatch(*(field[rows] for field in whole))
     return part._replace(audio=pad(part.audio, (0, 9999))[:, : frames * HOP], ids=pad(part.ids, (0, 99))[:, :tokens])
 
 
@@ -63,10 +63,7 @@ def test_checkpointing_and_the_second_pass_repeat_real_draws():
     plain = gradients_of(gan, [speech()])
     torch.testing.assert_close(sounds[:2], sounds[2:])
     recomputing = build_voice("train.micro_batch=2", "train.checkpointing=true")
-    assert (
-        distance(gradients_of(build_voice("train.micro_batch=2", "train.checkpointing=true"), [speech()])[1], plain[1])
-        < 1e-5
-    )
+    assert distance(gradients_of(recomputing, [speech()])[1], plain[1]) < 1e-5
 
 
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
@@ -89,9 +86,9 @@ def test_half_precision_follows_fp32_and_spares_the_splines(fixed_draws, precisi
 def test_every_recipe_steps_with_only_the_rate_changed(recipe, rate):
     config = load_recipe(recipe, [f"audio.sample_rate={rate}"])
     batch = speech((40,), (9,), config.audio.hop, config.data.segment // config.audio.hop)
-    figures = config.build_step(CPU, VOCABULARY)([batch], 10**5, 1e-4)
-    assert figures["loss/adversarial"] > 0
-    assert not figures["skipped"]
+    metrics = config.build_step(CPU, VOCABULARY)([batch], 10**5, 1e-4)
+    assert metrics["loss/adversarial"] > 0
+    assert not metrics["skipped"]
 
 
 def test_long_clips_take_no_more_memory_than_the_limit_allows():
@@ -114,5 +111,5 @@ def test_a_rehearsal_changes_nothing(precision, voice):
         gan.scaler.load_state_dict(gan.scaler.state_dict() | {"scale": 1.0})
     assert not gan(batch, 0, 1e-3)["skipped"]
     before = copy.deepcopy(gan.state_dict())
-    gan.rehearse(batch)
+    gan.dry_run(batch)
     assert_identical(gan.state_dict(), before)

@@ -16,7 +16,7 @@ from tenuto.data.synthetic import babble
 from tenuto.dsp import LogMel
 from tenuto.gan.plan import Plan
 from tenuto.inference.vocoder import Vocoder
-from tenuto.runtime.distributed import ALONE
+from tenuto.runtime.distributed import SINGLE_PROCESS
 from tenuto.training.validation import Validator
 from upstream import load_weights, normal
 
@@ -29,7 +29,7 @@ def build(name):
     generator = config.model.build(config.audio).requires_grad_(False)
     for weight in generator.parameters():  # freshly initialised layers barely use the edge of their context
         weight += 0.05 * torch.randn_like(weight)
-    generator.in_use = True
+    generator.postprocess = True
     return generator, config.audio
 
 
@@ -114,7 +114,7 @@ def test_validation_equals_the_whole_clip_error(name, tmp_path):
     real, mel, samples = torch.from_numpy(SPEECH)[None], LogMel(audio), []
     fake = generator(mel(real))[:, : real.shape[1]]
     error = Validator(
-        SimpleNamespace(result=generator, plan=Plan(), ranks=ALONE, config=tiny().train),
+        SimpleNamespace(eval_generator=generator, plan=Plan(), ranks=SINGLE_PROCESS, config=tiny().train),
         tiny(*GENERATORS[name]),
         scan([tmp_path]),
         None,

@@ -48,19 +48,21 @@ def test_speed_silence_and_pauses(voice):
 
 def test_windows_and_padding_equal_the_whole_sentence(voice):
     model, ids = voice.network, torch.tensor([voice._vocabulary.ids(TEXT.lower())])
-    who = model.identify(torch.tensor([1]), torch.tensor([0]))
-    text, frames = model.predict(ids, torch.ones(1, 1, ids.shape[1]), who, torch.zeros(1, 2, ids.shape[1]))
+    embeddings = model.embed(torch.tensor([1]), torch.tensor([0]))
+    text, frames = model.predict(ids, torch.ones(1, 1, ids.shape[1]), embeddings, torch.zeros(1, 2, ids.shape[1]))
     prior = text.mean.repeat_interleave((frames[0, 0] / 0.125).ceil().long(), -1)
-    whole = model.decode(model.flow.inverse(prior, torch.ones_like(prior[:, :1]), who.speaker), who.speaker)[0]
+    whole = model.decode(
+        model.flow.inverse(prior, torch.ones_like(prior[:, :1]), embeddings.speaker), embeddings.speaker
+    )[0]
     assert prior.shape[-1] > 512
     np.testing.assert_allclose(voice.say(TEXT, speaker="ben", speed=0.125, noise=0, duration_noise=0), whole, atol=1e-5)
 
 
 def test_conversion_equals_the_whole_clip_and_keeps_its_length(voice):
     model, wave = voice.network, babble(0, 4, 8000)
-    anna, ben = (model.identify(torch.tensor([row]), torch.tensor([0])).speaker for row in (0, 1))
+    anna, ben = (model.embed(torch.tensor([row]), torch.tensor([0])).speaker for row in (0, 1))
     mask = torch.ones(1, 1, 1000)
-    latent = model.posterior(voice._performer.stft.magnitude(torch.from_numpy(wave)[None]), mask, anna)[0]
+    latent = model.posterior(voice._synthesizer.stft.magnitude(torch.from_numpy(wave)[None]), mask, anna)[0]
     whole = model.decode(model.flow.inverse(model.flow(latent, mask, anna), mask, ben), ben)[0]
     np.testing.assert_allclose(voice.convert(wave, "anna", "ben"), whole, atol=1e-5)
     assert differ(voice.convert(wave, "anna"), whole)

@@ -26,10 +26,10 @@ from tenuto.config.recipes import load_recipe
 from tenuto.data.buckets import Shape
 from tenuto.gan.plan import Plan
 from tenuto.memory import budget
-from tenuto.memory.estimate import forecast
+from tenuto.memory.estimate import estimate_memory
 from tenuto.memory.planner import Planner
 from tenuto.memory.usage import LiveTensors
-from tenuto.models.discriminators.base import Critic
+from tenuto.models.discriminators.base import Discriminator
 from tenuto.models.hifigan import HiFiGAN
 from tenuto.runtime import units
 from tenuto.runtime.messages import RunError, TenutoError
@@ -58,7 +58,7 @@ def real_peak(config, vocabulary, make_batch, plan):
 )
 def test_a_vocoders_forecast_is_the_real_peak(options, plan):
     config = tiny(*options, "data.segment=4096")
-    ahead = forecast(config, None, config.train.precision == "bf16")
+    ahead = estimate_memory(config, None, config.train.precision == "bf16")
     live, _ = ahead.step(Shape(plan.rows or 6, 0, 0), not plan.rows, plan.checkpointing)
     assert live + ahead.moments == pytest.approx(real_peak(config, None, lambda: crops(6, 4096), plan), rel=0.03)
 
@@ -66,7 +66,7 @@ def test_a_vocoders_forecast_is_the_real_peak(options, plan):
 @pytest.mark.parametrize(("frames", "tokens", "plan"), [(900, 40, Plan()), (500, 400, Plan(2, None, True))])
 def test_a_voices_forecast_follows_frames_and_tokens(frames, tokens, plan):
     config = load_recipe(TINY_VOICE, ["model.channels=32"])
-    ahead = forecast(config, VOCABULARY, False)
+    ahead = estimate_memory(config, VOCABULARY, False)
     live, _ = ahead.step(Shape(plan.rows or 4, frames + 2, tokens), not plan.rows, plan.checkpointing)
     real = real_peak(config, VOCABULARY, lambda: [speech([frames] * 4, [tokens] * 4)], plan)
     assert live + ahead.moments == pytest.approx(real, rel=0.05)
@@ -118,12 +118,16 @@ def test_a_plan_is_kept_on_resume_until_the_budget_changes(corpus, tmp_path, mon
 @pytest.mark.parametrize("moment", ["generating", "teaching", "judging"])
 def test_a_step_that_runs_out_of_memory_is_taken_again_with_the_same_update(monkeypatch, capsys, moment):
     expected = gradients_of(tiny().build_step(CPU), crops())
-    owner = HiFiGAN if moment == "generating" else Critic
+    owner = HiFiGAN if moment == "generating" else Discriminator
     forward, gan = owner.forward, tiny().build_step(CPU)
 
     def crowded(network, x):
-        learning = gan.critics[0].output.bias.requires_grad
-        if network in (gan.task.generator, gan.critics[-1]) and len(x) > 2 and learning == (moment != "judging"):
+        learning = gan.sub_discriminators[0].output.bias.requires_grad
+        if (
+            network in (gan.task.generator, gan.sub_discriminators[-1])
+            and len(x) > 2
+            and learning == (moment != "judging")
+        ):
             raise torch.OutOfMemoryError
         return forward(network, x)
 
@@ -134,12 +138,12 @@ def test_a_step_that_runs_out_of_memory_is_taken_again_with_the_same_update(monk
 
 
 def test_when_no_plan_is_lean_enough_the_run_saves_and_stops(corpus, tmp_path, monkeypatch):
-    forward = Critic.forward
+    forward = Discriminator.forward
 
-    def full(critic, wave):
-        return torch.empty(2**60, dtype=torch.int8) if (tmp_path / "run").exists() else forward(critic, wave)
+    def full(discriminator, wave):
+        return torch.empty(2**60, dtype=torch.int8) if (tmp_path / "run").exists() else forward(discriminator, wave)
 
-    monkeypatch.setattr(Critic, "forward", full)
+    monkeypatch.setattr(Discriminator, "forward", full)
     with pytest.raises(RunError, match="even for one clip"):
         train(corpus, tmp_path / "run", "train.reconstruction_steps=3")
     assert (tmp_path / "run/checkpoints/step_00000003.pt").exists()

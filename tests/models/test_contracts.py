@@ -14,7 +14,7 @@ from tenuto.memory.usage import LiveTensors
 from tenuto.models.bigvgan import BigVGANConfig, Snake
 from tenuto.models.discriminators import MultiPeriodConfig, MultiScaleConfig
 from tenuto.models.discriminators.cqt import LOWEST, ConstantQ
-from tenuto.runtime import cpu_conv as convolution
+from tenuto.runtime import cpu_conv
 from tenuto.runtime.cpu_conv import convolve
 from tenuto.runtime.messages import TenutoError
 
@@ -25,10 +25,10 @@ CONFIGS = {name: tiny(*overrides) for name, overrides in GENERATORS.items()} | {
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_context_covers_the_receptive_field_and_little_more(name, monkeypatch):
-    monkeypatch.setattr(convolution, "BLOCKS_PAY", False)  # rounding in a block reaches further
+    monkeypatch.setattr(cpu_conv, "BLOCKS_PAY", False)  # rounding in a block reaches further
     config = CONFIGS[name]
     generator, hop = config.model.build(config.audio), config.audio.hop
-    generator.in_use = True
+    generator.postprocess = True
     mel = torch.randn(1, config.audio.bands, 161, requires_grad=True)
     generator(mel)[0, 80 * hop : 81 * hop].square().sum().backward()
     reach = (mel.grad.abs().sum((0, 1)).nonzero() - 80).abs().max().item()
@@ -40,7 +40,7 @@ def test_context_covers_the_receptive_field_and_little_more(name, monkeypatch):
 def test_refinements_bring_a_loaded_vocos_closer_to_its_mel():
     config, errors = CONFIGS["vocos refined"], []
     generator, analyse = config.model.build(config.audio), LogMel(config.audio)
-    for generator.in_use in (False, True):
+    for generator.postprocess in (False, True):
         errors.append((analyse(generator(analyse(crops()))) - analyse(crops())).abs().mean())
     assert errors[1] < errors[0] / 2
 
@@ -62,23 +62,23 @@ def test_output_is_fp32_under_autocast(name):
 
 @pytest.mark.parametrize(("family", "published"), [(MultiPeriodConfig, 41_105_770), (MultiScaleConfig, 29_618_821)])
 @pytest.mark.parametrize("width", [1, 0.3, 0.125])
-def test_width_scales_the_critics(family, published, width):
-    critics = torch.nn.ModuleList(family(width=width).build(22050))
-    size = sum(weight.numel() for weight in critics.parameters())
+def test_width_scales_the_discriminators(family, published, width):
+    discriminators = torch.nn.ModuleList(family(width=width).build(22050))
+    size = sum(weight.numel() for weight in discriminators.parameters())
     assert size == published if width == 1 else size < published * width
-    assert all(len(critic(crops(3, 500)).scores) == 3 for critic in critics)
+    assert all(len(discriminator(crops(3, 500)).logits) == 3 for discriminator in discriminators)
 
 
 def test_spectral_norm_moves_on_refresh_alone():
-    critic = MultiScaleConfig(scales=1, width=0.05).build(22050)[0]
-    layer = critic.layers[-1]
+    discriminator = MultiScaleConfig(scales=1, width=0.05).build(22050)[0]
+    layer = discriminator.layers[-1]
     with torch.no_grad():
         layer.parametrizations.weight.original.normal_()
     before = layer.weight.detach()
-    critic(crops())
+    discriminator(crops())
     assert torch.equal(layer.weight, before)
     for _ in range(100):
-        critic.refresh()
+        discriminator.update_spectral_norm()
     assert torch.linalg.matrix_norm(before.flatten(1), 2) > 2
     assert torch.linalg.matrix_norm(layer.weight.flatten(1), 2).item() == pytest.approx(1, rel=0.01)
 
@@ -135,7 +135,7 @@ def test_a_snake_is_its_formula_on_slow_signals_and_keeps_only_its_input(activat
 def test_apnets_losses_follow_their_definitions():
     config, real = CONFIGS["apnet centered"], crops(2)
     generator, mel = config.model.build(config.audio).requires_grad_(False), LogMel(config.audio)(real)
-    wave, losses = generator.imitate(mel, real)
+    wave, losses = generator.forward_with_losses(mel, real)
     torch.testing.assert_close(wave, generator(mel))
     log_amplitude, phase = (part.numpy() for part in generator.predict(mel))
     target = generator.stft(real).numpy()  # at the mirrored edges, phases of +pi and -pi are a matter of rounding
@@ -150,16 +150,18 @@ def test_apnets_losses_follow_their_definitions():
     assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_stft_critic_follows_its_definition():
-    critics, wave = load_recipe("hifigan_16k").discriminators.ms_stft.build(16000), crops(2, 4096)
-    for critic, (size, hop) in zip(critics, [(1024, 256), (2048, 512), (512, 256)], strict=True):
+def test_the_stft_discriminator_follows_its_definition():
+    discriminators, wave = load_recipe("hifigan_16k").discriminators.ms_stft.build(16000), crops(2, 4096)
+    for discriminator, (size, hop) in zip(discriminators, [(1024, 256), (2048, 512), (512, 256)], strict=True):
         spectrum = librosa.stft(wave.numpy(), n_fft=size, hop_length=hop, center=False) / np.sqrt(3 * size / 8)
-        np.testing.assert_allclose(critic.view(wave).mT, np.stack([spectrum.real, spectrum.imag], 1), atol=1e-5)
-        features = critic(wave).features
+        np.testing.assert_allclose(
+            discriminator.preprocess(wave).mT, np.stack([spectrum.real, spectrum.imag], 1), atol=1e-5
+        )
+        features = discriminator(wave).features
         assert [feature.shape[-1] for feature in features] == [size // part + 1 for part in (2, 4, 8, 16, 16)]
-        assert [layer.dilation[0] for layer in critic.layers] == [1, 1, 2, 4, 1]
+        assert [layer.dilation[0] for layer in discriminator.layers] == [1, 1, 2, 4, 1]
         torch.testing.assert_close(
-            features[0], torch.nn.functional.leaky_relu(critic.layers[0](critic.view(wave)), 0.2)
+            features[0], torch.nn.functional.leaky_relu(discriminator.layers[0](discriminator.preprocess(wave)), 0.2)
         )
 
 
@@ -179,9 +181,9 @@ def test_at_16_khz_the_cqt_puts_a_tone_in_its_bin_and_has_a_gradient(index):
 def test_narrowed_recipes_step_at_other_rates(recipe, rate):
     families = [f"discriminators.{name}.width=0.03" for name in load_recipe(recipe).discriminators.families]
     config = load_recipe(recipe, [f"audio.sample_rate={rate}", "model.channels=64", *families])
-    figures = config.build_step(CPU)(crops(1, 2560), 0, 1e-4)
-    assert figures["loss/feature_matching"] > 0
-    assert not figures["skipped"]
+    metrics = config.build_step(CPU)(crops(1, 2560), 0, 1e-4)
+    assert metrics["loss/feature_matching"] > 0
+    assert not metrics["skipped"]
 
 
 @pytest.mark.parametrize(

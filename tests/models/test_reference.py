@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from helpers import CPU
-from tenuto.checkpoints.upstream.names import APNET, CRITICS, VOCOS, upsampler
+from tenuto.checkpoints.upstream.names import APNET, DISCRIMINATORS, VOCOS, upsampler
 from tenuto.config.recipes import load_recipe
 from tenuto.dsp import LogMel
 from tenuto.losses import mel_loss
-from tenuto.models.discriminators.waveform import ScaleCritic
+from tenuto.models.discriminators.waveform import ScaleDiscriminator
 from upstream import assert_agrees, case, load_weights, normal, tone
 
 HIFIGAN = BIGVGAN = upsampler(3)
@@ -60,13 +60,13 @@ FAMILIES = {  # each case, as a recipe has it
 
 @pytest.mark.parametrize("name", FAMILIES)
 @torch.no_grad()
-def test_critics(name):
+def test_discriminators(name):
     config, rate = load_recipe(FAMILIES[name][0]), 24000
     families = [config.discriminators.families[family] for family in FAMILIES[name][1]]
-    critics = torch.nn.ModuleList(critic for family in families for critic in family.build(rate))
-    critics, expected = load_weights(critics, name, CRITICS), case(name)["expect"]
-    for index, critic in enumerate(critics):
-        scores, features = critic(tone(8192))
+    discriminators = torch.nn.ModuleList(discriminator for family in families for discriminator in family.build(rate))
+    discriminators, expected = load_weights(discriminators, name, DISCRIMINATORS), case(name)["expect"]
+    for index, discriminator in enumerate(discriminators):
+        scores, features = discriminator(tone(8192))
         assert_agrees(scores, expected[f"score.{index}"])
         sizes = [feature.abs().mean().item() for feature in features]
         assert sizes == pytest.approx(expected[f"feature_mean_abs.{index}"], rel=1e-4)
@@ -74,19 +74,21 @@ def test_critics(name):
 
 @pytest.mark.parametrize("plan", [[], ["train.micro_batch=1", "train.checkpointing=true"]], ids=["whole", "lean"])
 def test_three_whole_steps(plan, monkeypatch):
-    monkeypatch.setattr(ScaleCritic, "refresh", lambda self: None)  # the case holds spectral norm's vectors fixed
+    monkeypatch.setattr(
+        ScaleDiscriminator, "update_spectral_norm", lambda self: None
+    )  # the case holds spectral norm's vectors fixed
     config = load_recipe("hifigan_v3", plan)
     gan = config.build_step(CPU)
     load_weights(gan.task.generator, "hifigan_v3", HIFIGAN)
-    load_weights(torch.nn.ModuleList(gan.critics[:5]), "mpd", CRITICS)
-    load_weights(torch.nn.ModuleList(gan.critics[5:]), "msd", CRITICS)
+    load_weights(torch.nn.ModuleList(gan.sub_discriminators[:5]), "mpd", DISCRIMINATORS)
+    load_weights(torch.nn.ModuleList(gan.sub_discriminators[5:]), "msd", DISCRIMINATORS)
     for step, expected in enumerate(case("hifigan_steps")["expect"].values()):
-        figures = gan(tone(8192), step, config.optimizer.rate(step, 0))
+        metrics = gan(tone(8192), step, config.optimizer.lr_at(step, 0))
         keys = {name: f"grad_norm/{name[:-10]}" if name.endswith("_norm") else f"loss/{name}" for name in expected}
         for name, key in keys.items():
             # By the third step this norm has amplified rounding: another convolution kernel moves it by 2e-3.
             tolerance = 5e-3 if (step, name) == (2, "generator_grad_norm") else 1e-3 if step else 1e-4
-            assert figures[key].item() == pytest.approx(expected[name], rel=tolerance), name
+            assert metrics[key].item() == pytest.approx(expected[name], rel=tolerance), name
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,7 @@ def test_three_whole_steps(plan, monkeypatch):
 )
 def test_recipes_are_the_published_ones(name, source, changes, parameters):
     config = load_recipe(name)
-    model, audio, critics, loss, optimizer, data, train, *_ = config.to_dict().values()
+    model, audio, discriminators, loss, optimizer, data, train, *_ = config.to_dict().values()
     ours = {
         "batch_size": train["batch_size"],
         "learning_rate": optimizer["learning_rate"],
@@ -127,9 +129,9 @@ def test_recipes_are_the_published_ones(name, source, changes, parameters):
         "upsample_initial_channel": model["channels"],
         "clip_grad_norm": optimizer["clip_norm"],
         "lambda_melloss": loss["multiscale_mel"],
-        "mpd_reshapes": critics["mpd"]["periods"],
+        "mpd_reshapes": discriminators["mpd"]["periods"],
     }
     assert where_given == {key: published.get(key, value) for key, value in where_given.items()}
     decays = 5000 if name.startswith("bigvgan") else 6
-    assert config.optimizer.rate(5000, epoch=6) == pytest.approx(ours["learning_rate"] * ours["lr_decay"] ** decays)
+    assert config.optimizer.lr_at(5000, epoch=6) == pytest.approx(ours["learning_rate"] * ours["lr_decay"] ** decays)
     assert sum(weight.numel() for weight in config.model.build(config.audio).parameters()) == parameters

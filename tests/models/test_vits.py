@@ -8,12 +8,12 @@ import torch
 from helpers import TINY_VOICE
 from tenuto.checkpoints.upstream import names
 from tenuto.config.recipes import load_recipe
-from tenuto.data.sentences import Delivery, Line, Script
+from tenuto.data.sentences import Line, PreparedText, SynthesisConfig
 from tenuto.data.text import Vocabulary
-from tenuto.data.utterances import Speech
+from tenuto.data.utterances import TTSBatch
 from tenuto.dsp import STFT
 from tenuto.gan.plan import Plan
-from tenuto.inference.voice import Performer
+from tenuto.inference.voice import Synthesizer
 from tenuto.models.vits.alignment import log_densities, search
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
@@ -39,17 +39,17 @@ def test_upstreams_numbers(name, speakers, durations, monkeypatch):
     ids, tokens, frames = (torch.tensor(given[key]) for key in ("ids", "id_lengths", "frame_lengths"))
     rows, zeros = torch.tensor(given["speakers"] or [0, 0]), torch.zeros(2, dtype=torch.long)
 
-    who, mask = model.identify(rows, zeros), length_mask(frames, 50)
+    embeddings, mask = model.embed(rows, zeros), length_mask(frames, 50)
     spectrogram = STFT(config.audio).magnitude(tone(12800))
     assert_agrees(spectrogram, expected["spectrogram"])
-    mean, log_scale = model.posterior(spectrogram, mask, who.speaker)
+    mean, log_scale = model.posterior(spectrogram, mask, embeddings.speaker)
     assert_agrees(mean, expected["posterior_mean"])
-    assert_agrees(model.flow(mean, mask, who.speaker), expected["flowed"])
-    fit = model.fit(ids, length_mask(tokens, 21), mean, log_scale, mask, who)
+    assert_agrees(model.flow(mean, mask, embeddings.speaker), expected["flowed"])
+    fit = model.prior_losses(ids, length_mask(tokens, 21), mean, log_scale, mask, embeddings)
     assert fit.frames[:, 0].tolist() == expected["aligned_frames_per_id"]
 
     (part,) = task.split(
-        [Speech(tone(12800), ids, frames, tokens, rows, zeros, zeros)],
+        [TTSBatch(tone(12800), ids, frames, tokens, rows, zeros, zeros)],
         Plan(),
         torch.stack([torch.tensor(2), frames.sum(), tokens.sum()]),
     )
@@ -59,8 +59,8 @@ def test_upstreams_numbers(name, speakers, durations, monkeypatch):
     )
 
     monkeypatch.setattr(Vocabulary, "ids", lambda *_: given["ids"][0])  # upstream frames its tokens in another way
-    script = Script([Line("", True)], int(rows[0]), 0)
-    take = next(Performer(model, config.audio, vocabulary).speak(script, Delivery(0.5, 0, 0)))
+    script = PreparedText([Line("", True)], int(rows[0]), 0)
+    take = next(Synthesizer(model, config.audio, vocabulary).speak(script, SynthesisConfig(0.5, 0, 0)))
     assert take.frames.tolist() == expected["infer_frames_per_id"]
     assert_agrees(torch.cat([torch.from_numpy(chunk) for chunk in take.sound])[None, None], expected["infer_audio"])
 
@@ -141,7 +141,9 @@ def test_a_spline_input_wholly_outside_its_range():
 def test_the_duration_loss_trains_only_its_predictor(durations):
     config = load_recipe(TINY_VOICE, [f"model.durations={durations}"])
     model = VITS(config.model, config.audio, symbols=9, speakers=2, languages=2)
-    who, latent = model.identify(torch.tensor([1]), torch.tensor([1])), torch.randn(1, 4, 20)
-    model.fit(torch.arange(9)[None], torch.ones(1, 1, 9), latent, latent, torch.ones(1, 1, 20), who).duration.backward()
+    embeddings, latent = model.embed(torch.tensor([1]), torch.tensor([1])), torch.randn(1, 4, 20)
+    model.prior_losses(
+        torch.arange(9)[None], torch.ones(1, 1, 9), latent, latent, torch.ones(1, 1, 20), embeddings
+    ).duration.backward()
     trained = {name for name, weight in model.named_parameters() if weight.grad is not None}
     assert trained == {f"durations.{name}" for name, _ in model.durations.named_parameters()}

@@ -17,7 +17,7 @@ from tenuto.checkpoints import format as checkpoint
 from tenuto.config.recipes import load_recipe
 from tenuto.runtime.distributed import Ranks
 from tenuto.runtime.messages import TenutoError
-from tenuto.training.dataset import gather
+from tenuto.training.dataset import load_data
 from tenuto.training.logs import read_metrics
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's signals")
@@ -86,7 +86,7 @@ torch.nn.Dropout.forward = lambda _, x: x
 call = GANStep.__call__
 
 def overflowing(gan, batch, step, rate):
-    if step == 2 and gan.ranks.index == gan.ranks.count - 1:
+    if step == 2 and gan.ranks.rank == gan.ranks.world_size - 1:
         batch[0].audio.fill_(torch.nan)
     return call(gan, batch, step, rate)
 
@@ -113,7 +113,8 @@ def test_ranks_take_disjoint_and_even_shares_of_the_same_batches(voices, recipe,
 
     def batches(ranks):
         return [
-            batch.paths for batch in islice(gather(config, [voices], None, None, ranks=ranks).feed.batches(0, 0, 0), 5)
+            batch.paths
+            for batch in islice(load_data(config, [voices], None, None, ranks=ranks).loader.batches(0, 0, 0), 5)
         ]
 
     shares = [batches(Ranks(index, count)) for index in range(count)]
@@ -123,4 +124,4 @@ def test_ranks_take_disjoint_and_even_shares_of_the_same_batches(voices, recipe,
 
 def test_more_ranks_than_clips_in_a_batch_are_refused(corpus):
     with pytest.raises(TenutoError, match="too few clips for 5 ranks"):
-        gather(load_recipe(TINY), [corpus], None, None, ranks=Ranks(0, 5))
+        load_data(load_recipe(TINY), [corpus], None, None, ranks=Ranks(0, 5))

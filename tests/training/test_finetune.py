@@ -14,7 +14,7 @@ from helpers import assert_identical, stored, tiny, train, train_voice, write_vo
 from tenuto.data.synthetic import babble
 from tenuto.dsp import LogMel
 from tenuto.export.write import export
-from tenuto.training.dataset import gather
+from tenuto.training.dataset import load_data
 
 AT_ONCE = ("train.critic_warmup_steps=0", "train.save_every=1", "train.keep_checkpoints=9")
 
@@ -47,7 +47,7 @@ def test_a_run_starts_at_step_0_as_its_base_and_never_writes_it(model, corpus, t
     assert before == {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
 
 
-def test_new_critics_warm_up_first_and_a_resume_needs_no_base(model, corpus, tmp_path, capsys):
+def test_new_discriminators_warm_up_first_and_a_resume_needs_no_base(model, corpus, tmp_path, capsys):
     export(str(model), base := tmp_path / "alone.safetensors")
     options = ("train.critic_warmup_steps=3", *AT_ONCE[1:])
     whole = train(corpus, run := tmp_path / "whole", *options, base=base)
@@ -62,7 +62,7 @@ def test_new_critics_warm_up_first_and_a_resume_needs_no_base(model, corpus, tmp
     assert_identical(stored(train(corpus, tmp_path / "parts", *options))["state"], stored(whole)["state"])
 
 
-def test_the_recipe_chooses_the_critics_and_a_changed_setting_is_told(corpus, tmp_path, capsys):
+def test_the_recipe_chooses_the_discriminators_and_a_changed_setting_is_told(corpus, tmp_path, capsys):
     base = train(corpus, tmp_path / "base", "discriminators.mrd={width: 0.1, resolutions: [[128, 30, 100]]}", steps=1)
     options = ["data.segment=512", "audio.fmax=3000", "discriminators.cqt=null"]
     tenuto.train("bigvgan_v2", corpus, tmp_path / "run", base=base, steps=1, batch_size=1, overrides=options)
@@ -151,12 +151,12 @@ def test_given_mels_meet_their_own_samples(corpus, tmp_path, given, own):
     soundfile.write(corpus / "short.wav", babble(0, 0.04, 8000), 8000)
     soundfile.write(corpus / "square.wav", babble(0, 1, 8000)[999 : 999 + 32 * (15 + (given == "same"))], 8000)
     config = tiny(write_mels(corpus, tmp_path / "mels", np.transpose, framing=given), f"audio.framing={own}")
-    batches = gather(config, [corpus], None, tmp_path / "run").feed.batches(0, 0, 0)
+    batches = load_data(config, [corpus], None, tmp_path / "run").loader.batches(0, 0, 0)
     for batch in (next(batches) for _ in range(4)):
         waves, mels = map(torch.from_numpy, batch.arrays)
         long = [path.stem not in ("short", "square") for path in batch.paths]
         torch.testing.assert_close(LogMel(config.audio)(waves)[long, :, 2:-3], mels[long, :, 2:-3], atol=1e-3, rtol=0)
-    pairing = gather(config, [corpus], None, tmp_path / "run").mels.pairing
+    pairing = load_data(config, [corpus], None, tmp_path / "run").mels.pairing
     mel = pairing.read(corpus / "square.wav", tmp_path / "mels/square.npy", 512, 0)[1]
     assert np.array_equal(mel[:, 0], np.load(tmp_path / "mels/square.npy")[int(pairing.shift < 0)])
 

@@ -52,7 +52,7 @@ def test_a_bad_test_sentence_is_refused_before_anything_is_written(voices, tmp_p
 
 def test_a_minute_long_clip_trains_and_no_step_exceeds_the_rehearsal(tmp_path, monkeypatch):
     short, long = write_voices(tmp_path / "a", clips=7), write_voices(tmp_path / "b", 1, seconds=(60, 60))
-    peaks, shapes = {"rehearse": [], "__call__": []}, set()
+    peaks, shapes = {"dry_run": [], "__call__": []}, set()
 
     def watch(name, original):
         def watched(*arguments):
@@ -65,25 +65,25 @@ def test_a_minute_long_clip_trains_and_no_step_exceeds_the_rehearsal(tmp_path, m
 
     for name in peaks:
         watch(name, getattr(GANStep, name))
-    fit = VITS.fit
-    monkeypatch.setattr(VITS, "fit", lambda *given: shapes.add(given[3].shape[::2]) or fit(*given))
+    fit = VITS.prior_losses
+    monkeypatch.setattr(VITS, "prior_losses", lambda *given: shapes.add(given[3].shape[::2]) or fit(*given))
     validation = write_voices(tmp_path / "c", clips=1)
     with LiveTensors() as tensors:
         train_voice([short, long], tmp_path / "run", "model.durations=deterministic", validation=validation, steps=2)
     assert (1, 15_000) in shapes
     assert not any(line.get("skipped") for line in read_metrics(tmp_path / "run"))
-    assert max(peaks["__call__"]) <= 1.02 * max(peaks["rehearse"])
+    assert max(peaks["__call__"]) <= 1.02 * max(peaks["dry_run"])
 
 
 def test_a_worst_batch_that_does_not_fit_ends_the_run_before_step_1(voices, tmp_path, monkeypatch):
-    fit = VITS.fit
+    fit = VITS.prior_losses
 
     def small_card(model, ids, token_mask, latent, *rest):
         if latent.shape[-1] > 250:
             raise torch.OutOfMemoryError
         return fit(model, ids, token_mask, latent, *rest)
 
-    monkeypatch.setattr(VITS, "fit", small_card)
+    monkeypatch.setattr(VITS, "prior_losses", small_card)
     with pytest.raises(RunError, match=r"even for one clip at a time.*max_seconds"):
         train_voice(voices, tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -5,9 +5,9 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor
 
-from tenuto.checkpoints.pretrained import Trained
+from tenuto.checkpoints.pretrained import Pretrained
 from tenuto.checkpoints.upstream import piper_onnx, vocoders, voices
-from tenuto.checkpoints.upstream.source import Place, under
+from tenuto.checkpoints.upstream.source import ModelSource, under
 from tenuto.runtime.messages import TenutoError
 
 HOLDERS = ("generator", "generator_state_dict", "state_dict", "model")  # where a file keeps its generator
@@ -22,27 +22,27 @@ READERS = {  # by the start of a tensor's name
 }
 
 
-def recognise(place: Place, content: Any) -> Trained:
+def recognise(source: ModelSource, content: Any) -> Pretrained:
     """`content` is what the file holds: a dictionary, or an ONNX model."""
     try:
         if not isinstance(content, dict):
-            return piper_onnx.recover(place, content)
+            return piper_onnx.recover(source, content)
         holder = next((content[key] for key in HOLDERS if isinstance(content.get(key), dict)), content)
         state = under("", {name: value for name, value in holder.items() if isinstance(value, Tensor)})
         for start, reader in READERS.items():
             if any(name.startswith(start) for name in state):
-                return reader(place, content, state)
+                return reader(source, content, state)
     except ValidationError as error:
         problem = error.errors()[0]
         reason = f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": Value error, ")
-        raise TenutoError(f"{place.name} has settings that tenuto cannot follow ({reason}).") from None
+        raise TenutoError(f"{source.name} has settings that tenuto cannot follow ({reason}).") from None
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise TenutoError(
-            f"{place.name} cannot be read with {place.config or 'its settings'}: {reason}. Give the config that it "
+            f"{source.name} cannot be read with {source.config or 'its settings'}: {reason}. Give the config that it "
             "was trained with by --config."
         ) from None
     raise TenutoError(
-        f"{place.name} holds no generator that tenuto knows: HiFi-GAN, BigVGAN, APNet, Vocos or VITS. If these are the "
-        "discriminators, give the generator's file, and they will be found beside it."
+        f"{source.name} holds no generator that tenuto knows: HiFi-GAN, BigVGAN, APNet, Vocos or VITS. If these are "
+        "the discriminators, give the generator's file, and they will be found beside it."
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tenuto.checkpoints.pretrained import State
-from tenuto.checkpoints.upstream.names import CRITICS, rename, shape
+from tenuto.checkpoints.upstream.names import DISCRIMINATORS, rename, shape
 
 WIDTHS = {  # a layer of each family's critics, and its channels at width 1
     "mpd": ("layers.4", 1024),
@@ -18,14 +18,14 @@ WIDTHS = {  # a layer of each family's critics, and its channels at width 1
 
 
 @dataclass
-class Critics:
+class ImportedDiscriminators:
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     state: State = field(default_factory=dict)
 
     def add(self, family: str, state: State | None, first: int = 0, last: int = 99, **settings: Any) -> None:
         """Take the critics from `first` to `last`, if there are any. A setting that is None keeps its default."""
         taken = {}
-        for name, tensor in rename(state or {}, CRITICS).items():
+        for name, tensor in rename(state or {}, DISCRIMINATORS).items():
             index, rest = name.split(".", 1)
             if first <= int(index) <= last:
                 taken[f"{family}{int(index) - first}.{rest}"] = tensor

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from tenuto.checkpoints.pretrained import DIRECTION, GAIN, State
+from tenuto.checkpoints.pretrained import WEIGHT_G, WEIGHT_V, State
 
 Table = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 
@@ -15,8 +15,8 @@ COMPUTED = (
 NORMS: Table = [
     (r"weight_orig$", "parametrizations.weight.original"),
     (r"weight_([uv])_spectral$", r"parametrizations.weight.0._\1"),
-    (r"weight_g$", GAIN),
-    (r"weight_v$", DIRECTION),
+    (r"weight_g$", WEIGHT_G),
+    (r"weight_v$", WEIGHT_V),
 ]
 BLOCKS: Table = [(r"(?<=\d\.)convs2\.", "plain."), (r"(?<=\d\.)convs1?\.(?=\d)", "dilated.")]
 APNET: Table = [
@@ -51,7 +51,7 @@ COQUI: Table = [  # to the names of the original VITS
     (r"translation$", "m"),
     (r"log_scale$", "logs"),
 ]
-CRITICS: Table = [
+DISCRIMINATORS: Table = [
     (r"^(discriminators|nets)\.", ""),
     (r"\.conv\.", "."),  # a level that only Amphion has
     (r"(band_)?convs", "layers"),
@@ -129,7 +129,7 @@ def rename(state: State, table: Table) -> State:
 
 def shape(state: State, layer: str) -> tuple[int, ...]:
     """Of a layer's weight, under any norm."""
-    spellings = (f"{layer}.{ending}" for ending in (DIRECTION, "parametrizations.weight.original"))
+    spellings = (f"{layer}.{ending}" for ending in (WEIGHT_V, "parametrizations.weight.original"))
     return tuple(state[next((name for name in spellings if name in state), f"{layer}.weight")].shape)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tenuto.checkpoints.pretrained import State, Trained
-from tenuto.checkpoints.upstream.discriminators import Critics
-from tenuto.checkpoints.upstream.source import Place
+from tenuto.checkpoints.pretrained import Pretrained, State
+from tenuto.checkpoints.upstream.discriminators import ImportedDiscriminators
+from tenuto.checkpoints.upstream.source import ModelSource
 from tenuto.checkpoints.upstream.voices import piper_voice
 from tenuto.runtime.messages import TenutoError, extra
 
@@ -24,11 +24,11 @@ def constants(model: Any) -> State:
     return found
 
 
-def recover(place: Place, model: Any) -> Trained:
+def recover(source: ModelSource, model: Any) -> Pretrained:
     found = constants(model)
     state = {name: tensor for name, tensor in found.items() if re.match(r"(enc_p|dp|flow|dec|emb_g)\.", name)}
     if "dec.conv_pre.bias" not in state:
-        raise TenutoError(f"{place.name} is not a Piper voice, or an optimiser has removed the names of its weights.")
+        raise TenutoError(f"{source.name} is not a Piper voice, or an optimiser has removed the names of its weights.")
     attributes: dict[str, dict[str, int]] = {}  # of each convolution
     for node in model.graph.node:
         first = found.get(node.input[0]) if node.input else None
@@ -60,4 +60,4 @@ def recover(place: Place, model: Any) -> Trained:
     }
     hop = math.prod(stage["strides"] for stage in stages)
     audio = {"n_fft": 4 * hop, "window": 4 * hop, "hop": hop, "fmax": None}  # only a rebuilt posterior sees them
-    return piper_voice(place, "Piper ONNX", state, decoder, audio, Critics())
+    return piper_voice(source, "Piper ONNX", state, decoder, audio, ImportedDiscriminators())

@@ -23,26 +23,26 @@ LEVELS = ("", "../", "../../", "../../../")  # Lightning and Amphion keep checkp
 
 
 @dataclass
-class Place:
+class ModelSource:
     name: str  # as the user gave it
     path: Path
     config: Path | None  # given by the user, or else the one that `settings` found
-    with_critics: bool
+    with_discriminators: bool
     hub_file: str = ""  # owner/repo/path
 
     @staticmethod
-    def of(model: str, config: str | Path | None, with_critics: bool) -> "Place":
+    def of(model: str, config: str | Path | None, with_discriminators: bool) -> "ModelSource":
         given = Path(config) if config else None
         if model.startswith(HUB):
             address = model.removeprefix(HUB).strip("/")
             for file in (address, *(f"{address}/{name}" for name in USUAL_NAMES)):
                 if path := _download(file):
-                    return Place(model, path, given, with_critics, file)
+                    return ModelSource(model, path, given, with_discriminators, file)
             raise TenutoError(f"Could not download {model}. Check the connection, and write {HUB}owner/repo/path.")
         path = Path(model)
         if not path.exists():
             raise TenutoError(f"{path} does not exist. Give a run folder, a model's file or {HUB}owner/repo/path.")
-        return Place(model, _choose(path) if path.is_dir() else path, given, with_critics)
+        return ModelSource(model, _choose(path) if path.is_dir() else path, given, with_discriminators)
 
     def beside(self, *names: str) -> Path | None:
         """The first that exists, of paths relative to the model's folder."""
@@ -67,9 +67,9 @@ class Place:
                 note(f"Reading {self.name} with {self.config}.")
         return read_settings(self.config)
 
-    def critics(self, *names: str) -> dict[str, Any]:
+    def discriminators(self, *names: str) -> dict[str, Any]:
         """What the first of those files holds, if discriminators are wanted and it is there."""
-        path = self.beside(*(name for name in names if name != self.path.name)) if self.with_critics else None
+        path = self.beside(*(name for name in names if name != self.path.name)) if self.with_discriminators else None
         return read_tensors(path) if path else {}
 
 

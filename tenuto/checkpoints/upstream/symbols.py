@@ -4,9 +4,9 @@ import string
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tenuto.checkpoints.upstream.source import Place
+from tenuto.checkpoints.upstream.source import ModelSource
 from tenuto.checkpoints.upstream.vocoders import Settings
-from tenuto.data.text import Frame, script_of
+from tenuto.data.text import SpecialTokens, script_of
 from tenuto.runtime.messages import TenutoError, warn
 
 VITS_SYMBOLS = (  # the order of the rows in the released embeddings
@@ -30,7 +30,7 @@ class Reading(NamedTuple):
     text: Settings  # our keys under `text`
     language: str
     ids: dict[str, int]
-    frame: Frame
+    frame: SpecialTokens
     scripts: list[str]  # none if unknown
 
 
@@ -43,12 +43,12 @@ def _single(table: Iterable[tuple[str, int]]) -> dict[str, int]:
     return {symbol: row for symbol, row in table if len(symbol) == 1}
 
 
-def of_piper(place: Place, settings: Settings) -> Reading:
+def of_piper(source: ModelSource, settings: Settings) -> Reading:
     table, kind = dict(settings["phoneme_id_map"]), str(settings.get("phoneme_type", "espeak")).lower().split(".")[-1]
     frame = [table.pop(mark) for mark in "^_$"]
     if kind not in ("espeak", "text") or settings.get("vowel_clusters") or any(len(ids) != 1 for ids in table.values()):
         raise TenutoError(
-            f"{place.name} reads text in a way that tenuto does not. It follows Piper's espeak and text voices, with "
+            f"{source.name} reads text in a way that tenuto does not. It follows Piper's espeak and text voices, with "
             "one id for each symbol and no vowel clusters."
         )
     ids, espeak = _single((symbol, row) for symbol, (row,) in table.items()), kind == "espeak"
@@ -58,23 +58,23 @@ def of_piper(place: Place, settings: Settings) -> Reading:
     return Reading(text, settings["espeak"]["voice"] if espeak else "", ids, frame, scripts)
 
 
-def of_vits(place: Place, settings: Settings, rows: int) -> Reading:
+def of_vits(source: ModelSource, settings: Settings, rows: int) -> Reading:
     table, cleaners = settings.get("symbols") or VITS_SYMBOLS, settings["data"]["text_cleaners"]
     if len(table) != rows:
         raise TenutoError(
-            f"{place.name} has {rows} symbols, and {len(table)} are known. Add them to its config in their order, as "
+            f"{source.name} has {rows} symbols, and {len(table)} are known. Add them to its config in their order, as "
             '"symbols": ["_", ...].'
         )
     kind = VITS_CLEANERS.get(cleaners[-1], "phonemes") if cleaners else "phonemes"
     if kind == "phonemes":
-        warn(f"tenuto lacks the cleaners of {place.name}, {cleaners}, so give it text as they would have left it.")
+        warn(f"tenuto lacks the cleaners of {source.name}, {cleaners}, so give it text as they would have left it.")
     ids = _single((symbol, row) for row, symbol in enumerate(table) if row)
     frame = (), (0,) if settings["data"].get("add_blank") else (), ()
     scripts = ["LATIN"] if kind == "espeak" else _scripts(ids)
     return Reading({"symbols": kind, "composed": True}, "en-us" if kind == "espeak" else "", ids, frame, scripts)
 
 
-def of_coqui(place: Place, settings: Settings) -> Reading:
+def of_coqui(source: ModelSource, settings: Settings) -> Reading:
     given: dict[str, Any] = settings["characters"]
     letters, punctuation = given["characters"], given["punctuations"]
     if "VitsCharacters" in (given.get("characters_class") or ""):
@@ -93,7 +93,9 @@ def of_coqui(place: Place, settings: Settings) -> Reading:
     ends, phonemes = settings["enable_eos_bos_chars"], settings["use_phonemes"]
     frame = token("bos", ends), token("blank", settings["add_blank"]), token("eos", ends)
     if phonemes and "espeak" not in (settings.get("phonemizer") or ""):
-        warn(f"{place.name} learnt from the phonemes of {settings.get('phonemizer')}, and gets espeak's, which differ.")
+        warn(
+            f"{source.name} learnt from the phonemes of {settings.get('phonemizer')}, and gets espeak's, which differ."
+        )
     text = {"symbols": "espeak" if phonemes else "characters", "composed": True}
     text["lowercase"] = settings.get("text_cleaner") not in COQUI_KEEPS_CASE
     ids = _single(rows.items())

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tenuto.checkpoints.pretrained import State, Trained
+from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.upstream import names
-from tenuto.checkpoints.upstream.discriminators import Critics
-from tenuto.checkpoints.upstream.source import Place, read_settings, under
+from tenuto.checkpoints.upstream.discriminators import ImportedDiscriminators
+from tenuto.checkpoints.upstream.source import ModelSource, read_settings, under
 from tenuto.config.recipes import merge
 from tenuto.config.schema import Config
 from tenuto.runtime.messages import TenutoError, warn
@@ -52,59 +52,61 @@ def upsampler_from(settings: Settings, block_type: int | str) -> Settings:
     }
 
 
-def configured(audio: Settings, model: Settings, critics: Critics, **sections: Settings) -> Config:
+def configured(
+    audio: Settings, model: Settings, discriminators: ImportedDiscriminators, **sections: Settings
+) -> Config:
     segment = {"segment": audio["hop"] * math.ceil(8192 / audio["hop"])}  # any that is valid: a recipe brings its own
     return Config.from_dict(
-        {"audio": audio, "model": model, "discriminators": critics.settings, "data": segment, **sections}
+        {"audio": audio, "model": model, "discriminators": discriminators.settings, "data": segment, **sections}
     )
 
 
-def require(place: Place, settings: Settings, values: Settings) -> None:
+def require(source: ModelSource, settings: Settings, values: Settings) -> None:
     """Refuse what we would compute in another way."""
     for key, value in values.items():
         if (settings.get(key) or value) != value:
-            raise TenutoError(f"{place.name} has {key} set to {settings[key]}, and tenuto can follow only {value}.")
+            raise TenutoError(f"{source.name} has {key} set to {settings[key]}, and tenuto can follow only {value}.")
 
 
 def _pick(settings: Settings, table: Mapping[str, str]) -> Settings:
     return {ours: settings[theirs] for ours, theirs in table.items()}
 
 
-def hifigan_kin(place: Place, content: Settings, state: State) -> Trained:
+def hifigan_kin(source: ModelSource, content: Settings, state: State) -> Pretrained:
     """These trainers give their tensors the same names, so the config tells them apart."""
-    settings = place.settings("config.json", "args.json", stored=content.get("config"))
-    critics = Critics()
+    settings = source.settings("config.json", "args.json", stored=content.get("config"))
+    discriminators = ImportedDiscriminators()
     if "generator_model" in settings:
-        maker, sizes, audio = "Coqui ", settings["generator_model_params"], _coqui_audio(place, settings["audio"])
+        maker, sizes, audio = "Coqui ", settings["generator_model_params"], _coqui_audio(source, settings["audio"])
         sizes = sizes | {"upsample_rates": sizes["upsample_factors"], "resblock": sizes["resblock_type"]}
         both = under("model_d.", state) or content.get("model_disc") or {}
-        critics.add("mpd", under("mpd.", both))
-        critics.add("msd", under("msd.", both))
+        discriminators.add("mpd", under("mpd.", both))
+        discriminators.add("msd", under("msd.", both))
         state = under("model_g.", state) or state
     elif "preprocess" in settings:
-        assert place.config
-        settings = _with_bases(settings, place.config)
+        assert source.config
+        settings = _with_bases(settings, source.config)
         maker, sizes = "Amphion ", settings["model"][settings["model"]["generator"]]
         audio = audio_from(settings["preprocess"], AMPHION_AUDIO)
-        _amphion_critics(place, content, settings["model"], critics)
+        _amphion_discriminators(source, content, settings["model"], discriminators)
     else:
         maker, sizes, audio = "", settings, audio_from(settings, HIFIGAN_AUDIO)
         audio["framing"] = "centered" if "ASP_channel" in settings else "same"
-        _original_critics(place, settings, critics)
+        _original_discriminators(source, settings, discriminators)
 
-    model = _generator(place, sizes, state)
+    model = _generator(source, sizes, state)
     table = names.APNET if model["kind"] == "apnet" else names.upsampler(len(model["block_kernels"]))
-    config, title = configured(audio, model, critics), maker + FAMILIES[model["kind"]]
-    return Trained(place.name, title, config, names.rename(state, table), critics=critics.state)
+    config, title = configured(audio, model, discriminators), maker + FAMILIES[model["kind"]]
+    return Pretrained(source.name, title, config, names.rename(state, table), discriminators=discriminators.state)
 
 
-def _generator(place: Place, sizes: Settings, state: State) -> Settings:
+def _generator(source: ModelSource, sizes: Settings, state: State) -> Settings:
     if "ASP_channel" in sizes:
-        require(place, sizes, {key.replace("ASP", "PSP"): sizes[key] for key in APNET.values()})
+        require(source, sizes, {key.replace("ASP", "PSP"): sizes[key] for key in APNET.values()})
         return {"kind": "apnet", **_pick(sizes, APNET)}
     if not any(name.startswith("activation_post.") for name in state):
         return {"kind": "hifigan", **upsampler_from(sizes, sizes["resblock"])}
-    require(place, sizes, {"resblock": "1"})
+    require(source, sizes, {"resblock": "1"})
     return {
         "kind": "bigvgan",
         **_pick(sizes, UPSAMPLER | {"activation": "activation", "log_scale": "snake_logscale"}),
@@ -113,21 +115,21 @@ def _generator(place: Place, sizes: Settings, state: State) -> Settings:
     }
 
 
-def _original_critics(place: Place, settings: Settings, critics: Critics) -> None:
-    name = place.path.name
-    found = place.critics(re.sub("^g_", "do_", name), name.replace("_generator", "_discriminator_optimizer"))
-    critics.add("mpd", found.get("mpd"), periods=settings.get("mpd_reshapes"))
-    critics.add("msd", found.get("msd"))
+def _original_discriminators(source: ModelSource, settings: Settings, discriminators: ImportedDiscriminators) -> None:
+    name = source.path.name
+    found = source.discriminators(re.sub("^g_", "do_", name), name.replace("_generator", "_discriminator_optimizer"))
+    discriminators.add("mpd", found.get("mpd"), periods=settings.get("mpd_reshapes"))
+    discriminators.add("msd", found.get("msd"))
     spectral = found.get("mrd") or {}  # BigVGAN keeps any of three families under this name
     if any("conv_pres" in key for key in spectral):
-        require(place, settings, {"cqtd_normalize_volume": False, "cqtd_dilations": [1, 2, 4]})
-        critics.add_cqt(
+        require(source, settings, {"cqtd_normalize_volume": False, "cqtd_dilations": [1, 2, 4]})
+        discriminators.add_cqt(
             spectral, *(settings[f"cqtd_{key}"] for key in ("hop_lengths", "bins_per_octaves", "n_octaves"))
         )
     elif any("band_convs" in key for key in spectral):
-        critics.add("band_mrd", spectral, windows=settings.get("mbd_fft_sizes"))
+        discriminators.add("band_mrd", spectral, windows=settings.get("mbd_fft_sizes"))
     else:
-        critics.add("mrd", spectral, resolutions=settings.get("resolutions"))
+        discriminators.add("mrd", spectral, resolutions=settings.get("resolutions"))
 
 
 def _with_bases(settings: Settings, path: Path, depth: int = 0) -> Settings:
@@ -137,25 +139,30 @@ def _with_bases(settings: Settings, path: Path, depth: int = 0) -> Settings:
     return merge(_with_bases(read_settings(found[0]), path, depth + 1), settings) if found and depth < 9 else settings
 
 
-def _amphion_critics(place: Place, content: Settings, model: Settings, critics: Critics) -> None:
+def _amphion_discriminators(
+    source: ModelSource, content: Settings, model: Settings, discriminators: ImportedDiscriminators
+) -> None:
     for number, name in enumerate(model.get("discriminators", []), 1):
-        own = place.path.name.replace("model.", f"model_{number}.")
-        state, settings = under("", content.get(f"{name}_state_dict") or place.critics(own)), model.get(name, {})
+        own = source.path.name.replace("model.", f"model_{number}.")
+        state, settings = (
+            under("", content.get(f"{name}_state_dict") or source.discriminators(own)),
+            model.get(name, {}),
+        )
         if name == "mssbcqtd" and state:
-            critics.add_cqt(state, settings["hop_lengths"], settings["bins_per_octaves"], settings["n_octaves"])
+            discriminators.add_cqt(state, settings["hop_lengths"], settings["bins_per_octaves"], settings["n_octaves"])
         elif name == "mpd":
-            critics.add(name, state, periods=settings.get("mpd_reshapes"), last_stride=3)
+            discriminators.add(name, state, periods=settings.get("mpd_reshapes"), last_stride=3)
         else:
-            critics.add({"msstftd": "ms_stft"}.get(name, name), state, resolutions=settings.get("resolutions"))
+            discriminators.add({"msstftd": "ms_stft"}.get(name, name), state, resolutions=settings.get("resolutions"))
 
 
-def _coqui_audio(place: Place, audio: Settings) -> Settings:
+def _coqui_audio(source: ModelSource, audio: Settings) -> Settings:
     """Its decibels and their normalisation are a linear map of our natural logarithms."""
-    require(place, audio, {"preemphasis": 0, "stats_path": None, "stft_pad_mode": "reflect"})
+    require(source, audio, {"preemphasis": 0, "stats_path": None, "stft_pad_mode": "reflect"})
     gain = audio.get("spec_gain", 20) / (1 if audio.get("log_func") == "np.log" else math.log(10))
     offset, limits = 0.0, None
     if not audio.get("do_amp_to_db_mel", True):
-        raise TenutoError(f"{place.name} takes mels with no logarithm, which tenuto does not make.")
+        raise TenutoError(f"{source.name} takes mels with no logarithm, which tenuto does not make.")
     if audio["signal_norm"]:
         high = audio["max_norm"]
         low = -high if audio["symmetric_norm"] else 0
@@ -166,28 +173,28 @@ def _coqui_audio(place: Place, audio: Settings) -> Settings:
     return audio_from(audio, COQUI_AUDIO) | {"framing": "centered", "power_epsilon": 0, **scale}
 
 
-def vocos(place: Place, content: Settings, state: State) -> Trained:
-    settings = place.settings("config.yaml")
+def vocos(source: ModelSource, content: Settings, state: State) -> Pretrained:
+    settings = source.settings("config.yaml")
     settings = settings["model"]["init_args"] if "model" in settings else settings
     classes = {"feature_extractor": "MelSpectrogramFeatures", "backbone": "VocosBackbone", "head": "ISTFTHead"}
-    require(place, {part: settings[part]["class_path"].split(".")[-1] for part in classes}, classes)
+    require(source, {part: settings[part]["class_path"].split(".")[-1] for part in classes}, classes)
     features, backbone, head = (settings[part].get("init_args", {}) for part in classes)
     n_fft, hop, padding = head["n_fft"], head["hop_length"], head.get("padding", "same")
-    require(place, {"padding": "center"} | features, {"n_fft": n_fft, "hop_length": hop, "padding": padding})
+    require(source, {"padding": "center"} | features, {"n_fft": n_fft, "hop_length": hop, "padding": padding})
     scale = features.get("mel_scale", "htk")  # this, the norm and the band's ends are a common fork's
     known = ("sample_rate", "n_fft", "hop_length", "n_mels", "padding", "mel_scale", "norm", "f_min", "f_max")
-    require(place, features, dict.fromkeys(features.keys() - known))
-    require(place, {"norm": features.get("norm") or "none"}, {"norm": "none" if scale == "htk" else "slaney"})
+    require(source, features, dict.fromkeys(features.keys() - known))
+    require(source, {"norm": features.get("norm") or "none"}, {"norm": "none" if scale == "htk" else "slaney"})
     ends = features.get("f_min", 0), features.get("f_max")
     sizes = (features.get("sample_rate", 24000), n_fft, n_fft, hop, backbone["input_channels"], *ends)
     audio = dict(zip(AUDIO, sizes, strict=True)) | {"mel_scale": scale, "power_epsilon": 0, "mel_floor": 1e-7}
     audio["framing"] = "centered" if padding == "center" else "same"
-    critics = Critics()
-    critics.add("mpd", under("multiperioddisc.", state))
+    discriminators = ImportedDiscriminators()
+    discriminators.add("mpd", under("multiperioddisc.", state))
     if any("band_convs" in name for name in state):
-        critics.add("band_mrd", under("multiresddisc.", state))
-    elif place.with_critics and under("multiresddisc.", state):
-        warn(f"dropped the MRD of {place.name}: it is an early form, without bands.")
+        discriminators.add("band_mrd", under("multiresddisc.", state))
+    elif source.with_discriminators and under("multiresddisc.", state):
+        warn(f"dropped the MRD of {source.name}: it is an early form, without bands.")
     generator = names.rename({name: tensor for name, tensor in state.items() if "disc." not in name}, names.VOCOS)
-    config = configured(audio, {"kind": "vocos", **_pick(backbone, VOCOS)}, critics)
-    return Trained(place.name, "Vocos", config, generator, critics=critics.state)
+    config = configured(audio, {"kind": "vocos", **_pick(backbone, VOCOS)}, discriminators)
+    return Pretrained(source.name, "Vocos", config, generator, discriminators=discriminators.state)

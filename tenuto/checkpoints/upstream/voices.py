@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from tenuto.checkpoints.pretrained import State, Trained
+from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.safe_load import read_tensors
 from tenuto.checkpoints.upstream import names, symbols
-from tenuto.checkpoints.upstream.discriminators import Critics
+from tenuto.checkpoints.upstream.discriminators import ImportedDiscriminators
 from tenuto.checkpoints.upstream.names import count, shape
-from tenuto.checkpoints.upstream.source import Place, read_settings, under
+from tenuto.checkpoints.upstream.source import ModelSource, read_settings, under
 from tenuto.checkpoints.upstream.vocoders import (
     COQUI_AUDIO,
     UPSAMPLER,
@@ -32,45 +32,54 @@ PIPER_DELIVERY = {"noise": "noise_scale", "duration_noise": "noise_w", "speed": 
 COQUI_DELIVERY = PIPER_DELIVERY | {"noise": "inference_noise_scale", "duration_noise": "inference_noise_scale_dp"}
 
 
-def vits(place: Place, content: Settings, state: State) -> Trained:
-    settings, critics = place.settings("config.json"), Critics()
-    critics.add_vits(place.critics(re.sub("^G_", "D_", place.path.name)).get("model"))
+def vits(source: ModelSource, content: Settings, state: State) -> Pretrained:
+    settings, discriminators = source.settings("config.json"), ImportedDiscriminators()
+    discriminators.add_vits(source.discriminators(re.sub("^G_", "D_", source.path.name)).get("model"))
     speakers = settings.get("speakers") or {}
-    reading = symbols.of_vits(place, settings, rows=shape(state, "enc_p.emb")[0])
+    reading = symbols.of_vits(source, settings, rows=shape(state, "enc_p.emb")[0])
     decoder = upsampler_from(settings["model"], settings["model"]["resblock"])
     audio = audio_from(settings["data"], VITS_AUDIO)
-    return _voice(place, "VITS", state, audio, {"decoder": decoder}, reading, critics, _ids(speakers))
+    return _voice(source, "VITS", state, audio, {"decoder": decoder}, reading, discriminators, _ids(speakers))
 
 
-def piper(place: Place, content: Settings, state: State) -> Trained:
+def piper(source: ModelSource, content: Settings, state: State) -> Pretrained:
     stored = content["hyper_parameters"]
     sizes = {key: stored[key] for key in (*UPSAMPLER.values(), "resblock")}
     sizes = {key: ast.literal_eval(value) if isinstance(value, str) else value for key, value in sizes.items()}
-    critics = Critics()
-    critics.add_vits(under("model_d.", state))
-    if under("model_mrd.", state) and place.with_critics:
-        warn(f"dropped the MRD of {place.name}: it has another window than ours.")
+    discriminators = ImportedDiscriminators()
+    discriminators.add_vits(under("model_d.", state))
+    if under("model_mrd.", state) and source.with_discriminators:
+        warn(f"dropped the MRD of {source.name}: it has another window than ours.")
     decoder = upsampler_from(sizes, sizes["resblock"])
-    return piper_voice(place, "Piper", under("model_g.", state), decoder, audio_from(stored, PIPER_AUDIO), critics)
+    return piper_voice(
+        source, "Piper", under("model_g.", state), decoder, audio_from(stored, PIPER_AUDIO), discriminators
+    )
 
 
 def piper_voice(
-    place: Place, title: str, state: State, decoder: Settings, audio: Settings, critics: Critics
-) -> Trained:
+    source: ModelSource,
+    title: str,
+    state: State,
+    decoder: Settings,
+    audio: Settings,
+    discriminators: ImportedDiscriminators,
+) -> Pretrained:
     """All but the decoder's sizes and the spectrogram is in the voice's JSON file."""
-    name = place.path.name
-    settings = place.settings(f"{name}.json", f"{place.path.stem}.onnx.json", "config.json")
+    name = source.path.name
+    settings = source.settings(f"{name}.json", f"{source.path.stem}.onnx.json", "config.json")
     audio = audio | {"sample_rate": settings["audio"]["sample_rate"]}
-    reading, speakers = symbols.of_piper(place, settings), settings.get("speaker_id_map") or {}
+    reading, speakers = symbols.of_piper(source, settings), settings.get("speaker_id_map") or {}
     delivery = _delivery(settings.get("inference") or {}, PIPER_DELIVERY)
-    return _voice(place, title, state, audio, {"decoder": decoder}, reading, critics, speakers, delivery=delivery)
+    return _voice(
+        source, title, state, audio, {"decoder": decoder}, reading, discriminators, speakers, delivery=delivery
+    )
 
 
-def coqui(place: Place, content: Settings, state: State) -> Trained:
-    settings = place.settings("config.json", stored=content.get("config"))
-    args, critics = settings["model_args"], Critics()
-    require(place, args, {"dilation_rate_posterior_encoder": 1, "dilation_rate_flow": 1, "encoder_sample_rate": None})
-    critics.add_vits(under("disc.", state), args.get("periods_multi_period_discriminator"))
+def coqui(source: ModelSource, content: Settings, state: State) -> Pretrained:
+    settings = source.settings("config.json", stored=content.get("config"))
+    args, discriminators = settings["model_args"], ImportedDiscriminators()
+    require(source, args, {"dilation_rate_posterior_encoder": 1, "dilation_rate_flow": 1, "encoder_sample_rate": None})
+    discriminators.add_vits(under("disc.", state), args.get("periods_multi_period_discriminator"))
     state = names.rename({name: tensor for name, tensor in state.items() if name[:5] != "disc."}, names.COQUI)
     decoder = upsampler_from({key: args[f"{key}_decoder"] for key in UPSAMPLER.values()}, args["resblock_type_decoder"])
 
@@ -78,7 +87,7 @@ def coqui(place: Place, content: Settings, state: State) -> Trained:
         """From a file that the config names. It is sought beside the model, since the path is another machine's."""
         paths = [path for key in keys for path in (args.get(key), settings.get(key)) if path]
         files = [PureWindowsPath(path[0] if isinstance(path, list) else path).name for path in paths]
-        found = place.beside(*files, *usual)
+        found = source.beside(*files, *usual)
         return {} if not found else read_settings(found) if found.suffix == ".json" else read_tensors(found)
 
     speakers: Any = {}
@@ -86,7 +95,7 @@ def coqui(place: Place, content: Settings, state: State) -> Trained:
     if "emb_g.weight" in state:
         speakers = settings.get("speakers") or table(("speakers_file",), "speakers.pth", "speaker_ids.json")
     elif "dec.cond.weight" in state:
-        speakers, state["emb_g.weight"] = _mean_vectors(place, table(("d_vector_file",), "speakers.json"))
+        speakers, state["emb_g.weight"] = _mean_vectors(source, table(("d_vector_file",), "speakers.json"))
     if "emb_l.weight" in state:
         languages = settings.get("languages") or table(("language_ids_file",), "language_ids.json")
     if "dec.cond.weight" in state and "dp.cond.weight" not in state:  # its durations may ignore the speaker
@@ -95,17 +104,19 @@ def coqui(place: Place, content: Settings, state: State) -> Trained:
         state["dp.cond.bias"] = torch.zeros(width)
 
     model = {"decoder": decoder, "duration_epsilon": 1e-4 if "dp.conv_1.weight" in state else 1e-5}
-    audio, reading = audio_from(settings["audio"], COQUI_AUDIO), symbols.of_coqui(place, settings)
+    audio, reading = audio_from(settings["audio"], COQUI_AUDIO), symbols.of_coqui(source, settings)
     delivery, languages = _delivery(args, COQUI_DELIVERY), _ids(languages)
     if settings["use_phonemes"]:
         languages = {symbols.COQUI_ESPEAK.get(code, code): row for code, row in languages.items()}
-    return _voice(place, "Coqui VITS", state, audio, model, reading, critics, _ids(speakers), languages, delivery)
+    return _voice(
+        source, "Coqui VITS", state, audio, model, reading, discriminators, _ids(speakers), languages, delivery
+    )
 
 
-def _mean_vectors(place: Place, clips: Settings) -> tuple[list[str], torch.Tensor]:
+def _mean_vectors(source: ModelSource, clips: Settings) -> tuple[list[str], torch.Tensor]:
     """An embedding table in place of external speaker vectors."""
     if not clips:
-        raise TenutoError(f"{place.name} takes speaker vectors. Put the d_vector_file of its config beside it.")
+        raise TenutoError(f"{source.name} takes speaker vectors. Put the d_vector_file of its config beside it.")
     vectors = defaultdict(list)
     for clip in clips.values():
         vectors[clip["name"]].append(torch.as_tensor(clip["embedding"]))
@@ -123,17 +134,17 @@ def _delivery(settings: Settings, table: dict[str, str]) -> Settings:
 
 
 def _voice(
-    place: Place,
+    source: ModelSource,
     title: str,
     state: State,
     audio: Settings,
     model: Settings,
     reading: symbols.Reading,
-    critics: Critics,
+    discriminators: ImportedDiscriminators,
     speakers: dict[str, int],
     languages: dict[str, int] | None = None,
     delivery: Settings | None = None,
-) -> Trained:
+) -> Pretrained:
     """`state` has the names of the original VITS."""
     stochastic = "dp.pre.weight" in state
     state = names.rename(state, names.vits(len(model["decoder"]["block_kernels"]), stochastic))
@@ -175,5 +186,5 @@ def _voice(
         reading.ids, rows, reading.scripts, people, tongues, tongues[:1] * len(people), reading.frame
     )
     text = reading.text | {"language": tongues[0] or None if len(tongues) == 1 else None}
-    config = configured(audio | {"power_epsilon": 1e-6}, model, critics, text=text, delivery=delivery or {})
-    return Trained(place.name, title, config, state, vocabulary, critics.state)
+    config = configured(audio | {"power_epsilon": 1e-6}, model, discriminators, text=text, delivery=delivery or {})
+    return Pretrained(source.name, title, config, state, vocabulary, discriminators.state)
