@@ -1,19 +1,23 @@
 """`tenuto check`: what tenuto makes of a corpus, by the code that admits clips to training."""
 
+import argparse
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tenuto.cli import arguments
 from tenuto.data.corpus import Clip, Listing, Skipped, recordings, scan_clips
 from tenuto.data.filtering import ClipFilter
 from tenuto.data.inspection import AudioStats
 from tenuto.data.text import TextConfig, list_symbols
 from tenuto.data.transcripts import Source, has_transcripts
-from tenuto.runtime.messages import duration, plural, row, shorten
+from tenuto.runtime.messages import TenutoError, duration, plural, row, shorten
 
 EDGES = (0, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60, math.inf)  # seconds
 BAR = 40
@@ -22,6 +26,28 @@ PACE = 2.5  # times more or fewer symbols a second than the median is suspect
 PACE_SLACK = 10  # symbols, so that a word or two is never suspect
 QUIET_DB, CLIPPED_SHARE = -45, 1e-3
 Item = dict[str, Any]
+
+
+def add_commands(commands: arguments.Commands) -> None:
+    purpose = "Describe a corpus, and list the clips that training would leave out."
+    parser = arguments.add_command(commands, "check", _run, purpose)
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="as for train's --data")
+    parser.add_argument("--recipe", help="filter the clips as this recipe would; key=value may follow")
+    parser.add_argument("--json", action="store_true", help="print JSON, with every clip")
+    parser.set_defaults(overrides=[])
+
+
+def _run(args: argparse.Namespace) -> None:
+    keys = [word for word in args.paths if re.match(r"\w+(\.\w+)+=", word) and not Path(word).exists()]
+    paths, overrides = [word for word in args.paths if word not in keys], [*keys, *args.overrides]
+    if not paths or (overrides and not args.recipe):
+        raise TenutoError("Give a PATH, and give key=value only with --recipe. See `tenuto check --help`.")
+    if args.json:
+        report = arguments.print_json(lambda: check(paths, args.recipe, overrides))
+    else:
+        print_report(report := check(paths, args.recipe, overrides))
+    if not report["items"]:
+        raise TenutoError(f"There is no usable WAV, FLAC, MP3 or Ogg recording in {', '.join(paths)}.")
 
 
 def check(paths: Sequence[str], recipe: str | None, overrides: Sequence[str]) -> dict[str, list[Item]]:

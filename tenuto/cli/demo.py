@@ -1,24 +1,30 @@
 """`tenuto demo`: a whole run on synthetic speech, with something to hear and something to see at the end."""
 
+import argparse
 import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from matplotlib.figure import Figure
-
+import tenuto
+from tenuto.cli import arguments
 from tenuto.data.synthetic import write_corpus
 from tenuto.runtime.messages import note
-from tenuto.training.launch import train
-from tenuto.training.logs import read_metrics
 
 OVERRIDES = ("train.reconstruction_steps=0", "train.log_every=10", "train.validate_every=25")
 
 
-def demo(out: Path, time: str) -> None:
+def add_commands(commands: arguments.Commands) -> None:
+    parser = arguments.add_command(commands, "demo", _run, "Train for two minutes on synthetic speech. No download.")
+    parser.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo")
+    parser.add_argument("--time", default="2m", help="how long to train (default: 2m)")
+
+
+def _run(args: argparse.Namespace) -> None:
+    out: Path = args.out
     with TemporaryDirectory(prefix="tenuto-demo-") as corpus:
         note("Synthesising speech-like clips.")
         write_corpus(Path(corpus), clips=40, seconds=3)
-        train("vocoder_small", corpus, out, time=time, overrides=OVERRIDES)
+        tenuto.train("vocoder_small", corpus, out, time=args.time, overrides=OVERRIDES)
 
     validations = sorted((out / "samples").glob("step_*"))
     clip = min(validations[-1].glob("*.wav")).name
@@ -30,6 +36,10 @@ def demo(out: Path, time: str) -> None:
 
 
 def _draw(out: Path) -> None:
+    from matplotlib.figure import Figure
+
+    from tenuto.training.logs import read_metrics
+
     lines = list(read_metrics(out))
     figure = Figure(figsize=(7, 5), layout="constrained")
     error, memory = figure.subplots(2, sharex=True)

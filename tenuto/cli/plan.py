@@ -1,29 +1,53 @@
 """`tenuto plan`: whether a run will fit, and where its memory will go."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-import torch
-
-from tenuto.config.recipes import load_recipe
-from tenuto.data.buckets import Shape
-from tenuto.data.text import Vocabulary
-from tenuto.memory import budget
-from tenuto.memory.planner import Planner
-from tenuto.memory.usage import resident
-from tenuto.runtime.devices import HALVES, pick_device, pick_precision
+from tenuto.cli import arguments
 from tenuto.runtime.messages import TenutoError, note, row
 from tenuto.runtime.units import MIB, gib, size
-from tenuto.training.dataset import load_data
 
 SECONDS, TOKENS = 10, 400  # of the clips that are assumed without data: about LJSpeech's longest
+
+
+def add_commands(commands: arguments.Commands) -> None:
+    purpose = "Say whether a run will fit, and where its memory will go. It needs no GPU."
+    parser = arguments.add_command(commands, "plan", _run, purpose)
+    parser.add_argument("recipe", metavar="RECIPE", help="as for train")
+    parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as for train")
+    parser.add_argument("--data", action="append", metavar="PATH", help="a voice's plan depends on its clips' lengths")
+    parser.add_argument("--device", help="as for train; cuda works even without a card")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    arguments.add_budget_options(parser)
+
+
+def _run(args: argparse.Namespace) -> None:
+    batch_size = [] if args.batch_size is None else [f"train.batch_size={args.batch_size}"]
+    make_plan = partial(plan, args.recipe, [*args.overrides, *batch_size], args.data or [], args.memory, args.device)
+    if args.json:
+        arguments.print_json(make_plan)
+    else:
+        make_plan()
 
 
 def plan(
     recipe: str, overrides: Sequence[str], data: Sequence[str], memory: str | None, device: str | None
 ) -> dict[str, Any]:
     """Print the plan, and return what --json prints. With --device cuda, no card needs to be there."""
+    import torch
+
+    from tenuto.config.recipes import load_recipe
+    from tenuto.data.buckets import Shape
+    from tenuto.data.text import Vocabulary
+    from tenuto.memory import budget
+    from tenuto.memory.planner import Planner
+    from tenuto.memory.usage import resident
+    from tenuto.runtime.devices import HALVES, pick_device, pick_precision
+    from tenuto.training.dataset import load_data
+
     limit, config = size(memory), load_recipe(recipe, overrides)
     if absent := (device == "cuda" and not torch.cuda.is_available()):
         if limit is None:

@@ -1,20 +1,63 @@
-"""`tenuto vocode`: from files to files, a piece at a time."""
+"""`tenuto vocode` and `tenuto say`. Both read and write in chunks, so the input may have any length."""
 
+from __future__ import annotations
+
+import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import tenuto
+from tenuto.cli import arguments
 from tenuto.data.audio import SUFFIXES, AudioError, Wave, probe, read_pieces, write_pieces
 from tenuto.data.lists import walk
 from tenuto.data.mels import read_mel_pieces
-from tenuto.inference.load import load
-from tenuto.inference.vocoder import Vocoder
-from tenuto.inference.voice import Voice
 from tenuto.runtime import limits
 from tenuto.runtime.files import decode, read_within
 from tenuto.runtime.messages import TenutoError, duration, note, plural, shorten, warn
+
+OUTPUT_HELP = "a .wav, .flac, .mp3 or .ogg file"
+
+
+def add_commands(commands: arguments.Commands) -> None:
+    vocode = arguments.add_command(commands, "vocode", _vocode, "Turn audio or a mel into audio with a trained model.")
+    vocode.add_argument("model", metavar="MODEL", help=arguments.MODEL_HELP)
+    vocode.add_argument("input", type=Path, metavar="INPUT", help="audio, a .npy log-mel, or a folder of them")
+    vocode.add_argument("-o", "--output", type=Path, required=True, help=f"{OUTPUT_HELP}, or a folder")
+    vocode.add_argument("--source-speaker", metavar="S", help="for a voice with several: who speaks in INPUT")
+    vocode.add_argument("--speaker", metavar="S", help="for a voice with several: convert INPUT to this one")
+    vocode.add_argument("--device", help=arguments.DEVICE_HELP)
+
+    say = arguments.add_command(commands, "say", _say, "Speak text of any length with a trained voice.")
+    say.add_argument("model", metavar="MODEL", help=arguments.MODEL_HELP)
+    say.add_argument("text", nargs="?", metavar="TEXT", help="what to say")
+    say.add_argument("-f", "--file", type=Path, help="read the text from this file, or with - from standard input")
+    say.add_argument("-o", "--output", type=Path, required=True, help=OUTPUT_HELP)
+    say.add_argument("--speaker", metavar="S", help="default: the first")
+    say.add_argument("--language", metavar="L", help="default: the speaker's own")
+    say.add_argument("--speed", type=float, metavar="X", help="2 is twice as fast (default: the voice's, often 1)")
+    say.add_argument("--noise", type=float, metavar="X", help="how much the sound varies (often 0.667)")
+    say.add_argument("--duration-noise", type=float, metavar="X", help="how much the rhythm varies (often 0.8)")
+    say.add_argument("--pause", type=float, metavar="S", help="seconds between sentences (default: 0.25)")
+    say.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same sound (default: 0)")
+    say.add_argument("--device", help=arguments.DEVICE_HELP)
+
+    for parser in (vocode, say):
+        arguments.add_config_option(parser)
+
+
+def _vocode(args: argparse.Namespace) -> None:
+    vocode(args.model, args.input, args.output, args.device, args.source_speaker, args.speaker, args.config)
+
+
+def _say(args: argparse.Namespace) -> None:
+    if (args.text is None) == (args.file is None):
+        raise TenutoError("Give either the text itself, in quotes, or -f FILE. See `tenuto say --help`.")
+    names = ("speaker", "language", "speed", "noise", "duration_noise", "pause", "seed")
+    options = {name: getattr(args, name) for name in names}
+    say(args.model, args.file or args.text, args.output, options, args.device, args.config)
 
 
 def vocode(
@@ -28,10 +71,10 @@ def vocode(
 ) -> None:
     """Vocode a file, or every file of a folder. One bad file in a folder does not stop the others."""
     jobs = _jobs(source, output)
-    loaded = load(model, device, config=config)
-    if isinstance(loaded, Vocoder) and (speaker or source_speaker):
+    loaded = tenuto.load(model, device, config=config)
+    if isinstance(loaded, tenuto.Vocoder) and (speaker or source_speaker):
         raise TenutoError(f"{model} is a vocoder and has no speakers. Leave out --speaker and --source-speaker.")
-    if isinstance(loaded, Voice) and len(loaded.speakers) > 1 and not source_speaker:
+    if isinstance(loaded, tenuto.Voice) and len(loaded.speakers) > 1 and not source_speaker:
         raise TenutoError(f"Say who speaks in {source} with --source-speaker: one of {shorten(loaded.speakers)}.")
     failures = 0
     for target, path in jobs.items():
@@ -76,17 +119,19 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _vocode_file(model: Vocoder | Voice, path: Path, target: Path, before: str | None, after: str | None) -> None:
+def _vocode_file(
+    model: tenuto.Vocoder | tenuto.Voice, path: Path, target: Path, before: str | None, after: str | None
+) -> None:
     rate, remark = model.sample_rate, ""
     if path.suffix.lower() != ".npy":
         pieces = read_pieces(path, rate)
         if (original := probe(path)[1]) != rate:
             remark = f", resampled from {original:,} Hz"
-    elif isinstance(model, Voice):
+    elif isinstance(model, tenuto.Voice):
         raise AudioError(path, "a voice takes audio, not a mel")
     else:
         pieces = read_mel_pieces(path, model.audio.bands)
-    sound = model.convert_stream(pieces, before, after) if isinstance(model, Voice) else model.stream(pieces)
+    sound = model.convert_stream(pieces, before, after) if isinstance(model, tenuto.Voice) else model.stream(pieces)
     write_sound(target, sound, rate, remark)
 
 
@@ -113,7 +158,7 @@ def say(
             source, text = text, decode(read_within(file, str(text), limits.TEXT))
         if "\0" in text:
             raise TenutoError(f"{source} is not plain text. Save it as UTF-8.")
-    voice = load(model, device, config=config)
-    if not isinstance(voice, Voice):
+    voice = tenuto.load(model, device, config=config)
+    if not isinstance(voice, tenuto.Voice):
         raise TenutoError(f"{model} is a vocoder and reads no text. Use `tenuto vocode`, or train a vits recipe.")
     write_sound(output, voice.stream(text, **options), voice.sample_rate)

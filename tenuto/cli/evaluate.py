@@ -1,0 +1,49 @@
+"""`tenuto eval`."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tenuto.cli import arguments
+from tenuto.runtime.messages import note
+
+if TYPE_CHECKING:
+    from tenuto.evaluation.results import Results
+
+WHISPER = "openai/whisper-small"
+
+
+def add_commands(commands: arguments.Commands) -> None:
+    purpose = "Score models on the same clips, beside the recordings and a Griffin-Lim baseline."
+    parser = arguments.add_command(commands, "eval", _run, purpose)
+    parser.add_argument("models", nargs="+", metavar="MODEL", help=arguments.MODEL_HELP)
+    parser.add_argument("--data", action="append", required=True, metavar="PATH", help=arguments.DATA_HELP)
+    parser.add_argument("--json", action="store_true", help="print JSON, with every clip's scores")
+    parser.add_argument("--report", type=Path, metavar="DIR", help="write index.html there, with players and pictures")
+    parser.add_argument(
+        "--rate", type=int, metavar="HZ", help="score at this sample rate (default: the lowest present)"
+    )
+    parser.add_argument(
+        "--whisper", default=WHISPER, metavar="NAME", help=f"a Whisper model or folder, or none (default: {WHISPER})"
+    )
+    parser.add_argument("--device", help=arguments.DEVICE_HELP)
+    arguments.add_config_option(parser)
+
+
+def _run(args: argparse.Namespace) -> None:
+    from tenuto.evaluation import report
+    from tenuto.evaluation.evaluate import evaluate
+
+    page = args.report and report.page_in(args.report)
+
+    def score() -> "Results":
+        results = evaluate(args.models, args.data, args.rate, args.whisper, args.device, bool(page), args.config)
+        if page:
+            report.write_page(results, page)
+            note(f"Wrote {page}.")
+        return results
+
+    if args.json:
+        arguments.print_json(lambda: score().to_dict())
+    else:
+        report.print_table(score())
