@@ -29,7 +29,7 @@ def survives(name: str, folder: Path) -> bool:
     options = [
         f"discriminators.{new}.width=0.1" for new in load_recipe(recipe).discriminators.families.keys() - families
     ]
-    options += ["data.segment=2560", "train.critic_warmup_steps=1", "train.log_every=1"]
+    options += ["data.segment=2560", "train.discriminator_warmup_steps=1", "train.log_every=1"]
     run = folder / "run"
     tenuto.train(recipe, folder / "clips", run, base=base, steps=3, batch_size=1, device="cpu", overrides=options)
     for suffix in ("safetensors", "onnx"):

@@ -20,7 +20,7 @@ train:
   steps: 300
   batch_size: 2
   rebuild_steps: 400
-  critic_warmup_steps: 20
+  discriminator_warmup_steps: 20
   freeze: [text_encoder, durations, flow, posterior, decoder.input, decoder.stages.0, decoder.stages.1]
   ema: 0.98
   log_every: 50

@@ -9,7 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from tenuto.data.audio import AudioError
+from tenuto.data.audio import AudioError, Wave, read_crop, read_pieces
 from tenuto.data.inspection import AudioStats, inspected
 from tenuto.data.lists import Entry, find_recordings
 from tenuto.runtime.messages import TenutoError, counted, warn
@@ -32,6 +32,17 @@ class Clip(NamedTuple):
     @property
     def seconds(self) -> float:
         return self.samples / self.sample_rate
+
+    @property
+    def label(self) -> str:
+        """How messages and reports name this clip."""
+        return str(self.path)
+
+    def read_pieces(self, sample_rate: int) -> Iterator[Wave]:
+        return read_pieces(self.path, sample_rate)
+
+    def read_start(self, sample_rate: int, samples: int) -> Wave:
+        return read_crop(self.path, sample_rate, samples, 0)
 
 
 class Corpus:

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tenuto.inference.load import load
+    from tenuto.inference.vocoder import Vocoder
+    from tenuto.inference.voice import Voice
     from tenuto.runtime.messages import TenutoError
     from tenuto.training.launch import train
 
 __version__ = "0.1.0"
-__all__ = ["TenutoError", "load", "train"]
+__all__ = ["TenutoError", "Vocoder", "Voice", "load", "train"]
 
 # In a clone without symlinks, tenuto/models is a text file and the real folders are one level up.
 if not (Path(__file__).parent / "models").is_dir():
@@ -19,7 +21,13 @@ if not (Path(__file__).parent / "models").is_dir():
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` and the loader's workers never wait for torch."""
-    homes = {"TenutoError": "runtime.messages", "load": "inference.load", "train": "training.launch"}
+    homes = {
+        "TenutoError": "runtime.messages",
+        "Vocoder": "inference.vocoder",
+        "Voice": "inference.voice",
+        "load": "inference.load",
+        "train": "training.launch",
+    }
     if name not in homes:
         raise AttributeError(f"module 'tenuto' has no attribute {name!r}")
     return getattr(import_module(f"tenuto.{homes[name]}"), name)

@@ -34,6 +34,17 @@ class LossConfig:
         return (1 - scores if real else scores).square().mean()
 
 
+@dataclass(frozen=True)
+class WaveformLossConfig:
+    """The base of a plug-in's loss."""
+
+    weight: PositiveFloat = 1.0
+
+    def build(self, audio: AudioSpec) -> nn.Module:
+        """A module that maps real and generated waveforms (B, T) to one number, the mean over the batch."""
+        raise NotImplementedError
+
+
 def feature_matching_loss(real_features: list[Tensor], fake_features: list[Tensor]) -> Tensor:
     pairs = zip(real_features, fake_features, strict=True)
     return torch.stack([(fake - real).abs().mean(dtype=torch.float32) for real, fake in pairs]).sum()

@@ -103,6 +103,6 @@ def test_two_cards(corpus, tmp_path):
 def test_an_exported_voice_is_rebuilt_and_fine_tuned(voice_run, voices, tmp_path):
     pytest.importorskip("onnx", reason="needs the onnx extra")
     export(str(voice_run), tmp_path / "v.onnx")
-    options = ("train.rebuild_steps=5", "train.critic_warmup_steps=2", "train.precision=fp16")
+    options = ("train.rebuild_steps=5", "train.discriminator_warmup_steps=2", "train.precision=fp16")
     final = train_voice(voices, tmp_path / "run", *options, base=tmp_path / "v.fa.onnx", device="cuda")
     assert tenuto.load(final, "cuda").say("Hello there.", speaker="ben").any()

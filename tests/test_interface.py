@@ -11,6 +11,7 @@ import tenuto
 from helpers import ROOT, stored, write_voices
 from tenuto import cli
 from tenuto.config.recipes import known_keys
+from tenuto.config.schema import ALIASES
 from tenuto.configs import BUILT_IN
 from tenuto.data.synthetic import babble, write_corpus
 from tenuto.inference.vocoder import Vocoder
@@ -33,7 +34,9 @@ def interface():
     for command, parser in cli._parser()._subparsers._group_actions[0].choices.items():
         for action in parser._actions:
             lines += [f"tenuto {command} {flag}" for flag in action.option_strings or [action.metavar]]
-    return sorted({*lines, *(f"key {key}" for key in known_keys()), *(f"recipe {name}" for name in BUILT_IN)})
+    return sorted(
+        {*lines, *(f"key {key}" for key in [*known_keys(), *ALIASES]), *(f"recipe {name}" for name in BUILT_IN)}
+    )
 
 
 def test_the_interface_is_the_one_that_is_pinned():

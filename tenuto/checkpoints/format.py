@@ -4,48 +4,23 @@ import os
 import shutil
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import TypeAdapter
 
+from tenuto.checkpoints.progress import Progress
 from tenuto.checkpoints.safe_load import UnreadableError, read_tensors
+from tenuto.config import plugins
 from tenuto.config.schema import Config
 from tenuto.data.text import Vocabulary
-from tenuto.gan.plan import Plan
 from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import RunError, TenutoError, warn
 
 FORMAT = "tenuto"
-VERSION = 1
-
-
-@dataclass
-class Progress:
-    step: int = 0
-    epoch: int = 0  # whole epochs done
-    batch: int = 0  # batches done of the next one
-    validated: int | None = None  # the step of the last validation
-    best: float | None = None  # the lowest val/mel on the present validation clips
-    held_out: list[str] = field(default_factory=list)
-    training_data: str = ""  # fingerprints, to notice a change on resume
-    validation_data: str = ""
-    base: str | None = None  # the model that the run started from
-    new_weights: list[str] = field(default_factory=list)  # the generator's that it did not have
-    warm_up: bool = False  # whether it lacked some of the critics
-    plan: Plan = field(default_factory=Plan)
-    planned_for: str = ""  # the options that chose it
-
-    def advance(self, steps_per_epoch: int) -> None:
-        self.step += 1
-        self.epoch, self.batch = divmod(self.epoch * steps_per_epoch + self.batch + 1, steps_per_epoch)
-
-    @property
-    def epoch_of_step(self) -> int:
-        """The epoch that the last step belongs to, counted from 1."""
-        return self.epoch + (self.batch > 0)
+VERSION = 2  # version 1 differs only by config keys that Config.from_dict renames or fills in
 
 
 @dataclass(frozen=True)
@@ -91,9 +66,10 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 
 def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
-    with suppress(ValueError, LookupError, TypeError):
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
         if content["format"] == FORMAT:
             refuse_later(path, content["format_version"])
+            plugins.require(content["config"], path)
             config, progress = Config.from_dict(content["config"]), PROGRESS.validate_python(content["progress"])
             vocabulary = VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
             state = content["state"]

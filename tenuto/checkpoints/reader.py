@@ -12,6 +12,7 @@ from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.safe_load import read_tensors
 from tenuto.checkpoints.upstream.piper_onnx import constants
 from tenuto.checkpoints.upstream.source import ModelSource, under
+from tenuto.config import plugins
 from tenuto.config.schema import Config
 from tenuto.runtime.messages import TenutoError, extra
 
@@ -52,7 +53,7 @@ def _of_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
     generator = saved.state.get("average", saved.state["generator"])
     progress, train = saved.progress, saved.config.train
     inherited = progress.base and not progress.warm_up
-    proven = progress.step >= train.reconstruction_steps + (train.critic_warmup_steps if progress.warm_up else 1)
+    proven = progress.step >= train.reconstruction_steps + (train.discriminator_warmup_steps if progress.warm_up else 1)
     discriminators = (
         saved.state["discriminators"] if inherited or proven else {}
     )  # or else they are no better than new ones
@@ -71,8 +72,9 @@ def _of_export(place: ModelSource, label: str, state: State) -> Pretrained:
     try:
         content = json.loads(label)
         checkpoint.refuse_later(place.path, content["format_version"])
+        plugins.require(content["config"], place.path)
         config = Config.from_dict(content["config"])
         vocabulary = checkpoint.VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise TenutoError(f"{place.path} is damaged. Export it again.") from None
     return Pretrained(place.name, checkpoint.FORMAT, config, state, vocabulary)

@@ -12,15 +12,15 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from tenuto.config.schema import Config
+from tenuto.config import plugins
+from tenuto.config.schema import ALIASES, AliasError, Config, config_class, without_aliases
 from tenuto.configs import BUILT_IN
 from tenuto.models import ModelConfig
 from tenuto.runtime import limits
 from tenuto.runtime.files import read_text
 from tenuto.runtime.messages import TenutoError, nearest
 
-MODELS = {config.kind: config for config in get_args(ModelConfig)}
-Inherit = Callable[[dict[str, Any]], dict[str, Any]]  # from the keys as they are written, not yet validated
+Inherit = Callable[[dict[str, Any]], dict[str, Any]]  # maps a recipe, not yet validated, to the keys that it inherits
 
 
 class Layer(NamedTuple):
@@ -32,7 +32,7 @@ class Layer(NamedTuple):
 def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), inherit: Inherit | None = None) -> Config:
     """`recipe` is a built-in name or a YAML file. Later layers win: its bases, itself, then the overrides.
 
-    What `inherit` gives goes over the built-in recipes, and under all that the user wrote.
+    The keys that `inherit` returns, those of a pretrained model, win over built-in recipes but not over the user's.
     """
     layers = [*_read_recipe(_find(str(recipe), Path())), *_read_overrides(overrides)]
     if inherit:
@@ -43,7 +43,7 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), inherit: Inhe
     for layer in layers:
         kind = _kind(layer.values)
         if kind and _kind(values) not in (None, kind):
-            del values["model"]  # another generator's sizes mean nothing to this one
+            del values["model"]  # the keys of one kind of generator do not apply to another
         values = merge(values, layer.values)
         origins |= layer.origins
     try:
@@ -55,9 +55,9 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), inherit: Inhe
         raise TenutoError(f"{recipe}: {error}.") from None
 
 
-def known_keys(section: Any = Config, kind: str | None = None, prefix: str = "") -> Iterator[str]:
+def known_keys(section: Any = None, kind: str | None = None, prefix: str = "") -> Iterator[str]:
     """Every dotted key, sections included. With `kind`, the model's keys are those of that generator."""
-    for name, hint in get_type_hints(section).items():
+    for name, hint in get_type_hints(section or config_class()).items():
         yield prefix + name
         for member in get_args(hint) or [hint]:
             if is_dataclass(member) and (kind is None or getattr(member, "kind", kind) == kind):
@@ -77,9 +77,9 @@ def _find(recipe: str, folder: Path, origin: str = "") -> Path:
 
 def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
     if path.resolve() in extended_by:
-        raise TenutoError(f"{path} is its own base. Remove one `base:` line from the circle.")
+        raise TenutoError(f"{path} is its own base. Remove one `base:` line from the cycle.")
     if len(extended_by) > limits.DEPTH:
-        raise TenutoError(f"{extended_by[0]} has over {limits.DEPTH} bases, one upon another. Join some of them.")
+        raise TenutoError(f"{extended_by[0]} has over {limits.DEPTH} bases in a chain. Merge some of them.")
     text = read_text(path, limits.RECIPE)
     try:
         limits.check_yaml(text)
@@ -87,7 +87,7 @@ def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
         if not isinstance(root, yaml.MappingNode):
             raise TenutoError(f"{path}:1: a recipe is a YAML mapping. Start it with a line such as `base: hifigan_v1`.")
         built_in = any(map(path.samefile, BUILT_IN.values()))
-        layer = Layer(_plain(OmegaConf.create(text)), dict(_lines(root, path)), built_in)
+        layer = _layer(_plain(OmegaConf.create(text)), dict(_lines(root, path)), built_in)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise TenutoError(f"{path}:{line}: {error.problem}. Correct the YAML there; indent with spaces.") from None
@@ -97,6 +97,13 @@ def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
         return [layer]
     base = _find(str(layer.values.pop("base")), path.parent, f"{layer.origins.get('base', path)}: ")
     return [*_read_recipe(base, (*extended_by, path.resolve())), layer]
+
+
+def _layer(values: dict[str, Any], origins: dict[str, str], built_in: bool = False) -> Layer:
+    try:
+        return Layer(without_aliases(values), {ALIASES.get(key, key): line for key, line in origins.items()}, built_in)
+    except AliasError as error:
+        raise TenutoError(f"{origins.get(error.alias, next(iter(origins.values())))}: {error}.") from None
 
 
 def _lines(node: yaml.MappingNode, path: Path, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -113,14 +120,14 @@ def _read_overrides(overrides: Sequence[str]) -> Iterator[Layer]:
         key, _, value = map(str.strip, override.partition("="))
         if not key or not value or key.count(".") > limits.DEPTH:
             raise TenutoError(f"'{override}' is not of the form key=value, such as train.precision=bf16.")
-        if given.setdefault(key, value) != value:
-            raise TenutoError(f"{key} is given twice, as {given[key]} and as {value}. Keep one.")
+        if (first := given.setdefault(ALIASES.get(key, key), f"{key}={value}")) != f"{key}={value}":
+            raise TenutoError(f"{ALIASES.get(key, key)} is given twice, as {first} and as {key}={value}. Keep one.")
         try:
             limits.check_yaml(value)
             values = _plain(OmegaConf.from_dotlist([f"{key}={value}"]))
         except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError):
             raise TenutoError(f"{override}: the value is not valid YAML. Write a list as [1,2,3].") from None
-        yield Layer(values, {key: override})
+        yield _layer(values, {key: override})
 
 
 def _plain(config: Any) -> dict[str, Any]:
@@ -145,20 +152,31 @@ def _kind(values: dict[str, Any]) -> str | None:
 def _explain(problem: ErrorDetails, kind: str | None, origins: dict[str, str], recipe: str) -> str:
     parts = [part for part in problem["loc"] if isinstance(part, str)]
     if parts[:2] == ["model", kind]:
-        del parts[1]  # the validator names the member of the union
+        del parts[1]  # pydantic puts the generator's kind into the path
     key = ".".join(parts)
-    if problem["type"] == "value_error":  # a rule between keys, which no one line breaks alone
+    if problem["type"] == "value_error":  # a rule between several keys, so no single line is at fault
         return f"{recipe}: {key + ': ' if key else ''}{problem['ctx']['error']}."
     if key == "model":
         origin = origins.get("model.kind", recipe)
-        return f"{origin}: model.kind must be one of {', '.join(MODELS)}. Set it, or extend a recipe with `base:`."
+        kinds = [config.kind for config in get_args(ModelConfig)]
+        kinds += [name for section, name in plugins.available() if section == "model"]
+        cure = (
+            "For a generator of your own, give --plugin FILE.py" if kind else "Set it, or extend a recipe with `base:`"
+        )
+        return f"{origin}: model.kind must be one of {', '.join(kinds)}. {cure}."
     if problem["type"] == "unexpected_keyword_argument":
-        key = next((written for written in origins if written.startswith(f"{key}.")), key)
-        keys = [*known_keys(kind=kind), "base"]
-        if key in keys:
-            return f"{origins.get(key, recipe)}: write {key} in a recipe file, with each part nested on its own line."
-        namesakes = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
-        return f"{origins.get(key, recipe)}: there is no key {key}. Did you mean {nearest(key, namesakes or keys)}?"
+        return _explain_unknown_key(key, isinstance(problem["input"], dict), kind, origins, recipe)
     expected = "should be a section of keys" if problem["type"] == "dataclass_type" else problem["msg"]
     expected = expected.removeprefix("Input ").replace("a valid tuple", "a list such as [1,2]")
     return f"{origins.get(key, recipe)}: {key} is {problem['input']!r}, but {expected}."
+
+
+def _explain_unknown_key(key: str, is_section: bool, kind: str | None, origins: dict[str, str], recipe: str) -> str:
+    from_plugin = is_section and key.rpartition(".")[0] in ("discriminators", "loss")
+    key = next((written for written in origins if written.startswith(f"{key}.")), key)
+    origin, keys = origins.get(key, recipe), [*known_keys(kind=kind), *ALIASES, "base"]
+    if key in keys:
+        return f"{origin}: write {key} in a recipe file, with each part nested on its own line."
+    same_name = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
+    plugin = " If a plug-in defines it, give --plugin FILE.py." if from_plugin else ""
+    return f"{origin}: there is no key {key}. Did you mean {nearest(key, same_name or keys)}?{plugin}"

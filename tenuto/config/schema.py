@@ -1,13 +1,16 @@
 """The whole configuration of a run. Each section is declared beside the code that reads it."""
 
 import json
+import operator
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, make_dataclass
+from functools import lru_cache, reduce
 from typing import Annotated, Any
 
 import torch
 from pydantic import ConfigDict, Field, PositiveInt, TypeAdapter, with_config
 
+from tenuto.config import plugins
 from tenuto.data.loader import DataConfig
 from tenuto.data.sentences import SynthesisConfig
 from tenuto.data.text import TextConfig, Vocabulary
@@ -22,6 +25,7 @@ from tenuto.models.discriminators import DiscriminatorsConfig
 from tenuto.models.vits.model import VITS, VITSConfig
 from tenuto.runtime import limits
 from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
+from tenuto.runtime.messages import TenutoError
 
 VOICE_KEYS = (
     "text.",
@@ -33,7 +37,17 @@ VOICE_KEYS = (
     "train.rebuild_steps",
     "delivery.",
 )
-FORMER_DEFAULTS = [("train.micro_batch_frames", 8192)]  # which stored configurations hold
+FORMER_DEFAULTS = [("train.micro_batch_frames", 8192)]  # a vocoder's stored configuration may hold these
+ALIASES = {  # other spellings of a key
+    "audio.n_mels": "audio.bands",
+    "audio.hop_length": "audio.hop",
+    "audio.win_length": "audio.window",
+    "data.segment_size": "data.segment",
+    "optimizer.lr": "optimizer.learning_rate",
+    "delivery.noise_scale": "delivery.noise",
+    "delivery.noise_scale_w": "delivery.duration_noise",
+    "train.critic_warmup_steps": "train.discriminator_warmup_steps",  # its name in format version 1
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,7 @@ class TrainConfig(StepConfig):
     keep_checkpoints: PositiveInt = 3
     max_skipped_steps: PositiveInt = 20
     rebuild_steps: PositiveInt = 1000
+    estimate_memory: bool = True
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -62,24 +77,29 @@ class Config:
     delivery: SynthesisConfig = field(default_factory=SynthesisConfig)
 
     def __post_init__(self) -> None:
+        """Check the rules that involve more than one section."""
         audio, segment = self.audio, self.data.segment
         for key, value in flatten(self.to_dict()):
             limits.check_size(key, value)
-        self.model.check(audio)
+        if hasattr(self.model, "check"):
+            self.model.check(audio)
         if segment % audio.hop:
             raise ValueError(f"data.segment, {segment}, must be a multiple of audio.hop, {audio.hop}")
         if self.loss.mel_fmax and not audio.fmin < self.loss.mel_fmax <= audio.sample_rate / 2:
             raise ValueError("loss.mel_fmax must lie between audio.fmin and half of audio.sample_rate, or be null")
         self.discriminators.check(audio.sample_rate, segment)
         if self.train.steps > (self.optimizer.cosine_steps or self.train.steps):
-            raise ValueError("train.steps lies beyond optimizer.cosine_steps, where the rate is zero. Raise that too")
+            raise ValueError(
+                "train.steps lies beyond optimizer.cosine_steps, where the learning rate is zero. Raise that too"
+            )
         if self.is_voice and self.data.mels:
             raise ValueError("data.mels is for vocoders, and a voice would ignore it. Leave it out")
         for name in () if self.is_voice else ("text", "loss", "data", "train", "delivery"):
             section = getattr(self, name)
             for option in fields(section):
                 key, value = f"{name}.{option.name}", getattr(section, option.name)
-                if key.startswith(VOICE_KEYS) and value != option.default and (key, value) not in FORMER_DEFAULTS:
+                is_set = value != option.default and (key, value) not in FORMER_DEFAULTS
+                if is_set and (key in VOICE_KEYS or f"{name}." in VOICE_KEYS):
                     raise ValueError(f"{key} is for voices, and a vocoder would ignore it. Leave it out")
 
     @property
@@ -89,36 +109,82 @@ class Config:
     @staticmethod
     def from_dict(values: Mapping[str, Any]) -> "Config":
         limits.check_values(values)
-        return SCHEMA.validate_python(values)
+        config: Config = _adapter(config_class()).validate_python(without_aliases(values))
+        return config
 
     def to_dict(self) -> dict[str, Any]:
-        values: dict[str, Any] = SCHEMA.dump_python(self, mode="json")
+        values: dict[str, Any] = _adapter(type(self)).dump_python(self, mode="json")
+        for section, name in plugins.named_in(values):
+            if values[section].get(name, True) is None:  # an unused part must not tie a checkpoint to its plug-in
+                del values[section][name]
         return values
 
     def differences(self, other: "Config") -> dict[str, str]:
-        """Each dotted key that differs, with "this value -> the other"."""
+        """Each dotted key that differs, with "this value -> the other value"."""
         old, new = dict(flatten(self.to_dict())), dict(flatten(other.to_dict()))
         changed = [key for key in old | new if old.get(key) != new.get(key)]
         return {key: f"{json.dumps(old.get(key))} -> {json.dumps(new.get(key))}" for key in changed}
 
     def build_task(self, vocabulary: Vocabulary | None = None) -> Task:
         if not isinstance(self.model, VITSConfig):
-            return VocoderTask(self.model.build(self.audio), self.audio, self.loss)
-        assert vocabulary, "a voice's tables are sized by its vocabulary"
+            generator = self.model.build(self.audio)
+            if not (hasattr(generator, "forward_with_losses") and hasattr(generator, "context")):
+                raise TenutoError(
+                    f"{type(generator).__name__} must derive from tenuto.models.base.Generator and set self.context, "
+                    "its one-sided receptive field in frames."
+                )
+            return VocoderTask(generator, self.audio, self.loss)
+        assert vocabulary, "the vocabulary sets the size of a voice's embeddings"
         model = VITS(self.model, self.audio, vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages))
         return VoiceTask(model, self.audio, self.loss, self.data.segment)
 
     def build_step(
         self, device: torch.device, vocabulary: Vocabulary | None = None, ranks: Ranks = SINGLE_PROCESS
     ) -> GANStep:
-        """Fresh networks, whose weights depend on the seed alone, with all that trains them."""
+        """New networks and their optimisers. The initial weights depend only on the seed."""
         torch.manual_seed(self.train.seed)
         task = self.build_task(vocabulary)
         discriminators = self.discriminators.build(self.audio.sample_rate, averaged=self.loss.reduction == "mean")
         return GANStep(task, discriminators, self.train, self.loss, self.optimizer, device, ranks)
 
 
-SCHEMA = TypeAdapter(Config)
+_adapter: Any = lru_cache(16)(TypeAdapter)
+
+
+def config_class() -> type[Config]:
+    """`Config`, extended by the generators, discriminators and losses of the loaded plug-ins."""
+    return _extended(tuple(plugins.available().items())) if plugins.available() else Config
+
+
+@lru_cache(16)
+def _extended(parts: tuple[tuple[plugins.Part, Any], ...]) -> type[Config]:
+    def section(name: str, base: type) -> tuple[str, type, Any]:
+        added = [(kind, config | None, field(default=None)) for (where, kind), config in parts if where == name]
+        extended = make_dataclass(base.__name__, added, bases=(base,), frozen=True)
+        return name, extended, field(default_factory=extended)
+
+    models = reduce(operator.or_, [config for (where, _), config in parts if where == "model"], ModelConfig)
+    model = "model", Annotated[models, Field(discriminator="kind")]
+    sections = section("discriminators", DiscriminatorsConfig), section("loss", LossConfig)
+    return make_dataclass("Config", [model, *sections], bases=(Config,), frozen=True)
+
+
+def without_aliases(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """The same values under the keys' own names."""
+    renamed = {}
+    for name, value in values.items():
+        key = ALIASES.get(f"{prefix}{name}")
+        own_name = key.removeprefix(prefix) if key else name
+        if key and own_name in values:
+            raise AliasError(f"{prefix}{name}", key)
+        renamed[own_name] = without_aliases(value, f"{prefix}{name}.") if isinstance(value, Mapping) else value
+    return renamed
+
+
+class AliasError(ValueError):
+    def __init__(self, alias: str, key: str) -> None:
+        super().__init__(f"{alias} and {key} are two names for the same key. Keep one")
+        self.alias = alias
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

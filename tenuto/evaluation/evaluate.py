@@ -12,7 +12,7 @@ import librosa
 import numpy as np
 from rich.progress import track
 
-from tenuto.data.audio import Wave, in_blocks, read_pieces, resampled
+from tenuto.data.audio import Wave, in_blocks, resampled
 from tenuto.data.corpus import Clip, Corpus, Listing, recordings, scan
 from tenuto.data.transcripts import Source, find_utterances
 from tenuto.evaluation.asr import Transcriber
@@ -100,8 +100,8 @@ class Evaluator:
         row = Row(RECORDINGS)
         for index, clip in self._each(row, None if self.transcriber else self.shown):
             with row.trying(clip, ("wer", "cer") if self.transcriber else ()):
-                self._keep(row, index, "copy", read_pieces(clip.path, self.rate), self.rate)
-                self._listen(row, clip, read_pieces(clip.path, self.rate), self.rate, clip.language)
+                self._keep(row, index, "copy", clip.read_pieces(self.rate), self.rate)
+                self._listen(row, clip, clip.read_pieces(self.rate), self.rate, clip.language)
         return row
 
     def griffin_lim(self) -> Row:
@@ -135,8 +135,8 @@ class Evaluator:
         watch, seconds = Stopwatch(), 0.0
         for index, clip in self._each(row):
             with row.trying(clip, self.metrics):
-                made = watch.timed(copy(watch.timed(read_pieces(clip.path, row.rate), sign=-1), clip))
-                streams = read_pieces(clip.path, self.rate), resampled(made, row.rate, self.rate)
+                made = watch.timed(copy(watch.timed(clip.read_pieces(row.rate), sign=-1), clip))
+                streams = clip.read_pieces(self.rate), resampled(made, row.rate, self.rate)
                 real, fake = (in_blocks(stream, self._block(clip)) for stream in streams)
                 self._score(row, index, clip, zip(real, fake, strict=False))
                 seconds += clip.seconds

@@ -56,14 +56,14 @@ class Row:
         if not np.isfinite(value):
             return self.fail([metric], clip, "the result is not finite")
         scores = self.scores.setdefault(metric, Scores())
-        scores.values[str(clip.path)] = value
+        scores.values[clip.label] = value
         scores.weights.append(weight)
 
     def fail(self, metrics: Iterable[str], clip: Clip, reason: str) -> None:
         reason = reason.removeprefix(f"{clip.path}: ").rstrip(".")
-        warn(f"{self.name} has no {', '.join(metrics) or 'sound'} for {clip.path}: {reason}.")
+        warn(f"{self.name} has no {', '.join(metrics) or 'sound'} for {clip.label}: {reason}.")
         for metric in metrics:
-            self.scores.setdefault(metric, Scores()).failed[str(clip.path)] = reason
+            self.scores.setdefault(metric, Scores()).failed[clip.label] = reason
 
     @contextmanager
     def trying(self, clip: Clip, metrics: Iterable[str]) -> Iterator[None]:

@@ -31,7 +31,7 @@ class StepConfig:
     checkpointing: bool | None = None
     compile: bool = False
     reconstruction_steps: NonNegativeInt = 0
-    critic_warmup_steps: NonNegativeInt = 500
+    discriminator_warmup_steps: NonNegativeInt = 500
     freeze: tuple[str, ...] = ()
     ema: Fraction | None = None
 
@@ -70,7 +70,7 @@ class GAN:
     def plan_warm_up(self, new_weights: Iterable[str]) -> None:
         """New critics first learn with no say in the generator, of which only the new weights move meanwhile."""
         first = self.config.reconstruction_steps
-        self.warm_up, self.new_weights = range(first, first + self.config.critic_warmup_steps), set(new_weights)
+        self.warm_up, self.new_weights = range(first, first + self.config.discriminator_warmup_steps), set(new_weights)
 
     def _set_learners(self, warming: bool) -> None:
         self._warming = warming

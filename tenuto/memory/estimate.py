@@ -139,5 +139,5 @@ def estimate_memory(config: Config, vocabulary: Vocabulary | None, half_precisio
     sizes = (vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages)) if vocabulary else (3, 1, 1)
     data = DataConfig(config.data.segment)
     return _cached_estimate(
-        Config(config.model, config.audio, config.discriminators, config.loss, data=data, train=train), sizes
+        type(config)(config.model, config.audio, config.discriminators, config.loss, data=data, train=train), sizes
     )

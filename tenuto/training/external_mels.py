@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from tenuto.data.audio import AudioError, Wave, read_crop
+from tenuto.data.audio import AudioError, Wave
 from tenuto.data.corpus import Clip, Split
 from tenuto.data.mels import GivenMels, MelFolder, Pairing, open_mel, read_frames
 from tenuto.dsp import AudioSpec, LogMel
@@ -54,7 +54,7 @@ def _beside(clips: list[Clip], mels: MelFolder, audio: AudioSpec, frames_first: 
     analyse, pairs = LogMel(audio), []
     for clip in clips:
         given = read_frames(mels.of(clip), audio.bands, 0, FRAMES, frames_first)
-        wave = read_crop(clip.path, audio.sample_rate, given.shape[1] * audio.hop, 0)
+        wave = clip.read_start(audio.sample_rate, given.shape[1] * audio.hop)
         pairs.append(np.stack([given, analyse(torch.from_numpy(wave)[None])[0, :, : given.shape[1]].numpy()]))
     return np.concatenate(pairs, -1).reshape(2, -1)
 

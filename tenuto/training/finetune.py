@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from tenuto.checkpoints.format import Checkpoint, Progress
+from tenuto.checkpoints.format import Checkpoint
 from tenuto.checkpoints.pretrained import WEIGHT_V, Pretrained, State, load_matching, parts
+from tenuto.checkpoints.progress import Progress
 from tenuto.config.recipes import load_recipe
 from tenuto.config.schema import Config, TrainConfig, flatten
 from tenuto.data.loader import DataConfig
@@ -32,7 +33,7 @@ def configure(
         return load_recipe(recipe, overrides, partial(_inherited, saved.config))
     if not base:
         config = load_recipe(recipe, overrides)
-        for key in ("critic_warmup_steps", "rebuild_steps"):
+        for key in ("discriminator_warmup_steps", "rebuild_steps"):
             if getattr(config.train, key) != getattr(TrainConfig, key):
                 warn(f"train.{key} does nothing without --from.")
         return config

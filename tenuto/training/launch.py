@@ -1,5 +1,6 @@
 """`tenuto train`: setting a run up, from its recipe and its data to its first step."""
 
+import json
 import os
 from collections.abc import Sequence
 from contextlib import closing
@@ -7,9 +8,10 @@ from pathlib import Path
 
 import torch
 
-from tenuto.checkpoints.format import Progress
+from tenuto.checkpoints.progress import Progress
 from tenuto.checkpoints.reader import read_model
 from tenuto.checkpoints.upstream.source import HUB
+from tenuto.config import plugins
 from tenuto.config.schema import Config
 from tenuto.data.text import Vocabulary
 from tenuto.gan.step import GANStep
@@ -45,6 +47,7 @@ def train(
     memory: str | float | None = None,
     device: str | None = None,
     overrides: Sequence[str] = (),
+    plugin: plugins.PluginFiles = None,
 ) -> Path:
     """Train, or resume the run in `out`, as `tenuto train` does. `base` is --from. Returns the final checkpoint."""
     flags = {"train.steps": steps, "train.batch_size": batch_size}
@@ -54,7 +57,7 @@ def train(
     if base_config and not base:
         raise TenutoError("--config describes the model of --from. Give both, or neither.")
 
-    with joined(target) as ranks, RunFolder(Path(out), ranks.is_main) as run:
+    with plugins.loaded(plugin), joined(target) as ranks, RunFolder(Path(out), ranks.is_main) as run:
         with muted(not ranks.is_main):  # every rank would say the same
             launch = Launch(run, ranks, target, asked)
             launch.configure(recipe, overrides, base, base_config)
@@ -97,7 +100,9 @@ class Launch:
     def fit(self, training_data: TrainingData, seconds: float) -> Path:
         config, progress, (split, loader, vocabulary, mels) = self.config, self.progress, training_data
         position, workers = (progress.step, bool(self.saved)), _workers(config, self.device)
-        self.ranks.agree(configuration=config, clips=split.training.fingerprint, checkpoint=position)
+        self.ranks.agree(
+            configuration=json.dumps(config.to_dict()), clips=split.training.fingerprint, checkpoint=position
+        )
         expected, others = self._plan(training_data, workers), WORKER * workers * (self.device.type == "cpu")
         fresh, gan = self.base is not None, self._networks(vocabulary)
 

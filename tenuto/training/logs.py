@@ -17,7 +17,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
-from tenuto.checkpoints.format import Progress
+from tenuto.checkpoints.progress import Progress
 from tenuto.data.audio import Wave, write_pieces
 from tenuto.dsp import AudioSpec
 from tenuto.runtime.files import atomic

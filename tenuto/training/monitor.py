@@ -12,7 +12,7 @@ from typing import Self
 import torch
 from rich import progress as bars
 
-from tenuto.checkpoints.format import Progress
+from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import TrainConfig
 from tenuto.gan.step import GANStep, Metrics
 from tenuto.memory.usage import held, memory_metrics

@@ -8,7 +8,8 @@ import yaml
 from filelock import FileLock, Timeout
 
 from tenuto.checkpoints import format as checkpoint
-from tenuto.checkpoints.format import Checkpoint, Progress
+from tenuto.checkpoints.format import Checkpoint
+from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import Config
 from tenuto.data.corpus import Split
 from tenuto.runtime.files import PARTIAL, atomic

@@ -53,7 +53,9 @@ def summarise(
     for name, text in rows.items():
         row(name, text)
     if gan.warm_up and train.steps <= gan.warm_up.stop:
-        warn("the run ends while its critics warm up, so the base learns nothing. Lower train.critic_warmup_steps.")
+        warn(
+            "the run ends while its critics warm up, so the base learns nothing. Lower train.discriminator_warmup_steps."
+        )
     if not optimizer.decay_every and half_life * 50 < train.steps and not math.isfinite(limit):
         warn(
             f"the rate decays once an epoch, and epochs this short take it near zero by step {10 * half_life:,.0f}. "

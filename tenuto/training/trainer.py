@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
-from tenuto.checkpoints.format import Checkpoint, Progress
+from tenuto.checkpoints.format import Checkpoint
+from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import Config
 from tenuto.data.loader import Batch
 from tenuto.data.text import Vocabulary

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tenuto.chunking import apply_in_chunks
 from tenuto.config.schema import Config
-from tenuto.data.audio import AudioError, Wave, read_pieces
+from tenuto.data.audio import AudioError, Wave
 from tenuto.data.corpus import Clip, Corpus
 from tenuto.data.mels import GivenMels, read_mel_pieces
 from tenuto.data.sentences import PreparedText, SynthesisConfig, prepare
@@ -137,7 +137,7 @@ class Validator:
 
     def _pairs(self, clip: Clip) -> Iterator[Tensor]:
         """Consecutive pieces (2, T) of the recording over its copy."""
-        recording, source = (read_pieces(clip.path, self.audio.sample_rate) for _ in range(2))
+        recording, source = (clip.read_pieces(self.audio.sample_rate) for _ in range(2))
         if self.mels:
             recording = self.mels.pairing.aligned(recording)
             source = read_mel_pieces(self.mels.folder.of(clip), self.audio.bands, self.mels.pairing.frames_first)

@@ -16,7 +16,7 @@ from tenuto.dsp import LogMel
 from tenuto.export.write import export
 from tenuto.training.dataset import load_data
 
-AT_ONCE = ("train.critic_warmup_steps=0", "train.save_every=1", "train.keep_checkpoints=9")
+AT_ONCE = ("train.discriminator_warmup_steps=0", "train.save_every=1", "train.keep_checkpoints=9")
 
 
 def at_step(run, step):
@@ -49,7 +49,7 @@ def test_a_run_starts_at_step_0_as_its_base_and_never_writes_it(model, corpus, t
 
 def test_new_discriminators_warm_up_first_and_a_resume_needs_no_base(model, corpus, tmp_path, capsys):
     export(str(model), base := tmp_path / "alone.safetensors")
-    options = ("train.critic_warmup_steps=3", *AT_ONCE[1:])
+    options = ("train.discriminator_warmup_steps=3", *AT_ONCE[1:])
     whole = train(corpus, run := tmp_path / "whole", *options, base=base)
     assert not moved(at_step(run, 0), at_step(run, 3))
     assert moved(at_step(run, 0), at_step(run, 3), "discriminators") == {"mpd0", "mpd1", "msd0", "msd1"}
@@ -127,7 +127,7 @@ def test_one_speaker_to_many_and_back_keeps_the_sound(durations, voices, tmp_pat
 def test_an_onnx_voice_is_rebuilt_with_its_recovered_parts_frozen(voice_run, voices, tmp_path, capsys):
     pytest.importorskip("onnx", reason="needs the onnx extra")
     export(str(voice_run), tmp_path / "voice.onnx")
-    options = ("train.rebuild_steps=40", "train.log_every=10", "train.critic_warmup_steps=2", *AT_ONCE[1:])
+    options = ("train.rebuild_steps=40", "train.log_every=10", "train.discriminator_warmup_steps=2", *AT_ONCE[1:])
     final = train_voice(voices, run := tmp_path / "run", *options, base=tmp_path / "voice.fa.onnx", steps=3)
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("rebuilding")]
     assert losses[-1] < losses[0] - 0.01

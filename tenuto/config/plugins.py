@@ -1,0 +1,113 @@
+"""Plug-ins: Python files that define generators, discriminators and losses for recipes to name.
+
+Only the user can load one, with --plugin. A recipe or a checkpoint never causes an import.
+"""
+
+import importlib.util
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from tenuto.losses import LossConfig, WaveformLossConfig
+from tenuto.models import ModelConfig
+from tenuto.models.discriminators import DiscriminatorsConfig
+from tenuto.models.discriminators.base import DiscriminatorConfig
+from tenuto.runtime.messages import TenutoError
+
+PluginFiles = str | Path | Sequence[str | Path] | None
+Part = tuple[str, str]  # the section of a recipe, and the name in it
+
+BUILT_IN_PARTS = {
+    *(("model", config.kind) for config in get_args(ModelConfig)),
+    *(("discriminators", option.name) for option in fields(DiscriminatorsConfig)),
+    *(("loss", option.name) for option in fields(LossConfig)),
+}
+NOUNS = {"model": "generator", "discriminators": "discriminator", "loss": "loss"}
+_loaded: ContextVar[Mapping[Part, type]] = ContextVar("plugins")
+
+
+@contextmanager
+def loaded(files: PluginFiles) -> Iterator[None]:
+    """Run the files. Within the block, recipes and checkpoints may name what they define."""
+    parts = dict(available())
+    for file in [files] if isinstance(files, str | Path) else files or ():
+        for part, config in _definitions(Path(file)):
+            if part in BUILT_IN_PARTS or part in parts:
+                raise TenutoError(f"{file}: there already is a {NOUNS[part[0]]} named {part[1]}. Choose another kind.")
+            parts[part] = config
+    token = _loaded.set(parts)
+    try:
+        yield
+    finally:
+        _loaded.reset(token)
+
+
+def available() -> Mapping[Part, type]:
+    """The config class of each part that the loaded plug-ins define."""
+    return _loaded.get({})
+
+
+def named_in(values: Mapping[str, Any]) -> list[Part]:
+    """The generator, discriminators and losses of a configuration that are not built in."""
+    model, discriminators, losses = (dict(values.get(section) or {}) for section in NOUNS)
+    parts = [
+        *([("model", str(model["kind"]))] if "kind" in model else []),
+        *(("discriminators", name) for name in discriminators),
+        *(("loss", name) for name in losses),
+    ]
+    return [part for part in parts if part not in BUILT_IN_PARTS]
+
+
+def require(values: Mapping[str, Any], source: object) -> None:
+    """Refuse a stored configuration whose plug-in is not loaded."""
+    if missing := [f"the {NOUNS[part[0]]} {part[1]!r}" for part in named_in(values) if part not in available()]:
+        raise TenutoError(
+            f"{source} was trained with {' and '.join(missing)} from a plug-in. Give that file with --plugin FILE.py, "
+            "or with plugin= in Python."
+        )
+
+
+def _definitions(path: Path) -> Iterator[tuple[Part, type]]:
+    """A plug-in defines a part by a dataclass that has a `kind`."""
+    configs = [each for each in _run(path).values() if isinstance(each, type) and hasattr(each, "kind")]
+    configs = [each for each in dict.fromkeys(configs) if not each.__module__.startswith("tenuto.")]
+    if not configs:
+        raise TenutoError(f"{path} defines no config class with a `kind`. See docs/plugins.md for what it needs.")
+    for config in configs:
+        kind, frozen = vars(config).get("kind"), is_dataclass(config) and config.__hash__ is not None
+        if not frozen or "kind" not in vars(config).get("__annotations__", {}) or not hasattr(config, "build"):
+            raise TenutoError(
+                f"{path}: {config.__name__} needs @dataclass(frozen=True), a field such as "
+                '`kind: Literal["mine"] = "mine"`, and a method `build`.'
+            )
+        if issubclass(config, DiscriminatorConfig):
+            section, pattern = "discriminators", r"[a-zA-Z](\w*[a-zA-Z])?"  # its sub-discriminators get numbers
+        else:
+            section, pattern = "loss" if issubclass(config, WaveformLossConfig) else "model", r"[a-zA-Z]\w*"
+        if section != "model" and not re.fullmatch(pattern, str(kind)):
+            raise TenutoError(f"{path}: {kind!r} cannot name a {NOUNS[section]}. Use letters and underscores.")
+        yield (section, str(kind)), config
+
+
+def _run(path: Path) -> dict[str, Any]:
+    spec = importlib.util.spec_from_file_location(f"tenuto_plugin_{path.stem}", path)
+    if not (path.is_file() and spec and spec.loader):
+        raise TenutoError(f"--plugin {path} is not a Python file. Give the path of a .py file.")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    folder = str(path.resolve().parent)
+    sys.path.append(folder)  # so that it can import the files beside it
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == spec.origin]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise TenutoError(f"{path}:{line}: {type(error).__name__}: {error}. Correct the plug-in.") from error
+    finally:
+        sys.path.remove(folder)
+    return vars(module)
