@@ -1,4 +1,4 @@
-"""espeak-ng's phonemes through piper-tts, the one route that gives exactly Piper's."""
+"""Phonemising with espeak-ng. It is called through piper-tts, because other builds of it give other phonemes."""
 
 import re
 import threading
@@ -16,9 +16,9 @@ PIPER_ROWS = 256
 
 @cache
 def _espeak() -> tuple[Any, Any]:
-    """The phonemiser, and the lock on its global state.
+    """The phonemiser, and the lock that guards its global state.
 
-    Starting espeak a second time frees tables that are in use, so a program that also runs Piper shares both with it.
+    Initialising espeak a second time frees tables that are still in use, so both are shared with Piper's own module.
     """
     shared, name = vars(extra("piper.voice", "phonemes", "piper-tts")), "_ESPEAK_PHONEMIZER"
     shared[name] = shared.get(name) or import_module("piper.phonemize_espeak").EspeakPhonemizer()
@@ -26,7 +26,7 @@ def _espeak() -> tuple[Any, Any]:
 
 
 def piper_table() -> dict[str, int]:
-    """Piper's id for each phoneme. Its three framing marks are not phonemes."""
+    """Piper's id for each phoneme, without its BOS, blank and EOS."""
     _espeak()
     from piper.phoneme_ids import DEFAULT_PHONEME_ID_MAP
 
@@ -34,7 +34,7 @@ def piper_table() -> dict[str, int]:
 
 
 def phonemise(text: str, language: str) -> str:
-    """The sentences that espeak finds, a line each. What stands in [[double brackets]] is taken as phonemes."""
+    """The phonemes of the text, one sentence a line. Text in [[double brackets]] is passed through as phonemes."""
     if not language:
         raise TenutoError("espeak needs a language. Set text.language=en-us, or write --data PATH,language=en-us.")
     parts = re.split(r"( ?\[\[.*?\]\] ?)", text)
@@ -49,6 +49,7 @@ def phonemise(text: str, language: str) -> str:
 
 
 def remembering(cache: Cache) -> Callable[[str, str], str]:
+    """`phonemise`, with its results kept in `cache`."""
     _espeak()
     release = version("piper-tts")
 

@@ -1,4 +1,4 @@
-"""Turning text of any length into short lines that a voice can speak."""
+"""Preparing text of any length for synthesis: sentence splitting, phonemising and checks."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,16 @@ from tenuto.data.phonemes import phonemise
 from tenuto.data.text import TextConfig, Vocabulary, list_symbols, script_of, tidy, to_symbols
 from tenuto.runtime.messages import TenutoError, nearest, shorten, warn
 
-MAX_SYMBOLS = 254  # 511 tokens, about 15 s of speech. Attention's memory goes with the square of it
+MAX_SYMBOLS = 254  # 511 tokens, or about 15 s of speech. Attention's memory grows with the square of this
 SENTENCE = re.compile(r"""\S.*?(?:[.!?…؟۔।]+["'”’»«)\]]*(?= |$)|[。！？]+[」』”]*|$)""")  # noqa: RUF001
-TITLE = re.compile(r"(?:^|\W)(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Nr|vs|e\.g|i\.e|z\. ?B)\.$")  # its point ends nothing
+ABBREVIATION = re.compile(r"(?:^|\W)(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Nr|vs|e\.g|i\.e|z\. ?B)\.$")  # not a sentence end
 CLAUSE_END = r"[,;:،؛、，；] ?"  # noqa: RUF001
 
 
 @dataclass(frozen=True)
 class SynthesisConfig:
+    """The `delivery` section. In VITS's terms: 1 / length_scale, noise_scale and noise_scale_w."""
+
     speed: float = 1.0
     noise: float = 0.667
     duration_noise: float = 0.8
@@ -33,6 +35,8 @@ class SynthesisConfig:
 
 
 class Line(NamedTuple):
+    """A sentence, or a part of a long one, that is synthesised in one pass."""
+
     symbols: str
     opens_sentence: bool
 
@@ -44,7 +48,7 @@ class PreparedText(NamedTuple):
 
 
 def choose(kind: str, name: str | None, names: Sequence[str]) -> int:
-    """The row of a speaker or a language. With no name, the first."""
+    """The id of the speaker or language called `name`. With no name, it is the first."""
     if name is None:
         if len(names) > 1:
             warn(f"no {kind} was chosen, so it is {names[0]}, the first of: {shorten(names)}.")
@@ -60,36 +64,38 @@ def choose(kind: str, name: str | None, names: Sequence[str]) -> int:
 def prepare(
     text: str, speaker: str | None, language: str | None, vocabulary: Vocabulary, config: TextConfig
 ) -> PreparedText:
-    """All of the text is checked before any is spoken. The language defaults to the speaker's own."""
-    who = choose("speaker", speaker, vocabulary.speakers)
-    tongue = choose("language", vocabulary.usual_languages[who] if language is None else language, vocabulary.languages)
+    """Check all of the text and turn it into lines of symbols. The language defaults to the speaker's most frequent."""
+    speaker_id = choose("speaker", speaker, vocabulary.speakers)
+    language_id = choose(
+        "language", vocabulary.usual_languages[speaker_id] if language is None else language, vocabulary.languages
+    )
     lines, unknown = list[Line](), set[str]()
     for paragraph in map(tidy, re.split(r"\n\s*\n", text.replace("\r\n", "\n").replace("\r", "\n"))):
         written = list(_sentences(paragraph))
         for sentence in written:
             _check_script(sentence, vocabulary)
         if config.symbols == "espeak":
-            sentences = to_symbols(phonemise(paragraph, vocabulary.languages[tongue]), config).split("\n")
+            sentences = to_symbols(phonemise(paragraph, vocabulary.languages[language_id]), config).split("\n")
         else:
             sentences = [to_symbols(sentence, config) for sentence in written]
         for sentence in sentences:
             unknown |= set(sentence) - vocabulary.symbols.keys()
             known = "".join(symbol for symbol in sentence if symbol in vocabulary.symbols)
             if any(map(str.isalnum, known)):
-                lines += [Line(part, index == 0) for index, part in enumerate(_parts(known))]
+                lines += [Line(part, index == 0) for index, part in enumerate(_split_long(known))]
     if not lines:
         detail = f" It does not know {list_symbols(unknown)}." if unknown else ""
         raise TenutoError(f"The text holds nothing that this voice can say.{detail}")
     if unknown:
         warn(f"skipped symbols that this voice never saw in training: {list_symbols(unknown)}.")
-    return PreparedText(lines, who, tongue)
+    return PreparedText(lines, speaker_id, language_id)
 
 
 def _sentences(paragraph: str) -> Iterator[str]:
     start = None
     for found in SENTENCE.finditer(paragraph):
         start = found.start() if start is None else start
-        if found.end() == len(paragraph) or not TITLE.search(found[0][-8:]):
+        if found.end() == len(paragraph) or not ABBREVIATION.search(found[0][-8:]):
             yield paragraph[start : found.end()]
             start = None
 
@@ -104,11 +110,11 @@ def _check_script(sentence: str, vocabulary: Vocabulary) -> None:
         )
 
 
-def _parts(sentence: str) -> Iterator[str]:
-    """A long sentence breaks after a clause, failing that after a word, and failing that anywhere."""
+def _split_long(sentence: str) -> Iterator[str]:
+    """Split a long sentence after a clause if possible, otherwise after a word, otherwise anywhere."""
     start = 0
     while len(sentence) - start > MAX_SYMBOLS:
-        # The last two parts share what is left, so that no word is spoken alone.
+        # Balance the last two parts, so that the last is never a single word.
         head = sentence[start : start + min(MAX_SYMBOLS, 2 * (len(sentence) - start) // 3)]
         breaks = (re.match(f".{{{len(head) // 3},}}{mark}", head) for mark in (CLAUSE_END, " "))
         length = next((found.end() for found in breaks if found), len(head))

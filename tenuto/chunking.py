@@ -1,4 +1,4 @@
-"""Applying a local function to a sequence of any length, exactly, in bounded memory and few shapes."""
+"""Chunked inference: the same result as on the whole sequence, in bounded memory and with few tensor shapes."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -20,27 +20,27 @@ def apply_in_chunks(
     gives: int = 1,
     window: int = WINDOW,
 ) -> Iterator[Tensor]:
-    """Yield `function(cat(pieces))` along the last axis, in parts and without gradients.
+    """Yield `function(cat(pieces))` in chunks along the last axis, without gradients.
 
-    A frame is `takes` input positions and `gives` output positions, and depends on `context` frames to each side.
-    Zeros complete the last frame. Whole frames are never padded on, since a network does not map zeros to zeros:
-    the last window slides back instead, and so has the shape of all the others.
+    One frame is `takes` input positions and `gives` output positions. `context` is the function's one-sided receptive
+    field in frames. A partial last frame is zero-padded. Whole frames are never added, because a network does not map
+    zeros to zeros. Instead the last window is moved back to overlap the one before, so all windows have one shape.
     """
-    smallest = 5 * context // 2 + 1  # any less, and a window would be almost all context
-    while window < smallest:
+    min_window = 5 * context // 2 + 1  # a smaller window would spend nearly all its work on context
+    while window < min_window:
         window *= 2
-    held: Tensor | None = None
-    done = 0  # frames of `held` whose output has been yielded
+    buffer: Tensor | None = None
+    done = 0  # frames of `buffer` whose output has been yielded
     for piece in chain(pieces, [None]):
         if piece is not None:
-            held = piece if held is None else torch.cat([held, piece], -1)
-        elif held is not None:
-            held = pad(held, (0, -held.shape[-1] % takes))
-        if held is None:
+            buffer = piece if buffer is None else torch.cat([buffer, piece], -1)
+        elif buffer is not None:
+            buffer = pad(buffer, (0, -buffer.shape[-1] % takes))
+        if buffer is None:
             return
-        frames = held.shape[-1] // takes
-        if piece is None:  # a short clip takes half or quarter windows, rather than a shape of its own
-            while frames < window and window // 2 >= smallest:
+        frames = buffer.shape[-1] // takes
+        if piece is None:  # halve the window for a short clip, so that it needs no new shape
+            while frames < window and window // 2 >= min_window:
                 window //= 2
             window = min(window, frames)
 
@@ -48,26 +48,26 @@ def apply_in_chunks(
             start = min(max(done - context, 0), frames - window)
             last = start + window == frames
             with torch.no_grad():
-                output = function(held[..., start * takes : (start + window) * takes])
+                output = function(buffer[..., start * takes : (start + window) * takes])
             yield output[..., (done - start) * gives : None if last else (window - context) * gives]
             done = frames if last else start + window - context
-        spent = max(done - window, 0)
-        held, done = held[..., spent * takes :], done - spent
+        unneeded = max(done - window, 0)
+        buffer, done = buffer[..., unneeded * takes :], done - unneeded
 
 
 def keeping_length(
     transform: Callable[[Iterator[Tensor]], Iterator[NDArray[np.float32]]], pieces: Iterable[Tensor]
 ) -> Iterator[NDArray[np.float32]]:
-    """Yield `transform(pieces)`, less what it gives beyond the samples that went in."""
-    owed = 0
+    """Yield `transform(pieces)`, trimmed to the number of input samples."""
+    remaining = 0
 
     def counted() -> Iterator[Tensor]:
-        nonlocal owed
+        nonlocal remaining
         for piece in pieces:
-            owed += len(piece)
+            remaining += len(piece)
             yield piece
 
     for chunk in transform(counted()):
-        chunk = chunk[:owed]
-        owed -= len(chunk)
+        chunk = chunk[:remaining]
+        remaining -= len(chunk)
         yield chunk

@@ -1,4 +1,4 @@
-"""Stand-ins for other trainers' checkpoints: the weights of tests/reference, in each trainer's own files."""
+"""Writers of other trainers' checkpoints. They put the weights of tests/reference into each trainer's file layout."""
 
 import json
 import re
@@ -34,7 +34,7 @@ LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
 
 def save(folder, files):
-    """Returns the first."""
+    """Write the files, and return the path of the first."""
     for name, content in files.items():
         path = folder / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -141,7 +141,7 @@ def piper(folder):
     return save(folder, {"epoch=1-step=9.ckpt": content, "config.json": voice | {"inference": {"length_scale": 2}}})
 
 
-FORMATS = {  # the writer, the case whose numbers it must give, a recipe for it, and its discriminators
+FORMATS = {  # the writer, its reference case, a recipe that fine-tunes it, and its discriminators
     "HiFi-GAN": (hifigan, "hifigan_v3", "hifigan_v1", {"mpd", "msd"}),
     "APNet": (apnet, "apnet", "apnet", set()),
     "BigVGAN": (bigvgan, "bigvgan_base", "bigvgan_base", {"mrd"}),
@@ -162,7 +162,7 @@ FORMATS = {  # the writer, the case whose numbers it must give, a recipe for it,
 
 
 def sound_of(model, name):
-    """What the case `name` calls its audio, from a loaded model."""
+    """The loaded model's waveform for the input of the reference case `name`, and the expected values."""
     if not name.startswith("vits"):
         wave = torch.from_numpy(model.vocode(normal("mel", (model.audio.bands, 40), -3, 1.5)))
         return wave.view(case(name)["expect"]["audio"]["shape"]), case(name)["expect"]["audio"]

@@ -1,1 +1,1 @@
-"""Reading and writing weights."""
+"""Reading and writing checkpoints, and importing those of other trainers."""

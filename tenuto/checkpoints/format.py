@@ -1,4 +1,4 @@
-"""The checkpoint file: tensors and plain values only, read without running any code."""
+"""tenuto's checkpoint file. It holds only tensors and plain values, so it can be read without running code."""
 
 import os
 import shutil
@@ -35,7 +35,7 @@ PROGRESS, VOCABULARY = TypeAdapter(Progress), TypeAdapter(Vocabulary)
 
 
 def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> None:
-    """Write `path` whole or not at all. The aliases share its bytes where the file system allows."""
+    """Write the checkpoint atomically. Each alias, such as best.pt, is a hard link to it or else a copy."""
     content = {
         "format": FORMAT,
         "format_version": VERSION,
@@ -48,7 +48,8 @@ def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> N
         with atomic(path) as scratch:
             with scratch.open("wb") as file:
                 torch.save(content, file)
-            for alias in aliases:  # first, so that no resumed run believes in a best checkpoint that is not there
+            # Write the aliases first. A checkpoint must never record a best score whose best.pt is missing.
+            for alias in aliases:
                 with atomic(alias) as link:
                     _link_or_copy(scratch, link)
     except (OSError, RuntimeError) as error:
@@ -66,9 +67,10 @@ def _link_or_copy(source: Path, target: Path) -> None:
 
 
 def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
+    """Validate what `read_tensors` read from `path`."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         if content["format"] == FORMAT:
-            refuse_later(path, content["format_version"])
+            check_version(path, content["format_version"])
             plugins.require(content["config"], path)
             config, progress = Config.from_dict(content["config"]), PROGRESS.validate_python(content["progress"])
             vocabulary = VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
@@ -78,7 +80,7 @@ def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
     raise UnreadableError(f"{path} is damaged or is not a tenuto checkpoint.")
 
 
-def refuse_later(path: Path, version: int) -> None:
+def check_version(path: Path, version: int) -> None:
     if version > VERSION:
         raise TenutoError(f"{path} has format version {version}, and this tenuto reads up to {VERSION}. Upgrade it.")
 
@@ -90,7 +92,7 @@ def numbered(run_folder: Path) -> dict[int, Path]:
 
 
 def newest(run_folder: Path, lazy: bool = False) -> tuple[Path, Checkpoint] | None:
-    """The run's latest whole checkpoint, or None if it has never saved one."""
+    """The run's latest undamaged checkpoint, or None if it has never saved one."""
     named = [run_folder / "checkpoints" / name for name in ("final.pt", "best.pt")]
     paths = [*reversed(numbered(run_folder).values()), *(path for path in named if path.exists())]
     for tried, path in enumerate(paths):

@@ -1,4 +1,4 @@
-"""A trained model, whoever trained it, and putting its tensors into our modules."""
+"""A pretrained model from any source, and loading its tensors into our modules."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,13 +18,13 @@ from tenuto.runtime.devices import is_out_of_memory
 from tenuto.runtime.messages import TenutoError, shorten
 
 State = dict[str, Tensor]
-SPARE = 2**26  # weights, beyond those that weight norm counts twice and an ONNX file lacks
+EXTRA_PARAMETERS = 2**26  # how far a network may exceed four times the parameter count of its file
 WEIGHT_G, WEIGHT_V = "parametrizations.weight.original0", "parametrizations.weight.original1"  # of weight norm
 
 
 @dataclass
 class Pretrained:
-    """Tensors have our names, with weight norm folded or not."""
+    """A model as read from its files. The tensors have tenuto's names, and weight norm may be folded or not."""
 
     name: str
     format: str
@@ -32,35 +32,42 @@ class Pretrained:
     generator: State
     vocabulary: Vocabulary | None = None
     discriminators: State = field(default_factory=dict)
-    files: list[Path] = field(default_factory=list)  # that it was read from
+    files: list[Path] = field(default_factory=list)  # the files that it was read from
 
     def network(self) -> tuple[Generator | VITS, list[str]]:
-        """The generator, ready to play, and the tensors that the file lacks. Only training may need those."""
-        with torch.random.fork_rng([]), self._within_reason():
+        """Build the generator for inference. Also return the names of the training-only tensors that the file lacks."""
+        with torch.random.fork_rng([]), self._size_limit():
             network = self.config.build_task(self.vocabulary).generator
-        missing, spare = load_matching(network, self.generator, self.name)
+        missing, unexpected = load_matching(network, self.generator, self.name)
         needed = [name for name in missing if not name.startswith(VITS.TRAINING_ONLY)]
-        if needed or spare:
-            problem = f"lacks {parts(needed)}" if needed else f"has more than that describes: {parts(spare)}"
+        if needed or unexpected:
+            problem = (
+                f"lacks {summarise_names(needed)}"
+                if needed
+                else f"has unexpected tensors: {summarise_names(unexpected)}"
+            )
             raise TenutoError(
                 f"{self.name} does not match its config: it {problem}. Give the right one with --config. "
                 "A fork's changes to the network cannot be imported."
             )
         if (network if isinstance(network, Generator) else network.decoder).context > limits.CONTEXT:
-            raise TenutoError(f"{self.name} looks over {limits.CONTEXT:,} frames to each side. Check its dilations.")
+            raise TenutoError(
+                f"{self.name} has a receptive field of over {limits.CONTEXT:,} frames to each side. Check its "
+                "dilations."
+            )
         if isinstance(network, Generator):
             network.postprocess = True
         return network.requires_grad_(False).eval(), missing
 
     @contextmanager
-    def _within_reason(self) -> Iterator[None]:
-        """Stop building a network that is far larger than the file's, before its weights take any memory."""
-        room = 4 * sum(tensor.numel() for tensor in self.generator.values()) + SPARE
+    def _size_limit(self) -> Iterator[None]:
+        """Refuse a config that describes a far larger network than the file holds, before memory runs out."""
+        remaining = 4 * sum(tensor.numel() for tensor in self.generator.values()) + EXTRA_PARAMETERS
         refusal = TenutoError(f"{self.name} does not match its config, which describes a far larger network.")
 
         def count(_: nn.Module, __: str, weight: Tensor) -> None:
-            nonlocal room
-            if (room := room - weight.numel()) < 0:
+            nonlocal remaining
+            if (remaining := remaining - weight.numel()) < 0:
                 raise refusal
 
         try:
@@ -71,9 +78,9 @@ class Pretrained:
 
 
 def load_matching(module: nn.Module, state: State, source: str) -> tuple[list[str], list[str]]:
-    """Load what has a place. Returns the names of the module's tensors that got nothing, and of those left over."""
+    """Copy each tensor of `state` whose name the module has. Return the missing and the unexpected names."""
     wanted = module.state_dict()
-    state = _respelt(state, wanted)
+    state = _match_weight_norm(state, wanted)
     for name in sorted(state.keys() & wanted.keys()):
         if state[name].squeeze().shape != wanted[name].squeeze().shape:
             raise TenutoError(
@@ -86,22 +93,27 @@ def load_matching(module: nn.Module, state: State, source: str) -> tuple[list[st
     return [name for name in wanted if name not in state], [name for name in state if name not in wanted]
 
 
-def _respelt(state: State, wanted: State) -> State:
-    """Fold or unfold weight norm wherever the module has it the other way."""
+def _match_weight_norm(state: State, wanted: State) -> State:
+    """Convert between a plain weight and weight norm's g and v, to match the form that the module uses."""
     state = dict(state)
     for name in list(state):
         if name.endswith("weight") and (layer := name.removesuffix("weight")) + WEIGHT_V in wanted:
             weight = state.pop(name).float()
-            gain = torch.norm_except_dim(weight)
-            state[layer + WEIGHT_G], state[layer + WEIGHT_V] = gain, weight + (gain == 0)  # a direction is never zero
+            gain = _channel_norms(weight)
+            state[layer + WEIGHT_G], state[layer + WEIGHT_V] = gain, weight + (gain == 0)  # v must not be zero
         elif name.endswith(WEIGHT_G) and (layer := name.removesuffix(WEIGHT_G)) + "weight" in wanted:
             direction = state.pop(layer + WEIGHT_V).float()
-            state[layer + "weight"] = direction * state.pop(name) / torch.norm_except_dim(direction)
+            state[layer + "weight"] = direction * state.pop(name) / _channel_norms(direction)
     return state
 
 
-def parts(names: Iterable[str], among: Iterable[str] = ()) -> str:
-    """Tensors in words: by the largest modules that hold none of the others `among` which they stand."""
+def _channel_norms(weight: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(weight, dim=tuple(range(1, weight.ndim)), keepdim=True)
+    return norms
+
+
+def summarise_names(names: Iterable[str], among: Iterable[str] = ()) -> str:
+    """List tensor names for a message. A module's name stands for its tensors if `names` has all that `among` has."""
     names = list(names)
     others = {prefix for name in set(among).difference(names) for prefix in _prefixes(name)}
     shortest = (next(prefix for prefix in _prefixes(name) if prefix not in others) for name in names)

@@ -1,4 +1,4 @@
-"""From a MODEL argument to its weights, and on to something that vocodes or speaks."""
+"""Reading the model that a MODEL argument names: a run folder, a checkpoint, an export or another trainer's file."""
 
 import json
 from dataclasses import asdict
@@ -20,61 +20,62 @@ from tenuto.runtime.messages import TenutoError, extra
 def read_model(model: str | Path, config: str | Path | None = None, with_discriminators: bool = False) -> Pretrained:
     name = str(model)
     if Path(name).is_dir() and (newest := checkpoint.newest(Path(name), lazy=True)):
-        trained = _of_checkpoint(name, newest[1])
+        pretrained = _from_checkpoint(name, newest[1])
     else:
-        trained = _of_file(place := ModelSource.of(name, config, with_discriminators))
-        trained.files = [place.path, *filter(None, [place.config])]
-    if config and trained.format == checkpoint.FORMAT:
-        raise TenutoError(f"{name} is tenuto's own and holds its configuration. Leave out --config.")
-    return trained
+        pretrained = _from_file(source := ModelSource.of(name, config, with_discriminators))
+        pretrained.files = [source.path, *filter(None, [source.config])]
+    if config and pretrained.format == checkpoint.FORMAT:
+        raise TenutoError(f"{name} is a tenuto model and contains its configuration. Leave out --config.")
+    return pretrained
 
 
-def _of_file(place: ModelSource) -> Pretrained:
-    if place.path.suffix == ".onnx":
-        onnx, content = extra("onnx", "onnx"), place.path.read_bytes()
+def _from_file(source: ModelSource) -> Pretrained:
+    if source.path.suffix == ".onnx":
+        onnx, content = extra("onnx", "onnx"), source.path.read_bytes()
         try:
             model = onnx.load_model_from_string(content)
-        except Exception:  # protobuf's own
-            raise TenutoError(f"{place.path} is damaged or is no ONNX file. Copy it again.") from None
-        if label := {each.key: each.value for each in model.metadata_props}.get(checkpoint.FORMAT):
-            return _of_export(place, label, under("network.", constants(model)))
-        return upstream.recognise(place, model)
-    tensors = read_tensors(place.path)
-    if place.path.suffix == ".safetensors":
-        with safe_open(place.path, "pt") as file:
-            if label := (file.metadata() or {}).get(checkpoint.FORMAT):
-                return _of_export(place, label, tensors)
+        except Exception:  # protobuf raises its own error types
+            raise TenutoError(f"{source.path} is damaged or is not an ONNX file. Copy it again.") from None
+        if metadata := {each.key: each.value for each in model.metadata_props}.get(checkpoint.FORMAT):
+            return _from_export(source, metadata, under("network.", constants(model)))
+        return upstream.recognise(source, model)
+    tensors = read_tensors(source.path)
+    if source.path.suffix == ".safetensors":
+        with safe_open(source.path, "pt") as file:
+            if metadata := (file.metadata() or {}).get(checkpoint.FORMAT):
+                return _from_export(source, metadata, tensors)
     if tensors.get("format") == checkpoint.FORMAT:
-        return _of_checkpoint(place.name, checkpoint.parse(place.path, tensors))
-    return upstream.recognise(place, tensors)
+        return _from_checkpoint(source.name, checkpoint.parse(source.path, tensors))
+    return upstream.recognise(source, tensors)
 
 
-def _of_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
+def _from_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
     generator = saved.state.get("average", saved.state["generator"])
     progress, train = saved.progress, saved.config.train
     inherited = progress.base and not progress.warm_up
-    proven = progress.step >= train.reconstruction_steps + (train.discriminator_warmup_steps if progress.warm_up else 1)
-    discriminators = (
-        saved.state["discriminators"] if inherited or proven else {}
-    )  # or else they are no better than new ones
+    past_warm_up = progress.step >= train.reconstruction_steps + (
+        train.discriminator_warmup_steps if progress.warm_up else 1
+    )
+    # Discriminators that have not been trained yet count as missing, so that fine-tuning warms them up.
+    discriminators = saved.state["discriminators"] if inherited or past_warm_up else {}
     return Pretrained(name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, discriminators)
 
 
-def export_metadata(trained: Pretrained) -> str:
-    """What an exported file says of itself."""
-    vocabulary = trained.vocabulary and asdict(trained.vocabulary)
+def export_metadata(pretrained: Pretrained) -> str:
+    """The JSON that an exported file carries, from which tenuto can load it again."""
+    vocabulary = pretrained.vocabulary and asdict(pretrained.vocabulary)
     return json.dumps(
-        {"format_version": checkpoint.VERSION, "config": trained.config.to_dict(), "vocabulary": vocabulary}
+        {"format_version": checkpoint.VERSION, "config": pretrained.config.to_dict(), "vocabulary": vocabulary}
     )
 
 
-def _of_export(place: ModelSource, label: str, state: State) -> Pretrained:
+def _from_export(source: ModelSource, metadata: str, state: State) -> Pretrained:
     try:
-        content = json.loads(label)
-        checkpoint.refuse_later(place.path, content["format_version"])
-        plugins.require(content["config"], place.path)
+        content = json.loads(metadata)
+        checkpoint.check_version(source.path, content["format_version"])
+        plugins.require(content["config"], source.path)
         config = Config.from_dict(content["config"])
         vocabulary = checkpoint.VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise TenutoError(f"{place.path} is damaged. Export it again.") from None
-    return Pretrained(place.name, checkpoint.FORMAT, config, state, vocabulary)
+        raise TenutoError(f"{source.path} is damaged. Export it again.") from None
+    return Pretrained(source.name, checkpoint.FORMAT, config, state, vocabulary)

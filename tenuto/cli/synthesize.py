@@ -1,4 +1,4 @@
-"""`tenuto vocode` and `tenuto say`. Both read and write in chunks, so the input may have any length."""
+"""`tenuto vocode` and `tenuto say`. Both work in chunks, so the input may have any length."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ def add_commands(commands: arguments.Commands) -> None:
     vocode.add_argument("model", metavar="MODEL", help=arguments.MODEL_HELP)
     vocode.add_argument("input", type=Path, metavar="INPUT", help="audio, a .npy log-mel, or a folder of them")
     vocode.add_argument("-o", "--output", type=Path, required=True, help=f"{OUTPUT_HELP}, or a folder")
-    vocode.add_argument("--source-speaker", metavar="S", help="for a voice with several: who speaks in INPUT")
-    vocode.add_argument("--speaker", metavar="S", help="for a voice with several: convert INPUT to this one")
+    vocode.add_argument("--source-speaker", metavar="S", help="for a multi-speaker voice: the speaker of INPUT")
+    vocode.add_argument("--speaker", metavar="S", help="for a multi-speaker voice: convert INPUT to this speaker")
     vocode.add_argument("--device", help=arguments.DEVICE_HELP)
 
     say = arguments.add_command(commands, "say", _say, "Speak text of any length with a trained voice.")
@@ -35,13 +35,13 @@ def add_commands(commands: arguments.Commands) -> None:
     say.add_argument("text", nargs="?", metavar="TEXT", help="what to say")
     say.add_argument("-f", "--file", type=Path, help="read the text from this file, or with - from standard input")
     say.add_argument("-o", "--output", type=Path, required=True, help=OUTPUT_HELP)
-    say.add_argument("--speaker", metavar="S", help="default: the first")
-    say.add_argument("--language", metavar="L", help="default: the speaker's own")
-    say.add_argument("--speed", type=float, metavar="X", help="2 is twice as fast (default: the voice's, often 1)")
-    say.add_argument("--noise", type=float, metavar="X", help="how much the sound varies (often 0.667)")
-    say.add_argument("--duration-noise", type=float, metavar="X", help="how much the rhythm varies (often 0.8)")
+    say.add_argument("--speaker", metavar="S", help="a speaker's name (default: the first)")
+    say.add_argument("--language", metavar="L", help="a language code (default: the speaker's most frequent)")
+    say.add_argument("--speed", type=float, metavar="X", help="1 / length_scale; 2 is twice as fast (often 1)")
+    say.add_argument("--noise", type=float, metavar="X", help="VITS's noise_scale (often 0.667)")
+    say.add_argument("--duration-noise", type=float, metavar="X", help="VITS's noise_scale_w (often 0.8)")
     say.add_argument("--pause", type=float, metavar="S", help="seconds between sentences (default: 0.25)")
-    say.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same sound (default: 0)")
+    say.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same audio (default: 0)")
     say.add_argument("--device", help=arguments.DEVICE_HELP)
 
     for parser in (vocode, say):
@@ -90,7 +90,7 @@ def vocode(
 
 
 def _jobs(source: Path, output: Path) -> dict[Path, Path]:
-    """The input of each output."""
+    """Map each output file to its input file. Refuse outputs that would overwrite an input or each other."""
     if not source.exists():
         raise TenutoError(f"{source} does not exist. Give an audio file, a .npy mel or a folder of them.")
     if not source.is_dir():
@@ -107,37 +107,45 @@ def _jobs(source: Path, output: Path) -> dict[Path, Path]:
                 raise TenutoError(f"{jobs[target]} and {entry.path} would both become {target}. Rename or move one.")
         if not jobs:
             raise TenutoError(f"{source} holds no WAV, FLAC, MP3, Ogg or .npy file.")
-    inputs = {_identity(path) for path in jobs.values() if path.exists()}
+    inputs = {_inode(path) for path in jobs.values() if path.exists()}
     for target in jobs:
-        if target.exists() and _identity(target) in inputs:
+        if target.exists() and _inode(target) in inputs:
             raise TenutoError(f"{target} is an input and would be overwritten. Give -o another name.")
     return jobs
 
 
-def _identity(path: Path) -> tuple[int, int]:
+def _inode(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_dev, status.st_ino
 
 
 def _vocode_file(
-    model: tenuto.Vocoder | tenuto.Voice, path: Path, target: Path, before: str | None, after: str | None
+    model: tenuto.Vocoder | tenuto.Voice,
+    path: Path,
+    target: Path,
+    source_speaker: str | None,
+    target_speaker: str | None,
 ) -> None:
-    rate, remark = model.sample_rate, ""
+    sample_rate, remark = model.sample_rate, ""
     if path.suffix.lower() != ".npy":
-        pieces = read_pieces(path, rate)
-        if (original := probe(path)[1]) != rate:
+        pieces = read_pieces(path, sample_rate)
+        if (original := probe(path)[1]) != sample_rate:
             remark = f", resampled from {original:,} Hz"
     elif isinstance(model, tenuto.Voice):
         raise AudioError(path, "a voice takes audio, not a mel")
     else:
         pieces = read_mel_pieces(path, model.audio.bands)
-    sound = model.convert_stream(pieces, before, after) if isinstance(model, tenuto.Voice) else model.stream(pieces)
-    write_sound(target, sound, rate, remark)
+    waveform = (
+        model.convert_stream(pieces, source_speaker, target_speaker)
+        if isinstance(model, tenuto.Voice)
+        else model.stream(pieces)
+    )
+    _write_audio(target, waveform, sample_rate, remark)
 
 
-def write_sound(target: Path, pieces: Iterator[Wave], rate: int, remark: str = "") -> None:
-    written, clipped = write_pieces(target, pieces, rate)
-    note(f"{target}: {duration(written / rate)} at {rate:,} Hz{remark}")
+def _write_audio(target: Path, pieces: Iterator[Wave], sample_rate: int, remark: str = "") -> None:
+    written, clipped = write_pieces(target, pieces, sample_rate)
+    note(f"{target}: {duration(written / sample_rate)} at {sample_rate:,} Hz{remark}")
     if clipped:
         warn(f"{target}: clipped {plural(clipped, 'sample')} beyond full scale.")
 
@@ -150,7 +158,7 @@ def say(
     device: str | None,
     config: Path | None,
 ) -> None:
-    """`text` is the words themselves, or a file that holds them; the file - is the standard input."""
+    """Speak `text`, which is a string or the path of a text file. The path - means standard input."""
     if isinstance(text, Path):
         if output.exists() and text.exists() and output.samefile(text):
             raise TenutoError(f"{output} is the input and would be overwritten. Give -o another name.")
@@ -161,4 +169,4 @@ def say(
     voice = tenuto.load(model, device, config=config)
     if not isinstance(voice, tenuto.Voice):
         raise TenutoError(f"{model} is a vocoder and reads no text. Use `tenuto vocode`, or train a vits recipe.")
-    write_sound(output, voice.stream(text, **options), voice.sample_rate)
+    _write_audio(output, voice.stream(text, **options), voice.sample_rate)

@@ -1,4 +1,4 @@
-"""The networks as ONNX graphs of free length."""
+"""Turning the networks into ONNX graphs that accept inputs of any length."""
 
 import io
 import warnings
@@ -15,7 +15,7 @@ from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
 
 OPSET = 17  # the first with layer norm
-FREE_AXES = {
+DYNAMIC_AXES = {
     "mel": {0: "batch", 2: "frames"},
     "audio": {0: "batch", 1: "samples"},
     "input": {0: "batch", 1: "tokens"},
@@ -27,7 +27,7 @@ FREE_AXES = {
 
 
 class ConvolvedSTFT(nn.Module):
-    """ONNX has no complex numbers, so the transform becomes a convolution, and its inverse a transposed one."""
+    """The STFT as a convolution, because ONNX has no complex numbers."""
 
     def __init__(self, original: STFT) -> None:
         super().__init__()
@@ -41,6 +41,8 @@ class ConvolvedSTFT(nn.Module):
 
 
 class ConvolvedInverseSTFT(nn.Module):
+    """The inverse STFT as a transposed convolution."""
+
     def __init__(self, original: InverseSTFT) -> None:
         super().__init__()
         self.audio, window = original.audio, original.window[:, 0]
@@ -70,33 +72,34 @@ class VocoderGraph(nn.Module):
 
 
 class PiperGraph(nn.Module):
-    """A voice in one of its languages, with Piper's inputs and output."""
+    """A voice with its language fixed, and with the inputs and output that Piper expects."""
 
-    def __init__(self, network: VITS, language: int, longest: float) -> None:
+    def __init__(self, network: VITS, language: int, max_frames: float) -> None:
         super().__init__()
-        self.network, self.language, self.longest = network, language, longest
+        self.network, self.language, self.max_frames = network, language, max_frames
 
     def forward(self, ids: Tensor, lengths: Tensor, scales: Tensor, speaker: Tensor | None = None) -> Tensor:
         model, first = self.network, torch.zeros_like(lengths)
         embeddings = model.embed(first if speaker is None else speaker, first + self.language)
         mask = length_mask(lengths, ids.shape[1])
         text, frames = model.predict(ids, mask, embeddings, scales[2] * torch.randn_like(torch.cat([mask, mask], 1)))
-        frames = (frames.clamp(max=self.longest) * scales[1]).ceil().clamp(min=1) * mask
+        frames = (frames.clamp(max=self.max_frames) * scales[1]).ceil().clamp(min=1) * mask
         ends = frames.cumsum(2)
         time = torch.arange(ends.max().long())[None, :, None]  # type: ignore[call-overload]
         path = ((time < ends) & (time >= ends - frames)).float().transpose(1, 2)  # (B, L, F)
         frame_mask, mean, log_scale = path.sum(1, keepdim=True), text.mean @ path, text.log_scale @ path
-        drawn = (mean + scales[0] * torch.randn_like(mean) * log_scale.exp()) * frame_mask
-        latent = model.flow.inverse(drawn, frame_mask, embeddings.speaker) * frame_mask
+        sampled = (mean + scales[0] * torch.randn_like(mean) * log_scale.exp()) * frame_mask
+        latent = model.flow.inverse(sampled, frame_mask, embeddings.speaker) * frame_mask
         return model.decode(latent, embeddings.speaker)[:, None, None]
 
 
 def trace(graph: nn.Module, inputs: dict[str, Tensor]) -> bytes:
-    """Weight norm is folded first. Constants are not, so that the weights keep their names and can be read back."""
+    """Export with weight norm folded. Constants are not folded, so the weights keep their names and can be imported."""
     for module in list(graph.modules()):
         if parametrize.is_parametrized(module):
             parametrize.remove_parametrizations(module, "weight")
-            module.weight = nn.Parameter(module.get_buffer("weight")) if "weight" in module._buffers else module.weight
+            if "weight" in dict(module.named_buffers(recurse=False)):  # a frozen weight is folded into a buffer
+                module.weight = nn.Parameter(module.get_buffer("weight"))
     file: Any = io.BytesIO()
     output = "audio" if "mel" in inputs else "output"
     # The tracing exporter takes seconds, and follows lengths that depend on the data.
@@ -107,7 +110,7 @@ def trace(graph: nn.Module, inputs: dict[str, Tensor]) -> bytes:
             file,
             input_names=list(inputs),
             output_names=[output],
-            dynamic_axes={name: FREE_AXES[name] for name in (*inputs, output)},
+            dynamic_axes={name: DYNAMIC_AXES[name] for name in (*inputs, output)},
             opset_version=OPSET,
             do_constant_folding=False,
             dynamo=False,

@@ -1,4 +1,4 @@
-"""`tenuto export`: a file for inference, which is written only once it has given PyTorch's sound."""
+"""`tenuto export`. Nothing is written until the exported model's output has matched PyTorch's."""
 
 import json
 import unicodedata
@@ -21,15 +21,15 @@ from tenuto.data.synthetic import babble
 from tenuto.data.text import Vocabulary, list_symbols
 from tenuto.export.onnx_graphs import PiperGraph, VocoderGraph, trace
 from tenuto.inference.vocoder import Vocoder, join
-from tenuto.inference.voice import Synthesizer, longest_token
+from tenuto.inference.voice import Synthesizer, max_token_frames
 from tenuto.models.base import Generator
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import RunError, TenutoError, extra, note, warn
 
-TRACED, LENGTHS = 50, (4, 31, 375)  # frames or tokens
-TOLERANCE = 1e-3  # of the sound's peak
-Trial = tuple[dict[str, Tensor], Wave]  # a graph's inputs, and the sound that is due
+TRACE_LENGTH, LENGTHS = 50, (4, 31, 375)  # frames or tokens
+TOLERANCE = 1e-3  # relative to the waveform's peak
+Example = tuple[dict[str, Tensor], Wave]  # a graph's inputs and the expected waveform
 
 
 def export(model: str, output: Path, config: Path | None = None) -> None:
@@ -37,15 +37,15 @@ def export(model: str, output: Path, config: Path | None = None) -> None:
         raise TenutoError(f"-o {output} must end in .onnx or .safetensors.")
     if output.suffix == ".onnx":
         extra("onnx", "onnx"), extra("onnxruntime", "onnx")
-    trained = read_model(model, config)
+    pretrained = read_model(model, config)
     if output.suffix == ".safetensors":
-        files = {output: _safetensors(trained)}
-    elif trained.vocabulary:
-        files = dict(_piper_pairs(trained, trained.vocabulary, output))
+        files = {output: _safetensors(pretrained)}
+    elif pretrained.vocabulary:
+        files = dict(_piper_files(pretrained, pretrained.vocabulary, output))
     else:
-        files = {output: _vocoder_onnx(trained)}
+        files = {output: _vocoder_onnx(pretrained)}
     for path in files:
-        if path.exists() and any(map(path.samefile, trained.files)):
+        if path.exists() and any(map(path.samefile, pretrained.files)):
             raise TenutoError(f"{path} is part of {model} and would be overwritten. Give -o another name.")
     output.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -55,19 +55,21 @@ def export(model: str, output: Path, config: Path | None = None) -> None:
         note(f"Wrote {path}, {len(content) / 1e6:.1f} MB." if len(content) > 1e5 else f"Wrote {path}.")
 
 
-def _safetensors(trained: Pretrained) -> bytes:
-    network, missing = trained.network()
+def _safetensors(pretrained: Pretrained) -> bytes:
+    network, missing = pretrained.network()
     state = {name: tensor.contiguous() for name, tensor in network.state_dict().items() if name not in missing}
-    content = safetensors.torch.save(state, {checkpoint.FORMAT: export_metadata(trained)})
-    copy = Pretrained(trained.name, "", trained.config, safetensors.torch.load(content), trained.vocabulary)
-    pairs = zip(_trials(copy), _trials(trained), strict=True)
-    _compare("The weights", ((made, due) for (_, made), (_, due) in pairs))
+    content = safetensors.torch.save(state, {checkpoint.FORMAT: export_metadata(pretrained)})
+    reloaded = Pretrained(
+        pretrained.name, "", pretrained.config, safetensors.torch.load(content), pretrained.vocabulary
+    )
+    pairs = zip(_examples(reloaded), _examples(pretrained), strict=True)
+    _compare("The weights", ((actual, expected) for (_, actual), (_, expected) in pairs))
     return content
 
 
-def _trials(trained: Pretrained, language: int = 0) -> Iterator[Trial]:
-    """By the path of `vocode` and `say`, with no noise."""
-    network, audio, vocabulary = trained.network()[0], trained.config.audio, trained.vocabulary
+def _examples(pretrained: Pretrained, language: int = 0) -> Iterator[Example]:
+    """Test inputs, with the waveforms that `vocode` or `say` gives for them when both noise scales are zero."""
+    network, audio, vocabulary = pretrained.network()[0], pretrained.config.audio, pretrained.vocabulary
     random = torch.Generator().manual_seed(0)
     for number, length in enumerate(LENGTHS):
         if isinstance(network, Generator):
@@ -88,7 +90,8 @@ def _trials(trained: Pretrained, language: int = 0) -> Iterator[Trial]:
 
 def _compare(what: str, pairs: Iterator[tuple[Wave, Wave]]) -> None:
     errors = [
-        np.abs(made - due).max() / np.abs(due).max() if made.shape == due.shape else np.inf for made, due in pairs
+        np.abs(actual - expected).max() / np.abs(expected).max() if actual.shape == expected.shape else np.inf
+        for actual, expected in pairs
     ]
     lengths, worst = ", ".join(map(str, LENGTHS)), np.max(errors)
     if not worst <= TOLERANCE:
@@ -98,39 +101,39 @@ def _compare(what: str, pairs: Iterator[tuple[Wave, Wave]]) -> None:
     note(f"{what} matched PyTorch to {worst:.0e} of the peak at lengths {lengths}.")
 
 
-def _checked(trained: Pretrained, graph: nn.Module, trials: list[Trial]) -> bytes:
-    """Trace at a length of its own, label the graph, and run it at the others."""
+def _verified_onnx(pretrained: Pretrained, graph: nn.Module, examples: list[Example]) -> bytes:
+    """Export the graph, add the metadata, and check it in onnxruntime at lengths other than the traced one."""
     onnx, runtime = extra("onnx", "onnx"), extra("onnxruntime", "onnx")
-    example = {name: each[..., :TRACED] for name, each in trials[-1][0].items()}
+    example = {name: each[..., :TRACE_LENGTH] for name, each in examples[-1][0].items()}
     model = onnx.load_model_from_string(trace(graph, example))
-    onnx.helper.set_model_props(model, {checkpoint.FORMAT: export_metadata(trained)})
+    onnx.helper.set_model_props(model, {checkpoint.FORMAT: export_metadata(pretrained)})
     content: bytes = model.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    made = (session.run(None, {name: each.numpy() for name, each in inputs.items()})[0] for inputs, _ in trials)
-    _compare("The graph", zip(map(np.ravel, made), (due for _, due in trials), strict=True))
+    actual = (session.run(None, {name: each.numpy() for name, each in inputs.items()})[0] for inputs, _ in examples)
+    _compare("The graph", zip(map(np.ravel, actual), (expected for _, expected in examples), strict=True))
     return content
 
 
-def _vocoder_onnx(trained: Pretrained) -> bytes:
-    network = trained.network()[0]
+def _vocoder_onnx(pretrained: Pretrained) -> bytes:
+    network = pretrained.network()[0]
     assert isinstance(network, Generator)
-    return _checked(trained, VocoderGraph(network), list(_trials(trained)))
+    return _verified_onnx(pretrained, VocoderGraph(network), list(_examples(pretrained)))
 
 
-def _piper_pairs(trained: Pretrained, vocabulary: Vocabulary, output: Path) -> Iterator[tuple[Path, bytes]]:
-    network, table = trained.network()[0], _piper_ids(trained, vocabulary)
+def _piper_files(pretrained: Pretrained, vocabulary: Vocabulary, output: Path) -> Iterator[tuple[Path, bytes]]:
+    network, table = pretrained.network()[0], _piper_ids(pretrained, vocabulary)
     assert isinstance(network, VITS)
-    longest = longest_token(trained.config.audio)
+    max_frames = max_token_frames(pretrained.config.audio)
     for row, language in enumerate(vocabulary.languages):
         name = "".join(letter if letter.isalnum() else "-" for letter in language)
         path = output.with_suffix(f".{name}.onnx") if len(vocabulary.languages) > 1 else output
-        yield path, _checked(trained, PiperGraph(network, row, longest), list(_trials(trained, row)))
-        settings = _piper_settings(trained, vocabulary, language) | {"phoneme_id_map": table}
+        yield path, _verified_onnx(pretrained, PiperGraph(network, row, max_frames), list(_examples(pretrained, row)))
+        settings = _piper_settings(pretrained, vocabulary, language) | {"phoneme_id_map": table}
         yield path.with_suffix(".onnx.json"), json.dumps(settings, ensure_ascii=False, indent=1).encode()
 
 
-def _piper_ids(trained: Pretrained, vocabulary: Vocabulary) -> dict[str, list[int]]:
-    text, table = trained.config.text, {symbol: [row] for symbol, row in vocabulary.symbols.items()}
+def _piper_ids(pretrained: Pretrained, vocabulary: Vocabulary) -> dict[str, list[int]]:
+    text, table = pretrained.config.text, {symbol: [row] for symbol, row in vocabulary.symbols.items()}
     if text.symbols == "characters" and text.lowercase:  # Piper keeps the case
         table |= {symbol.upper(): ids for symbol, ids in table.items() if len(symbol.upper()) == 1}
     composed = [symbol for symbol in table if text.composed and unicodedata.normalize("NFD", symbol) != symbol]
@@ -139,8 +142,8 @@ def _piper_ids(trained: Pretrained, vocabulary: Vocabulary) -> dict[str, list[in
     return table | {mark: list(ids) for mark, ids in zip("^_$", vocabulary.frame, strict=True)}
 
 
-def _piper_settings(trained: Pretrained, vocabulary: Vocabulary, language: str) -> dict[str, Any]:
-    config, delivery, speakers = trained.config, trained.config.delivery, vocabulary.speakers
+def _piper_settings(pretrained: Pretrained, vocabulary: Vocabulary, language: str) -> dict[str, Any]:
+    config, delivery, speakers = pretrained.config, pretrained.config.delivery, vocabulary.speakers
     return {
         "audio": {"sample_rate": config.audio.sample_rate},
         "espeak": {"voice": language or "en-us"},  # required even of a voice that reads characters

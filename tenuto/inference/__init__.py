@@ -1,1 +1,1 @@
-"""Making audio with a trained model."""
+"""Inference with a trained vocoder or voice."""

@@ -1,4 +1,4 @@
-"""`tenuto.load`: from a MODEL argument to something that vocodes or speaks."""
+"""`tenuto.load`: opening any supported model as a `Vocoder` or a `Voice`."""
 
 from pathlib import Path
 
@@ -17,12 +17,12 @@ def load(
     config: str | Path | None = None,
     plugin: plugins.PluginFiles = None,
 ) -> Vocoder | Voice:
-    """Open a run folder, one of our files, another trainer's checkpoint, a Piper voice or an hf:// name."""
+    """Open a run folder, a tenuto checkpoint or export, another trainer's model, or an hf:// address."""
     with plugins.loaded(plugin):
-        target, trained = pick_device(device), read_model(model, config)
-    network, missing = trained.network()
+        target, pretrained = pick_device(device), read_model(model, config)
+    network, missing = pretrained.network()
     if isinstance(network, Generator):
-        return Vocoder(network.to(target), trained.config.audio)
-    assert trained.vocabulary
-    listens = not any(name.startswith("posterior.") for name in missing)
-    return Voice(network.to(target), trained.config, trained.vocabulary, listens)
+        return Vocoder(network.to(target), pretrained.config.audio)
+    assert pretrained.vocabulary
+    has_posterior = not any(name.startswith("posterior.") for name in missing)
+    return Voice(network.to(target), pretrained.config, pretrained.vocabulary, has_posterior)

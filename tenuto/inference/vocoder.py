@@ -1,4 +1,4 @@
-"""The one path from sound or mels to sound: for validation, samples, `vocode` and streaming."""
+"""Vocoder inference. Validation, `tenuto vocode` and the Python API all use this code."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -18,7 +18,7 @@ Array = NDArray[np.floating] | Tensor
 
 
 class Vocoder:
-    """Takes mono audio (T,) at `sample_rate`, or a log-mel (bands, F). Gives float32 audio, never rescaled."""
+    """Turns mono audio (T,) at `sample_rate`, or a log-mel (bands, F), into float32 audio. It never normalises."""
 
     def __init__(self, generator: Generator, audio: AudioSpec) -> None:
         self.audio = audio
@@ -31,11 +31,12 @@ class Vocoder:
         return self.audio.sample_rate
 
     def mel(self, wave: Array) -> NDArray[np.float32]:
-        """The log-mel (bands, F) that this model expects. Zeros complete the last hop."""
+        """The log-mel (bands, F) that this model expects. The audio is zero-padded to a whole number of hops."""
         parts = [part.cpu() for part in self._analyse([checked(wave, (1,), self.audio)])]
         return torch.cat([torch.empty(self.audio.bands, 0), *parts], -1).numpy()
 
     def vocode(self, source: Array) -> Wave:
+        """The waveform for a log-mel, or the copy synthesis of a waveform."""
         return join(self.stream(source))
 
     def stream(self, source: Array | Iterable[Array], window: int = WINDOW) -> Iterator[Wave]:
@@ -71,11 +72,12 @@ class Vocoder:
             yield chunk.cpu().numpy()
 
 
-def checked(array: Array, ranks: tuple[int, ...], audio: AudioSpec) -> Tensor:
+def checked(array: Array, dimensions: tuple[int, ...], audio: AudioSpec) -> Tensor:
+    """Convert audio or a log-mel to a float tensor. Refuse a wrong shape, integers, and NaN or infinite values."""
     piece = array.detach() if isinstance(array, Tensor) else torch.from_numpy(np.array(array, order="C"))
-    if piece.ndim not in ranks or (piece.ndim == 2 and len(piece) != audio.bands):
+    if piece.ndim not in dimensions or (piece.ndim == 2 and len(piece) != audio.bands):
         shapes = {1: "mono audio (samples,)", 2: f"a log-mel ({audio.bands}, frames)"}
-        raise TenutoError(f"Expected {' or '.join(shapes[rank] for rank in ranks)}, not {tuple(piece.shape)}.")
+        raise TenutoError(f"Expected {' or '.join(shapes[count] for count in dimensions)}, not {tuple(piece.shape)}.")
     if not piece.is_floating_point():
         raise TenutoError(f"Expected floating-point values, not {piece.dtype}. Audio lies between -1 and 1.")
     if not piece.isfinite().all():

@@ -1,4 +1,4 @@
-"""The one path from text to sound, and from one speaker's sound to another's: for validation, `say` and streaming."""
+"""VITS inference: text to speech, and voice conversion. Validation, `tenuto say` and the Python API use this code."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple
@@ -22,64 +22,65 @@ from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.messages import TenutoError
 
-TOKEN_SIZES = (64, 128, 256, 512)  # the only lengths that the text encoder sees
-MAX_TOKEN_SECONDS = 5.0  # at speed 1. An untrained or diverged voice can ask for hours
+TOKEN_SIZES = (64, 128, 256, 512)  # ids are padded to one of these lengths, to keep tensor shapes few
+MAX_TOKEN_SECONDS = 5.0  # at speed 1; an untrained or diverged voice can predict hours
 
 
-def longest_token(audio: AudioSpec) -> float:
-    """In frames."""
+def max_token_frames(audio: AudioSpec) -> float:
     return MAX_TOKEN_SECONDS * audio.sample_rate / audio.hop
 
 
 class Segment(NamedTuple):
-    """One line of a script."""
+    """The speech for one line of a `PreparedText`."""
 
-    frames: Tensor  # (L,), per token
-    sound: Iterator[Wave]  # with the pause before it; use it up before asking for the next take
+    frames: Tensor  # (L,): each token's duration
+    sound: Iterator[Wave]  # the waveform, after any pause. Consume it before the next segment
 
 
 class Synthesizer:
-    """Runs the networks, in bounded memory and few shapes. They must be in evaluation mode."""
+    """Runs a VITS model in bounded memory and with few tensor shapes. The model must be in evaluation mode."""
 
     def __init__(self, model: VITS, audio: AudioSpec, vocabulary: Vocabulary, window: int = WINDOW) -> None:
         self.model, self.audio, self.vocabulary, self.window = model, audio, vocabulary, window
         self.device = next(model.parameters()).device
         self.stft = STFT(audio).to(self.device)
 
-    def speak(self, script: PreparedText, delivery: SynthesisConfig) -> Iterator[Segment]:
-        random = torch.Generator().manual_seed(delivery.seed)  # on the host, so that every device draws the same
-        for index, line in enumerate(script.lines):
-            frames, latents = self.latents(self.vocabulary.ids(line.symbols), script, delivery, random)
-            pause = round(delivery.pause * self.audio.sample_rate) if index and line.opens_sentence else 0
+    def speak(self, prepared: PreparedText, settings: SynthesisConfig) -> Iterator[Segment]:
+        random = torch.Generator().manual_seed(settings.seed)  # on the CPU, so all devices get the same noise
+        for index, line in enumerate(prepared.lines):
+            frames, latents = self.latents(self.vocabulary.ids(line.symbols), prepared, settings, random)
+            pause = round(settings.pause * self.audio.sample_rate) if index and line.opens_sentence else 0
             silence = [np.zeros(pause, np.float32)] if pause else []
-            yield Segment(frames, chain(silence, self.decode(latents, script.speaker)))
+            yield Segment(frames, chain(silence, self.decode(latents, prepared.speaker)))
 
     def latents(
-        self, ids: list[int], script: PreparedText, delivery: SynthesisConfig, random: torch.Generator
+        self, ids: list[int], prepared: PreparedText, settings: SynthesisConfig, random: torch.Generator
     ) -> tuple[Tensor, Iterator[Tensor]]:
-        """Each token's frames (L,), and the latent frames in pieces (C, F)."""
-        prior, frames = self._read(ids, script, delivery, random)
-        return frames, self._flow(self.model.flow.inverse, _draw(prior, frames, delivery.noise, random), script.speaker)
+        """Return each token's duration in frames (L,), and the latent sequence in chunks (C, F)."""
+        prior, frames = self._predict_prior(ids, prepared, settings, random)
+        return frames, self._flow(
+            self.model.flow.inverse, _sample_prior(prior, frames, settings.noise, random), prepared.speaker
+        )
 
     @torch.no_grad()
-    def _read(
-        self, ids: list[int], script: PreparedText, delivery: SynthesisConfig, random: torch.Generator
+    def _predict_prior(
+        self, ids: list[int], prepared: PreparedText, settings: SynthesisConfig, random: torch.Generator
     ) -> tuple[Tensor, Tensor]:
-        """Each token's mean and log-scale (2, C, L), and its frames (L,)."""
+        """Return each token's prior mean and log-scale (2, C, L), and its duration in frames (L,)."""
         length, device = len(ids), self.device
-        spare = next(size for size in TOKEN_SIZES if size >= length) - length
-        noise = pad(delivery.duration_noise * torch.randn(1, 2, length, generator=random), (0, spare))
-        mask = length_mask(torch.tensor([length], device=device), length + spare)
-        embeddings = self.model.embed(*torch.tensor([[script.speaker], [script.language]], device=device))
+        padding = next(size for size in TOKEN_SIZES if size >= length) - length
+        noise = pad(settings.duration_noise * torch.randn(1, 2, length, generator=random), (0, padding))
+        mask = length_mask(torch.tensor([length], device=device), length + padding)
+        embeddings = self.model.embed(*torch.tensor([[prepared.speaker], [prepared.language]], device=device))
         text, frames = self.model.predict(
-            torch.tensor([ids + [0] * spare], device=device), mask, embeddings, noise.to(device)
+            torch.tensor([ids + [0] * padding], device=device), mask, embeddings, noise.to(device)
         )
-        frames = frames[0, 0, :length].nan_to_num(1).clamp(max=longest_token(self.audio))
-        frames = (frames / delivery.speed).ceil().clamp(min=1)
+        frames = frames[0, 0, :length].nan_to_num(1).clamp(max=max_token_frames(self.audio))
+        frames = (frames / settings.speed).ceil().clamp(min=1)
         return torch.cat([text.mean, text.log_scale]), frames.long().cpu()
 
     def convert(self, waves: Iterable[Tensor], source: int, target: int) -> Iterator[Wave]:
-        """With equal speakers this is a copy, which passes only the posterior encoder and the decoder."""
+        """Voice conversion. With `source` equal to `target` it is copy synthesis, and the flow is skipped."""
         model, speaker = self.model, self._embed(source)
 
         def encode(spectrogram: Tensor, mask: Tensor) -> Tensor:
@@ -87,7 +88,7 @@ class Synthesizer:
             return mean
 
         def converted(pieces: Iterable[Tensor]) -> Iterator[Wave]:
-            latents = _masked(encode, self.analyse(pieces), model.posterior.context)
+            latents = _apply_masked(encode, self.analyse(pieces), model.posterior.context)
             if source != target:
                 latents = self._flow(model.flow.inverse, self._flow(model.flow, latents, source), target)
             return self.decode(latents, target)
@@ -105,7 +106,7 @@ class Synthesizer:
         return self.model.embed(*torch.tensor([[speaker], [0]], device=self.device)).speaker
 
     def _flow(self, direction: Callable[..., Tensor], pieces: Iterable[Tensor], speaker: int) -> Iterator[Tensor]:
-        return _masked(partial(direction, speaker=self._embed(speaker)), pieces, self.model.flow.context)
+        return _apply_masked(partial(direction, speaker=self._embed(speaker)), pieces, self.model.flow.context)
 
     def decode(self, latents: Iterable[Tensor], speaker: int) -> Iterator[Wave]:
         embedding = self._embed(speaker)
@@ -119,30 +120,32 @@ class Synthesizer:
             yield chunk.cpu().numpy()
 
 
-def _draw(prior: Tensor, frames: Tensor, noise: float, random: torch.Generator) -> Iterator[Tensor]:
-    """Pieces (C, F), each frame drawn from the prior of its token."""
+def _sample_prior(prior: Tensor, frames: Tensor, noise: float, random: torch.Generator) -> Iterator[Tensor]:
+    """Sample each frame from its token's prior. Yields chunks (C, F)."""
     for tokens in torch.repeat_interleave(frames).split(WINDOW):
         mean, log_scale = prior[..., tokens.to(prior.device)]
         yield mean + noise * torch.randn(mean.shape, generator=random).to(prior.device) * log_scale.exp()
 
 
-def _masked(network: Callable[[Tensor, Tensor], Tensor], pieces: Iterable[Tensor], context: int) -> Iterator[Tensor]:
-    """`in_windows` for a network that takes a mask, and so can pad a short clip to the shape of the others."""
+def _apply_masked(
+    network: Callable[[Tensor, Tensor], Tensor], pieces: Iterable[Tensor], context: int
+) -> Iterator[Tensor]:
+    """`apply_in_chunks` for a network that takes a mask. The mask lets a short clip be padded to a common shape."""
 
     def padded(x: Tensor) -> Tensor:
         length = x.shape[-1]
-        spare = -length % (WINDOW // 2)
-        return network(pad(x, (0, spare))[None], pad(x.new_ones(1, 1, length), (0, spare)))[0, :, :length]
+        padding = -length % (WINDOW // 2)
+        return network(pad(x, (0, padding))[None], pad(x.new_ones(1, 1, length), (0, padding)))[0, :, :length]
 
     return apply_in_chunks(padded, pieces, context)
 
 
 class Voice:
-    """Speaks text, and converts recordings between its speakers. Gives float32 audio, never rescaled."""
+    """Speaks text, and converts recordings between its speakers. The output is float32 and is never normalised."""
 
     def __init__(self, model: VITS, config: Config, vocabulary: Vocabulary, converts: bool) -> None:
-        self.network, self.audio, self.text, self._delivery = model, config.audio, config.text, config.delivery
-        self.converts = converts  # a voice from an ONNX file has no posterior encoder, and so cannot
+        self.network, self.audio, self.text, self._defaults = model, config.audio, config.text, config.delivery
+        self.converts = converts  # false for an ONNX voice, which has no posterior encoder
         self.speakers = [name for name in vocabulary.speakers if name]
         self.languages = [name for name in vocabulary.languages if name]
         self._vocabulary, self._synthesizer = vocabulary, Synthesizer(model, config.audio, vocabulary)
@@ -163,7 +166,10 @@ class Voice:
         pause: float | None = None,
         seed: int | None = None,
     ) -> Wave:
-        """An option that is left out is the voice's own."""
+        """Speak the text. `noise` is VITS's noise_scale, `duration_noise` its noise_scale_w, `speed` 1 / length_scale.
+
+        An option that is left out takes the voice's default.
+        """
         return join(self._speak(text, speaker, language, [speed, noise, duration_noise, pause, seed]))
 
     def stream(
@@ -182,13 +188,13 @@ class Voice:
         return self._speak(text, speaker, language, [speed, noise, duration_noise, pause, seed])
 
     def _speak(self, text: str, speaker: str | None, language: str | None, options: list[Any]) -> Iterator[Wave]:
-        pairs = zip(options, astuple(self._delivery), strict=True)
-        delivery = SynthesisConfig(*(own if given is None else given for given, own in pairs))
-        script = prepare(text, speaker, language, self._vocabulary, self.text)
-        return (chunk for take in self._synthesizer.speak(script, delivery) for chunk in take.sound)
+        pairs = zip(options, astuple(self._defaults), strict=True)
+        settings = SynthesisConfig(*(own if given is None else given for given, own in pairs))
+        prepared = prepare(text, speaker, language, self._vocabulary, self.text)
+        return (chunk for segment in self._synthesizer.speak(prepared, settings) for chunk in segment.sound)
 
     def convert(self, audio: Array, source: str | None = None, target: str | None = None) -> Wave:
-        """Mono audio (T,) by the speaker `source`, as `target` would say it. With no target, a copy."""
+        """Convert mono audio (T,) from the speaker `source` to `target`. With no target, this is copy synthesis."""
         return join(self.convert_stream([audio], source, target))
 
     def convert_stream(
@@ -196,8 +202,8 @@ class Voice:
     ) -> Iterator[Wave]:
         """The samples of `convert` in chunks, from consecutive pieces of any size."""
         if not self.converts:
-            raise TenutoError("This voice only speaks: its file lacks the posterior encoder. Fine-tuning rebuilds it.")
+            raise TenutoError("This voice only speaks: its file lacks the posterior encoder. Fine-tuning trains one.")
         names = self._vocabulary.speakers
-        before = choose("source speaker", source, names)
-        after = before if target is None else choose("speaker", target, names)
-        return self._synthesizer.convert((checked(piece, (1,), self.audio) for piece in pieces), before, after)
+        source_id = choose("source speaker", source, names)
+        target_id = source_id if target is None else choose("speaker", target, names)
+        return self._synthesizer.convert((checked(piece, (1,), self.audio) for piece in pieces), source_id, target_id)

@@ -1,7 +1,7 @@
-"""Rebuilding what an exported voice lacks, from the voice's own speech. The recovered parts stay frozen.
+"""Distilling the parts that an ONNX voice lacks from the voice's own speech. All other weights stay frozen.
 
-The voice draws latent frames and decodes them, which pairs each spectrogram with the latent that the posterior encoder
-should find in it. The missing half of the duration predictor learns in the same way from the durations that were drawn.
+The voice samples latent frames and decodes them. That gives pairs of a spectrogram and its latent, on which the
+posterior encoder is trained. The duration predictor's training-only layers learn from the sampled durations.
 """
 
 import math
@@ -24,76 +24,82 @@ from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS, Embeddings
 from tenuto.runtime.messages import duration, note
 
-POOL_FRAMES = 80_000  # at most: 15 minutes at the usual sizes, and 110 MiB
-ROWS, FRAMES, TOKENS = 4, 128, 64  # of a batch
-RATE, WARM_UP = 1e-3, 30
-DURATIONS_EVERY = 2  # steps. They cost as much as the posterior encoder, and have less to learn
+POOL_FRAMES = 80_000  # the most speech that is synthesised: about 15 minutes and 110 MiB at the usual sizes
+BATCH_SIZE, FRAMES, TOKENS = 4, 128, 64  # of a batch
+LEARNING_RATE, WARMUP_STEPS = 1e-3, 30
+DURATIONS_EVERY = 2  # steps. The duration layers cost as much as the posterior encoder but need less training
 
 
-class Pair(NamedTuple):
-    """One line of speech, on the host and in half precision."""
+class Example(NamedTuple):
+    """One synthesised sentence. It is kept on the CPU, with its frames in fp16."""
 
-    frames: Tensor  # (bins + latent, F): the spectrogram over the latent
-    tokens: Tensor  # (2, L): ids over durations
-    embeddings: Tensor  # (2,): the speaker and the language
+    frames: Tensor  # the spectrogram stacked on the latent
+    tokens: Tensor  # the ids stacked on their durations
+    speaker_language: Tensor  # (2,): their ids
 
 
 def distill(model: VITS, missing: list[str], config: Config, clips: Corpus, vocabulary: Vocabulary) -> None:
     steps, device, bins = config.train.rebuild_steps, next(model.parameters()).device, config.audio.n_fft // 2 + 1
     torch.manual_seed(config.train.seed)
     model.eval()
-    pairs = list(_pairs(Synthesizer(model, config.audio, vocabulary), clips, min(POOL_FRAMES, steps * FRAMES // 2)))
-    seconds = sum(pair.frames.shape[1] for pair in pairs) * config.audio.hop / config.audio.sample_rate
-    note(f"Rebuilding the missing parts in {steps:,} steps, from {duration(seconds)} of the voice's own speech.")
+    examples = list(
+        _synthesise_examples(Synthesizer(model, config.audio, vocabulary), clips, min(POOL_FRAMES, steps * FRAMES // 2))
+    )
+    seconds = sum(pair.frames.shape[1] for pair in examples) * config.audio.hop / config.audio.sample_rate
+    note(f"Distilling the missing parts in {steps:,} steps, from {duration(seconds)} of the voice's own speech.")
 
     weights = [weight for name, weight in model.named_parameters() if name in missing]
-    learning = [weight.requires_grad for weight in model.parameters()]
+    was_trainable = [weight.requires_grad for weight in model.parameters()]
     model.requires_grad_(False)
     adam, history = torch.optim.Adam([weight.requires_grad_() for weight in weights], betas=(0.9, 0.99)), []
     for step in range(steps):
-        rows = [pairs[index] for index in torch.randint(len(pairs), (ROWS,))]
-        embeddings = model.embed(*torch.stack([row.embeddings for row in rows], 1).to(device))
-        frames, mask = (each.to(device) for each in _crops([row.frames for row in rows], FRAMES))
+        batch = [examples[index] for index in torch.randint(len(examples), (BATCH_SIZE,))]
+        embeddings = model.embed(*torch.stack([item.speaker_language for item in batch], 1).to(device))
+        frames, mask = (each.to(device) for each in _crops([item.frames for item in batch], FRAMES))
         mean, log_scale = model.posterior(frames[:, :bins], mask, embeddings.speaker)
         error = ((frames[:, bins:] - mean) * (-log_scale).exp()).square() / 2 + log_scale
         loss = (error * mask).mean(1).sum() / mask.sum()
         history.append(loss.detach())
         if step % DURATIONS_EVERY == 0 and any(name.startswith("durations.") for name in missing):
-            tokens, mask = (each.to(device) for each in _crops([row.tokens for row in rows], TOKENS))
+            tokens, mask = (each.to(device) for each in _crops([item.tokens for item in batch], TOKENS))
             loss = loss + _duration_loss(model, tokens, mask, embeddings)
         loss.backward()
-        adam.param_groups[0]["lr"] = RATE * min((step + 1) / WARM_UP, (1 + math.cos(math.pi * step / steps)) / 2)
+        adam.param_groups[0]["lr"] = LEARNING_RATE * min(
+            (step + 1) / WARMUP_STEPS, (1 + math.cos(math.pi * step / steps)) / 2
+        )
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         adam.step()
         adam.zero_grad()
         if (step + 1) % config.train.log_every == 0 or step + 1 == steps:
-            note(f"rebuilding, step {step + 1:,}  posterior {fmean(torch.stack(history).tolist()):.3f}")
+            note(f"distilling, step {step + 1:,}  posterior {fmean(torch.stack(history).tolist()):.3f}")
             history.clear()
-    for weight, wanted in zip(model.train().parameters(), learning, strict=True):
+    for weight, wanted in zip(model.train().parameters(), was_trainable, strict=True):
         weight.requires_grad_(wanted)
 
 
-def _pairs(synthesizer: Synthesizer, clips: Corpus, frames: int) -> Iterator[Pair]:
-    """Speak the transcripts, in random order and over again, until that many frames are made."""
+def _synthesise_examples(synthesizer: Synthesizer, clips: Corpus, frames: int) -> Iterator[Example]:
+    """Speak the transcripts in random order, repeating them if necessary, until there are `frames` frames."""
     vocabulary, random = synthesizer.vocabulary, torch.default_generator
     for index in cycle(torch.randperm(len(clips))[:frames].tolist()):
         clip = clips[index]
-        script = PreparedText([], vocabulary.speakers.index(clip.speaker), vocabulary.languages.index(clip.language))
+        prepared = PreparedText([], vocabulary.speakers.index(clip.speaker), vocabulary.languages.index(clip.language))
         ids = vocabulary.ids(clip.symbols.replace("\n", " ")[:MAX_SYMBOLS])
-        # At a noise of 1 the latents are spread as those of real speech were.
-        durations, pieces = synthesizer.latents(ids, script, SynthesisConfig(noise=1, duration_noise=1), random)
+        # A noise scale of 1 gives latents with the same variance as those of real speech.
+        durations, pieces = synthesizer.latents(ids, prepared, SynthesisConfig(noise=1, duration_noise=1), random)
         latent = torch.cat(list(pieces), -1)
-        wave = torch.from_numpy(join(synthesizer.decode([latent], script.speaker)))
+        wave = torch.from_numpy(join(synthesizer.decode([latent], prepared.speaker)))
         spectrogram = torch.cat(list(synthesizer.analyse([wave])), -1)
         both = torch.cat([spectrogram, latent]).half().cpu()
-        yield Pair(both, torch.stack([torch.tensor(ids), durations]), torch.tensor([script.speaker, script.language]))
+        yield Example(
+            both, torch.stack([torch.tensor(ids), durations]), torch.tensor([prepared.speaker, prepared.language])
+        )
         if (frames := frames - latent.shape[1]) <= 0:
             return
 
 
-def _crops(rows: list[Tensor], length: int) -> tuple[Tensor, Tensor]:
-    """A random stretch (B, C, length) of each row, and the mask."""
-    crops = [row[:, int(torch.randint(max(row.shape[1] - length, 0) + 1, ())) :][:, :length] for row in rows]
+def _crops(batch: list[Tensor], length: int) -> tuple[Tensor, Tensor]:
+    """A random crop of each item, padded into a batch (B, C, length), and its mask."""
+    crops = [item[:, int(torch.randint(max(item.shape[1] - length, 0) + 1, ())) :][:, :length] for item in batch]
     mask = length_mask(torch.tensor([crop.shape[1] for crop in crops]), length)
     return torch.stack([pad(crop.float(), (0, length - crop.shape[1])) for crop in crops]), mask
 

@@ -1,4 +1,7 @@
-"""Starting a run from another model's weights: what it inherits, and how its tables are matched by name."""
+"""Fine-tuning (`--from`): which settings a run inherits from the pretrained model, and how its weights are loaded.
+
+The pretrained model is called the base.
+"""
 
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -8,7 +11,7 @@ from typing import Any
 import torch
 
 from tenuto.checkpoints.format import Checkpoint
-from tenuto.checkpoints.pretrained import WEIGHT_V, Pretrained, State, load_matching, parts
+from tenuto.checkpoints.pretrained import WEIGHT_V, Pretrained, State, load_matching, summarise_names
 from tenuto.checkpoints.progress import Progress
 from tenuto.config.recipes import load_recipe
 from tenuto.config.schema import Config, TrainConfig, flatten
@@ -21,14 +24,14 @@ from tenuto.training.dataset import TrainingData
 from tenuto.training.distill import distill
 from tenuto.training.run_folder import FIXED_SECTIONS
 
-ADAPTED = ("discriminators.", "model.always_embed", "model.language_channels")  # these may differ unasked
-RECIPES_OWN = ("weight", "first_features")  # these keys of a discriminator shape the loss, not the network
+EXPECTED_CHANGES = ("discriminators.", "model.always_embed", "model.language_channels")  # no warning for these
+LOSS_KEYS = ("weight", "first_features")  # a discriminator's loss settings, which come from the recipe
 
 
 def configure(
     recipe: str | Path, overrides: Sequence[str], base: Pretrained | None, saved: Checkpoint | None
 ) -> Config:
-    """A resumed run finds what it inherited in its own checkpoint, so its base is never read again."""
+    """Combine the recipe with the base's settings. A resumed run takes those from its own checkpoint instead."""
     if saved and saved.progress.base:
         return load_recipe(recipe, overrides, partial(_inherited, saved.config))
     if not base:
@@ -37,30 +40,30 @@ def configure(
             if getattr(config.train, key) != getattr(TrainConfig, key):
                 warn(f"train.{key} does nothing without --from.")
         return config
-    base.network()  # refuses one that is not whole
+    base.network()  # raises if the base lacks tensors
     config = load_recipe(recipe, overrides, partial(_inherited_from_base, base))
     for key, change in base.config.differences(config).items():
         if key in ("audio.sample_rate", "audio.hop", "model.kind"):
             raise TenutoError(
-                f"{base.name} cannot be fine-tuned with another {key} ({change}): its weights hold for that one "
-                "alone. Leave the option out; recordings at any rate are resampled."
+                f"{base.name} cannot be fine-tuned with another {key} ({change}): its weights were trained for "
+                "the first value. Leave the option out; recordings at any sample rate are resampled."
             )
-        if key.startswith(FIXED_SECTIONS) and not key.startswith(ADAPTED):
+        if key.startswith(FIXED_SECTIONS) and not key.startswith(EXPECTED_CHANGES):
             warn(f"your {key} replaces the one that {base.name} was trained with: {change}.")
     return config
 
 
-def _inherited(base: Config, recipe: dict[str, Any], families: set[str] | None = None) -> dict[str, Any]:
-    """The keys that a run takes from its base, whose trained discriminators are `families`."""
+def _inherited(base: Config, recipe: dict[str, Any], pretrained: set[str] | None = None) -> dict[str, Any]:
+    """The config values that a run takes from its base. `pretrained` names the discriminators that have weights."""
     written = dict(flatten(recipe))
     if base.is_voice != (written.get("model.kind") == "vits"):
         kind, example = ("a voice", "vits_medium") if base.is_voice else ("a vocoder", "hifigan_v1")
         raise TenutoError(f"The model given by --from is {kind}, and the recipe is not. Take one such as {example}.")
     values, wanted = base.to_dict(), recipe.get("discriminators")
     discriminators = {
-        name: {key: value for key, value in values["discriminators"][name].items() if key not in RECIPES_OWN}
+        name: {key: value for key, value in values["discriminators"][name].items() if key not in LOSS_KEYS}
         for name in base.discriminators.families
-        if isinstance(wanted, dict) and wanted.get(name) is not None and (families is None or name in families)
+        if isinstance(wanted, dict) and wanted.get(name) is not None and (pretrained is None or name in pretrained)
     }
     del values["text"]["test_sentences"]
     taken = {name: values[name] for name in ("audio", "model", "text", "delivery")}
@@ -70,10 +73,10 @@ def _inherited(base: Config, recipe: dict[str, Any], families: set[str] | None =
 
 
 def _inherited_from_base(base: Pretrained, recipe: dict[str, Any]) -> dict[str, Any]:
-    values = _inherited(base.config, recipe, set(_families(base.discriminators)))
+    values = _inherited(base.config, recipe, set(_discriminator_names(base.discriminators)))
     if base.vocabulary:
-        # The base's embeddings stay even for one speaker or language, so that its sound does. A language embedding
-        # widens the text encoder, so a base without one cannot be given it.
+        # Keep the base's embeddings even for one speaker or language, so that step 0 sounds like the base.
+        # A language embedding widens the text encoder, so it cannot be added to a base that has none.
         embedded = [kind for kind in ("speaker", "language") if f"{kind}s.weight" in base.generator]
         values["model"] |= {"always_embed": embedded} | ({} if "language" in embedded else {"language_channels": 0})
         if len(base.vocabulary.languages) == 1:
@@ -82,25 +85,32 @@ def _inherited_from_base(base: Pretrained, recipe: dict[str, Any]) -> dict[str, 
 
 
 def start_from(base: Pretrained, gan: GANStep, vocabulary: Vocabulary | None, progress: Progress) -> None:
-    """Load the base, and tell the user what became of it."""
+    """Load the base's weights, and report which tensors were loaded, which are new and which were dropped."""
     generator, state = gan.task.generator, dict(base.generator)
     row("from", f"{base.name}, in the format of {base.format}")
     if isinstance(generator, VITS):
         assert base.vocabulary and vocabulary
-        state |= _tables(generator, state, base.vocabulary, vocabulary)
+        state |= _remap_embeddings(generator, state, base.vocabulary, vocabulary)
     new, dropped = load_matching(generator, state, base.name)
     if isinstance(generator, VITS) and "speakers.weight" in new:
-        _mute_speakers(generator)
+        _zero_speaker_layers(generator)
     new_discriminators, dropped_discriminators = load_matching(gan.discriminators, base.discriminators, base.name)
 
     own = list(generator.state_dict())
     discriminators = [name for name in gan.discriminators.state_dict() if name not in new_discriminators]
-    rows = {
-        "loaded": [f"{len(own) - len(new):,} of the generator's {len(own):,} tensors", *_families(discriminators)],
-        "new": [parts(new, own), *_families(new_discriminators)],
-        "dropped": [parts(dropped, state), *_families(dropped_discriminators), "any optimiser state"],
+    report = {
+        "loaded": [
+            f"{len(own) - len(new):,} of the generator's {len(own):,} tensors",
+            *_discriminator_names(discriminators),
+        ],
+        "new": [summarise_names(new, own), *_discriminator_names(new_discriminators)],
+        "dropped": [
+            summarise_names(dropped, state),
+            *_discriminator_names(dropped_discriminators),
+            "any optimiser state",
+        ],
     }
-    for heading, items in rows.items():
+    for heading, items in report.items():
         row(heading, ", ".join(filter(None, items)) or "nothing")
 
     progress.new_weights, progress.warm_up = new, bool(new_discriminators)
@@ -111,22 +121,22 @@ def needs_distillation(base: Pretrained | None) -> bool:
 
 
 def complete(gan: GANStep, config: Config, training_data: TrainingData, new: list[str]) -> None:
-    """Rebuild what an ONNX file lacks, and start the moving average from the result."""
+    """Distil the parts that an ONNX file lacks, then initialise the EMA from the generator."""
     generator, vocabulary = gan.task.generator, training_data.vocabulary
     if isinstance(generator, VITS) and vocabulary and "posterior.input.bias" in new:
         missing = [name for name in new if name.startswith(VITS.TRAINING_ONLY)]
         distill(generator, missing, config, training_data.split.training, vocabulary)
-        gan.ranks.broadcast(generator.state_dict().values())  # GPUs do not round alike
+        gan.ranks.broadcast(generator.state_dict().values())  # each GPU rounds differently
     if gan.ema_generator:
         gan.ema_generator.load_state_dict(generator.state_dict())
 
 
-def _families(names: Iterable[str]) -> list[str]:
+def _discriminator_names(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(name.split(".")[0].rstrip("0123456789") for name in names))
 
 
-def _tables(model: VITS, state: State, before: Vocabulary, after: Vocabulary) -> State:
-    """The embeddings, in the rows of the new vocabulary."""
+def _remap_embeddings(model: VITS, state: State, before: Vocabulary, after: Vocabulary) -> State:
+    """The base's symbol, speaker and language embeddings, rearranged by name for the new vocabulary."""
     trained, table = state["text_encoder.embedding.weight"], model.text_encoder.embedding.weight.detach().cpu()
     tables = {"text_encoder.embedding.weight": torch.cat([trained, table[len(trained) :, : trained.shape[1]]])}
     if added := after.symbols.keys() - before.symbols.keys():
@@ -145,13 +155,16 @@ def _tables(model: VITS, state: State, before: Vocabulary, after: Vocabulary) ->
             f"new and starting as {old[0] or 'the first'}": [name or "the unnamed" for name in new if name not in old],
             "dropped": [name or "the unnamed" for name in old if name not in new],
         }
-        told = (f"{plural(len(names), kind)} {what}: {shorten(names, 8)}" for what, names in groups.items() if names)
-        row(kind + "s", "; ".join(told))
+        lines = (f"{plural(len(names), kind)} {what}: {shorten(names, 8)}" for what, names in groups.items() if names)
+        row(kind + "s", "; ".join(lines))
     return tables
 
 
-def _mute_speakers(model: VITS) -> None:
-    """New speakers add nothing at first. Their embeddings stay random, or no gradient could tell them apart."""
+def _zero_speaker_layers(model: VITS) -> None:
+    """Zero the new speaker-conditioning layers, so that every speaker starts as the base's single speaker.
+
+    The speaker embeddings stay random. If they were equal too, all speakers would get the same gradient.
+    """
     for name, tensor in model.state_dict().items():
         if "speaker." in name and not name.endswith(WEIGHT_V):
             tensor.zero_()

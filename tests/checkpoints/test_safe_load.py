@@ -1,4 +1,4 @@
-"""Files from strangers, and files past the limits: a quick, clear refusal in little memory."""
+"""Untrusted and oversized files are refused quickly, clearly and in little memory."""
 
 import os
 import shutil
@@ -17,14 +17,14 @@ from tenuto.data.tables import Table
 from tenuto.runtime import limits
 from tenuto.runtime.messages import TenutoError
 
-LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(30))
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(30))
 
 
 @pytest.mark.parametrize("read", [load_recipe, read_settings])
 @pytest.mark.parametrize(
-    "text", [LAUGHS, "a: &a [*a]", "a: " + "[" * 5000, "#" * 2**21], ids=["aliases", "circle", "deep", "large"]
+    "text", [ALIAS_BOMB, "a: &a [*a]", "a: " + "[" * 5000, "#" * 2**21], ids=["aliases", "circle", "deep", "large"]
 )
-def test_yaml_without_end(tmp_path, read, text):
+def test_yaml_that_expands_without_bound_is_refused(tmp_path, read, text):
     (tmp_path / "a.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(TenutoError, match=r"a\.yaml.* over"):
         read(tmp_path / "a.yaml")
@@ -41,12 +41,12 @@ def test_yaml_without_end(tmp_path, read, text):
         f"discriminators.mpd.periods={[2] * 100}",
     ],
 )
-def test_sizes_without_end(override):
+def test_huge_sizes_are_refused(override):
     with pytest.raises(TenutoError, match="the limit is"):
         load_recipe(TINY, [override])
 
 
-def test_bases_without_end(tmp_path):
+def test_a_long_chain_of_base_recipes_is_refused(tmp_path):
     for number in range(30):
         (tmp_path / f"{number}.yaml").write_text(f"base: {number + 1}.yaml", encoding="utf-8")
     with pytest.raises(TenutoError, match="over 20 bases"):
@@ -79,7 +79,7 @@ def test_lines_just_inside_the_limit_are_read(tmp_path):
     assert len(Table(tmp_path / "list.txt").lines) == 5
 
 
-def test_a_text_past_the_limit(tmp_path, capsys):
+def test_an_oversized_text_is_refused(tmp_path, capsys):
     (tmp_path / "book.txt").touch()
     os.truncate(tmp_path / "book.txt", limits.TEXT + 1)
     assert main(["say", "any", "-f", str(tmp_path / "book.txt"), "-o", str(tmp_path / "a.wav")]) == 2
@@ -114,14 +114,14 @@ def test_a_checkpoint_cannot_ask_for_more_than_it_holds(model, tmp_path, change,
         tenuto.load(tmp_path / "theirs.pt")
 
 
-def test_a_checkpoint_that_inflates_is_refused(model, tmp_path):
+def test_a_zip_bomb_is_refused(model, tmp_path):
     with zipfile.ZipFile(shutil.copy(model / "checkpoints/final.pt", tmp_path), "a", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("archive/data/99999", bytes(2**25))
     with pytest.raises(TenutoError, match="damaged"):
         tenuto.load(tmp_path / "final.pt")
 
 
-def test_names_steer_neither_a_path_nor_the_terminal(corpus, tmp_path, capsys):
+def test_file_names_cannot_escape_the_run_folder_or_control_the_terminal(corpus, tmp_path, capsys):
     (corpus / "babble_000.wav").rename(corpus / "..\x1b]0;x\x07<b>[red].wav")
     (listing := tmp_path / "deep" / "list.txt").parent.mkdir()
     listing.write_text(f"../{corpus.name}/..\x1b]0;x\x07<b>[red].wav\n\x1b[2J[bold]gone.wav\n", encoding="utf-8")

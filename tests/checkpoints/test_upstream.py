@@ -1,4 +1,4 @@
-"""Other trainers' files."""
+"""Importing other trainers' checkpoints."""
 
 import json
 import os
@@ -36,7 +36,7 @@ def folder(tmp_path):
     shutil.rmtree(tmp_path)  # full-size weights
 
 
-def small(folder, **changes):
+def small_hifigan(folder, **changes):
     files = {"g_00000002": {"generator": weights("hifigan_v3")}, "config.json": case("hifigan_v3")["config"] | changes}
     return standins.save(folder, files)
 
@@ -48,11 +48,11 @@ def test_each_format_gives_upstreams_numbers(name, folder):
     path = write(folder)
     assert_agrees(*standins.sound_of(tenuto.load(path, "cpu"), reference))
 
-    trained = read_model(path, with_discriminators=True)
-    assert trained.config.discriminators.families.keys() == families
-    discriminators = trained.config.discriminators.build(trained.config.audio.sample_rate, False)
+    pretrained = read_model(path, with_discriminators=True)
+    assert pretrained.config.discriminators.families.keys() == families
+    discriminators = pretrained.config.discriminators.build(pretrained.config.audio.sample_rate, False)
     named = {f"{family}{index}": each for family in discriminators for index, each in enumerate(discriminators[family])}
-    assert load_matching(torch.nn.ModuleDict(named), trained.discriminators, name) == ([], [])
+    assert load_matching(torch.nn.ModuleDict(named), pretrained.discriminators, name) == ([], [])
     for family in families - {"mpd"} if name in ("Amphion", "VITS") else families:  # other strides, other weights
         assert_agrees(discriminators[family][0](tone(8192)).logits, case(CASES[family])["expect"]["score.0"])
 
@@ -64,7 +64,7 @@ def test_coquis_decibel_mel(folder):
     np.testing.assert_allclose(vocoder.mel(wave), (8 * (decibels + 100) / 100 - 4).clip(-4, 4), atol=1e-3)
 
 
-def test_voices_keep_their_own_tokens_names_and_pace(folder):
+def test_voices_keep_their_token_ids_speaker_names_and_speed(folder):
     def ids(voice, text, speaker=None):
         return voice._vocabulary.ids(prepare(text, speaker, None, voice._vocabulary, voice.text).lines[0].symbols)
 
@@ -79,7 +79,7 @@ def test_voices_keep_their_own_tokens_names_and_pace(folder):
 
 
 def test_a_folder_means_its_last_checkpoint_and_a_config_may_lie_elsewhere(folder, capsys):
-    small(folder / "run")
+    small_hifigan(folder / "run")
     (folder / "run/g_00000001").write_bytes(b"older")
     (folder / "run/config.json").rename(folder / "mine.json")
     np.save(folder / "mel.npy", np.zeros((9, 80), np.float32))
@@ -96,16 +96,16 @@ def test_a_folder_means_its_last_checkpoint_and_a_config_may_lie_elsewhere(folde
         ({"upsample_initial_channel": 128}, r"has input.bias as \[256\], where the configuration makes it \[128\]"),
         ({"resblock": "1"}, "does not match its config: it lacks stages.0.blocks.0.plain"),
         ({"hop_size": 300}, "strides multiply to 256"),
-        ({"upsample_rates": None}, "settings that tenuto cannot follow"),
+        ({"upsample_rates": None}, "settings that tenuto does not support"),
     ],
 )
 def test_a_wrong_config_is_refused(folder, changes, message):
     with pytest.raises(tenuto.TenutoError, match=message):
-        tenuto.load(small(folder, **changes))
+        tenuto.load(small_hifigan(folder, **changes))
 
 
 def test_other_bad_files_are_refused(folder):
-    path = small(folder)
+    path = small_hifigan(folder)
     (folder / "config.json").write_text(json.dumps({"sampling_rate": 8000}), encoding="utf-8")
     torch.save({"mpd": {}}, folder / "do_00000002")
     (folder / "voice.onnx").write_bytes(b"version https://git-lfs")
@@ -116,7 +116,7 @@ def test_other_bad_files_are_refused(folder):
     ]:
         with pytest.raises(tenuto.TenutoError, match=message):
             tenuto.load(folder / bad)
-    with pytest.raises(tenuto.TenutoError, match=r"no ONNX file|onnx extra"):
+    with pytest.raises(tenuto.TenutoError, match=r"not an ONNX file|onnx extra"):
         tenuto.load(folder / "voice.onnx")
 
 
@@ -126,7 +126,7 @@ def test_pickled_code_never_runs(folder, function, opens):
         def __reduce__(self):
             return function, (str(folder / "config.json"), str(folder / "proof"))
 
-    small(folder)
+    small_hifigan(folder)
     torch.save({"generator": weights("hifigan_v3"), "extra": Payload()}, folder / "model.pth")
     if opens:
         assert tenuto.load(folder / "model.pth").sample_rate == 22050
@@ -145,8 +145,8 @@ def test_a_published_piper_voice_speaks_as_in_piper():
     except OSError:
         pytest.skip("needs the network, for a Piper voice")
     voice, text = tenuto.load(JOHN, "cpu"), "The birch canoe slid on the smooth planks."
-    quiet = piper.SynthesisConfig(noise_scale=0, noise_w_scale=0, normalize_audio=False)
-    (theirs,) = (chunk.audio_float_array for chunk in piper.PiperVoice.load(path).synthesize(text, quiet))
+    no_noise = piper.SynthesisConfig(noise_scale=0, noise_w_scale=0, normalize_audio=False)
+    (theirs,) = (chunk.audio_float_array for chunk in piper.PiperVoice.load(path).synthesize(text, no_noise))
     np.testing.assert_allclose(voice.say(text, noise=0, duration_noise=0), theirs, atol=1e-3 * np.abs(theirs).max())
     with pytest.raises(tenuto.TenutoError, match="only speaks"):
         voice.convert(theirs)

@@ -18,8 +18,8 @@ def export(model, path):
     return main(["export", str(model), "-o", str(path)])
 
 
-def assert_close(made, due):
-    np.testing.assert_allclose(made, due, rtol=0, atol=1e-3 * np.abs(due).max())
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-3 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("name", GENERATORS)
@@ -37,8 +37,8 @@ def test_every_generator_runs_at_any_length_and_loads_again(name, corpus, tmp_pa
 def in_piper(path, text, speaker=None):
     piper = pytest.importorskip("piper", reason="needs the phonemes extra")
     voice = piper.PiperVoice.load(path)
-    quiet = piper.SynthesisConfig(voice.config.speaker_id_map.get(speaker), 1, 0, 0, normalize_audio=False)
-    return np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text, quiet)])
+    no_noise = piper.SynthesisConfig(voice.config.speaker_id_map.get(speaker), 1, 0, 0, normalize_audio=False)
+    return np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text, no_noise)])
 
 
 def test_a_multilingual_voice_is_a_piper_pair_for_each_language(voice_run, tmp_path):
@@ -48,11 +48,11 @@ def test_a_multilingual_voice_is_a_piper_pair_for_each_language(voice_run, tmp_p
     }
     voice = tenuto.load(voice_run, "cpu")
     for language in voice.languages:
-        due = voice.say("The Dog.", speaker="ben", language=language, noise=0, duration_noise=0)
-        assert_close(in_piper(tmp_path / f"v.{language}.onnx", "The Dog.", "ben"), due)
+        expected = voice.say("The Dog.", speaker="ben", language=language, noise=0, duration_noise=0)
+        assert_close(in_piper(tmp_path / f"v.{language}.onnx", "The Dog.", "ben"), expected)
 
 
-def test_an_espeak_voice_speaks_in_piper_with_noise_of_its_own(tmp_path):
+def test_an_espeak_voice_speaks_in_piper_and_the_graph_draws_noise(tmp_path):
     pytest.importorskip("piper", reason="needs the phonemes extra")
     options = ("text.symbols=espeak", "model.durations=deterministic", "delivery.noise=0.3")
     run = train_voice(write_voices(tmp_path / "clips", speakers=("anna",)), tmp_path / "run", *options, steps=1)

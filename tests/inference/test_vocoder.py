@@ -1,4 +1,4 @@
-"""Chunked inference equals the whole clip, in few shapes, and keeps lengths and levels."""
+"""Chunked inference matches whole-clip inference, uses few tensor shapes, and keeps lengths and levels."""
 
 from types import SimpleNamespace
 
@@ -77,7 +77,7 @@ def test_full_size_hifigan_in_chunks():
     assert len(chunks) == 4
 
 
-def test_few_shapes_reach_the_network_and_no_gradient_does():
+def test_the_network_sees_few_shapes_and_runs_without_gradients():
     generator, audio = build("hifigan")
     seen = set()
     generator.register_forward_hook(lambda _, inputs, __: seen.add((inputs[0].shape[-1], torch.is_grad_enabled())))
@@ -88,7 +88,7 @@ def test_few_shapes_reach_the_network_and_no_gradient_does():
     assert seen == {(32, False), (64, False), (128, False), (256, False)}
 
 
-def test_a_stream_answers_before_its_input_ends():
+def test_a_stream_yields_before_its_input_ends():
     pieces = iter(np.split(SPEECH, 96))
     assert len(next(Vocoder(*build("vocos")).stream(pieces, window=64))) > 0
     assert len(list(pieces)) > 88
@@ -123,7 +123,7 @@ def test_validation_equals_the_whole_clip_error(name, tmp_path):
     np.testing.assert_allclose(samples[0].waves, torch.cat([real, fake])[:, :80000], atol=1e-5)
 
 
-def test_load_takes_the_newest_moving_average(model):
+def test_load_takes_the_ema_of_the_newest_checkpoint(model):
     config, mel = tiny(), torch.randn(1, 16, 9)
     generator = config.model.build(config.audio).requires_grad_(False)
     generator.load_state_dict(stored(model / "checkpoints/final.pt")["state"]["average"])
@@ -144,12 +144,12 @@ def test_vocode_writes_the_models_own_samples(model, tmp_path):
         np.save(tmp_path / f"{name}.npy", array)
     for name in ("in.wav", "mel.npy", "turned.npy", "batched.npy"):
         assert vocode(model, tmp_path / name, tmp_path / "new/out.wav") == 0
-        written, rate = soundfile.read(tmp_path / "new/out.wav")
-        assert (rate, len(written)) == (8000, len(wave) if name == "in.wav" else mel.shape[1] * 32)
+        written, sample_rate = soundfile.read(tmp_path / "new/out.wav")
+        assert (sample_rate, len(written)) == (8000, len(wave) if name == "in.wav" else mel.shape[1] * 32)
         np.testing.assert_allclose(written[: len(wave)], vocoder.vocode(wave), atol=1 / 16384)
 
 
-def test_vocode_a_folder_goes_past_a_bad_file(model, tmp_path, capsys):
+def test_vocoding_a_folder_continues_after_a_bad_file(model, tmp_path, capsys):
     (tmp_path / "in/deep").mkdir(parents=True)
     soundfile.write(tmp_path / "in/deep/good.flac", SPEECH[:16000], 16000)
     (tmp_path / "in/bad.wav").write_bytes(b"RIFF")

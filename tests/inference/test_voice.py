@@ -31,7 +31,7 @@ def differ(first, second):
 @pytest.mark.parametrize(
     "option", [{"speaker": "ben"}, {"language": "fa"}, {"noise": 0.1}, {"duration_noise": 0}, {"seed": 1}], ids=str
 )
-def test_each_option_changes_the_sound_and_nothing_else_does(voice, option):
+def test_synthesis_is_repeatable_and_each_option_changes_it(voice, option):
     plain = voice.say(TEXT, speaker="anna")
     assert np.array_equal(plain, np.concatenate(list(voice.stream(TEXT, speaker="anna"))))
     assert differ(plain, voice.say(TEXT, **{"speaker": "anna", **option}))
@@ -46,7 +46,7 @@ def test_speed_silence_and_pauses(voice):
     assert np.array_equal(say(f"{TEXT} {TEXT}", pause=0.5), np.concatenate([say(), np.zeros(4000), say()]))
 
 
-def test_windows_and_padding_equal_the_whole_sentence(voice):
+def test_chunked_synthesis_equals_the_whole_sentence(voice):
     model, ids = voice.network, torch.tensor([voice._vocabulary.ids(TEXT.lower())])
     embeddings = model.embed(torch.tensor([1]), torch.tensor([0]))
     text, frames = model.predict(ids, torch.ones(1, 1, ids.shape[1]), embeddings, torch.zeros(1, 2, ids.shape[1]))
@@ -69,7 +69,7 @@ def test_conversion_equals_the_whole_clip_and_keeps_its_length(voice):
     assert [len(voice.convert(wave[:length], "anna", "ben")) for length in (1, 777)] == [1, 777]
 
 
-def test_many_sentences_take_few_shapes_and_endless_text_no_more_memory(voice, monkeypatch):
+def test_shapes_are_few_and_memory_does_not_grow_with_the_text(voice, monkeypatch):
     shapes, inverse = set(), Flow.inverse
     monkeypatch.setattr(Flow, "inverse", lambda flow, x, *a, **k: shapes.add(x.shape) or inverse(flow, x, *a, **k))
     voice.network.text_encoder.register_forward_pre_hook(lambda _, given: shapes.add(given[0].shape))
@@ -93,7 +93,7 @@ def test_bad_options_are_refused_before_the_first_chunk(voice, options, message)
         voice.stream(TEXT, **options)
 
 
-def test_the_commands(voice_run, tmp_path):
+def test_say_and_vocode_match_the_python_api(voice_run, tmp_path):
     voice, said, text = tenuto.load(voice_run, "cpu"), tmp_path / "said.wav", tmp_path / "text.txt"
     text.write_text("سلام دنیا.\r\n\r\nصبح بخیر", encoding="utf-16")
     options = {"speaker": "cyrus", "speed": 0.5, "noise": 0.3, "duration_noise": 0.2, "pause": 0.1, "seed": 4}

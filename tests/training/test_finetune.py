@@ -16,14 +16,14 @@ from tenuto.dsp import LogMel
 from tenuto.export.write import export
 from tenuto.training.dataset import load_data
 
-AT_ONCE = ("train.discriminator_warmup_steps=0", "train.save_every=1", "train.keep_checkpoints=9")
+NO_WARM_UP = ("train.discriminator_warmup_steps=0", "train.save_every=1", "train.keep_checkpoints=9")
 
 
 def at_step(run, step):
     return run / "checkpoints" / f"step_{step:08d}.pt"
 
 
-def moved(first, second, part="generator"):
+def changed_modules(first, second, part="generator"):
     before, after = (stored(path)["state"][part] for path in (first, second))
     return {name.split(".")[0] for name in before if not torch.equal(before[name], after[name])}
 
@@ -34,7 +34,7 @@ def said(model, **options):
 
 def test_a_run_starts_at_step_0_as_its_base_and_never_writes_it(model, corpus, tmp_path, capsys):
     before = {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
-    options = ["data.segment=512", "audio.fmin=0", "discriminators.msd=null", "train.ema=0.5", *AT_ONCE]
+    options = ["data.segment=512", "audio.fmin=0", "discriminators.msd=null", "train.ema=0.5", *NO_WARM_UP]
     final = tenuto.train("hifigan_v1", corpus, tmp_path / "run", base=model, steps=1, batch_size=2, overrides=options)
     start, base = stored(at_step(tmp_path / "run", 0))["state"], stored(model / "checkpoints/final.pt")["state"]
     assert_identical([start["generator"], start["average"]], [base["average"]] * 2)
@@ -49,11 +49,11 @@ def test_a_run_starts_at_step_0_as_its_base_and_never_writes_it(model, corpus, t
 
 def test_new_discriminators_warm_up_first_and_a_resume_needs_no_base(model, corpus, tmp_path, capsys):
     export(str(model), base := tmp_path / "alone.safetensors")
-    options = ("train.discriminator_warmup_steps=3", *AT_ONCE[1:])
+    options = ("train.discriminator_warmup_steps=3", *NO_WARM_UP[1:])
     whole = train(corpus, run := tmp_path / "whole", *options, base=base)
-    assert not moved(at_step(run, 0), at_step(run, 3))
-    assert moved(at_step(run, 0), at_step(run, 3), "discriminators") == {"mpd0", "mpd1", "msd0", "msd1"}
-    assert moved(at_step(run, 3), at_step(run, 4)) == {"input", "stages", "output"}
+    assert not changed_modules(at_step(run, 0), at_step(run, 3))
+    assert changed_modules(at_step(run, 0), at_step(run, 3), "discriminators") == {"mpd0", "mpd1", "msd0", "msd1"}
+    assert changed_modules(at_step(run, 3), at_step(run, 4)) == {"input", "stages", "output"}
     assert "learns nothing" not in capsys.readouterr().err
     train(corpus, tmp_path / "parts", *options, base=base, steps=1)
     assert "the base learns nothing" in capsys.readouterr().err
@@ -62,20 +62,20 @@ def test_new_discriminators_warm_up_first_and_a_resume_needs_no_base(model, corp
     assert_identical(stored(train(corpus, tmp_path / "parts", *options))["state"], stored(whole)["state"])
 
 
-def test_the_recipe_chooses_the_discriminators_and_a_changed_setting_is_told(corpus, tmp_path, capsys):
+def test_the_recipe_chooses_the_discriminators_and_a_changed_setting_is_reported(corpus, tmp_path, capsys):
     base = train(corpus, tmp_path / "base", "discriminators.mrd={width: 0.1, resolutions: [[128, 30, 100]]}", steps=1)
     options = ["data.segment=512", "audio.fmax=3000", "discriminators.cqt=null"]
     tenuto.train("bigvgan_v2", corpus, tmp_path / "run", base=base, steps=1, batch_size=1, overrides=options)
-    told = capsys.readouterr()
-    assert "dropped     msd, mrd," in told.out
-    assert [line.split()[2] for line in told.err.splitlines() if "replaces" in line] == ["audio.fmax"]
+    printed = capsys.readouterr()
+    assert "dropped     msd, mrd," in printed.out
+    assert [line.split()[2] for line in printed.err.splitlines() if "replaces" in line] == ["audio.fmax"]
 
 
-def test_frozen_parts_stay(voice_run, voices, tmp_path):
+def test_frozen_modules_do_not_change(voice_run, voices, tmp_path):
     final = train_voice(
-        voices, tmp_path / "run", "train.freeze=[text_encoder,decoder]", *AT_ONCE, base=voice_run, steps=2
+        voices, tmp_path / "run", "train.freeze=[text_encoder,decoder]", *NO_WARM_UP, base=voice_run, steps=2
     )
-    changed = moved(at_step(tmp_path / "run", 0), final)
+    changed = changed_modules(at_step(tmp_path / "run", 0), final)
     assert changed == {"posterior", "flow", "durations", "decoder_speaker", "speakers", "languages"}
 
 
@@ -100,41 +100,41 @@ def test_speakers_languages_and_symbols_are_matched_by_name(voice_run, tmp_path,
     data = write_voices(tmp_path / "data", speakers=("ben", "aaron"))
     listed = data / "metadata.csv"
     listed.write_text(listed.read_text(encoding="utf-8").replace("!", " #7"), encoding="utf-8")
-    train_voice(data, tmp_path / "run", *AT_ONCE, base=voice_run, steps=1)
+    train_voice(data, tmp_path / "run", *NO_WARM_UP, base=voice_run, steps=1)
     start = at_step(tmp_path / "run", 0)
     assert np.array_equal(said(start, speaker="ben"), said(voice_run, speaker="ben"))
     assert np.array_equal(said(start, speaker="aaron"), said(voice_run, speaker="anna"))
     symbols, old = (stored(path)["vocabulary"]["symbols"] for path in (start, voice_run / "checkpoints/final.pt"))
     assert old.items() < symbols.items()
     assert len(set(symbols.values())) == len(symbols) == len(old) + 2
-    told = capsys.readouterr().out
-    assert "1 speaker kept: ben; 1 speaker new and starting as anna: aaron; 2 speakers dropped: anna, cyrus" in told
-    assert "2 new: '#' (U+0023), '7' (U+0037)" in told
+    printed = capsys.readouterr().out
+    assert "1 speaker kept: ben; 1 speaker new and starting as anna: aaron; 2 speakers dropped: anna, cyrus" in printed
+    assert "2 new: '#' (U+0023), '7' (U+0037)" in printed
 
 
 @pytest.mark.parametrize("durations", ["stochastic", "deterministic"])
-def test_one_speaker_to_many_and_back_keeps_the_sound(durations, voices, tmp_path):
+def test_adding_or_removing_speakers_keeps_the_output_at_step_0(durations, voices, tmp_path):
     kind, alone = f"model.durations={durations}", write_voices(tmp_path / "alone", speakers=("ben",))
     one = train_voice(alone, tmp_path / "one", kind)
-    many = train_voice(voices, tmp_path / "many", kind, *AT_ONCE, base=one)
+    many = train_voice(voices, tmp_path / "many", kind, *NO_WARM_UP, base=one)
     for speaker in ("anna", "cyrus"):
         np.testing.assert_allclose(said(at_step(tmp_path / "many", 0), speaker=speaker), said(one), atol=1e-6)
     assert not np.array_equal(said(many, speaker="anna"), said(many, speaker="ben"))
-    train_voice(alone, tmp_path / "back", kind, *AT_ONCE, base=many, steps=1)
+    train_voice(alone, tmp_path / "back", kind, *NO_WARM_UP, base=many, steps=1)
     assert np.array_equal(said(at_step(tmp_path / "back", 0)), said(many, speaker="ben"))
 
 
-def test_an_onnx_voice_is_rebuilt_with_its_recovered_parts_frozen(voice_run, voices, tmp_path, capsys):
+def test_an_onnx_voice_is_distilled_with_its_imported_weights_frozen(voice_run, voices, tmp_path, capsys):
     pytest.importorskip("onnx", reason="needs the onnx extra")
     export(str(voice_run), tmp_path / "voice.onnx")
-    options = ("train.rebuild_steps=40", "train.log_every=10", "train.discriminator_warmup_steps=2", *AT_ONCE[1:])
+    options = ("train.rebuild_steps=40", "train.log_every=10", "train.discriminator_warmup_steps=2", *NO_WARM_UP[1:])
     final = train_voice(voices, run := tmp_path / "run", *options, base=tmp_path / "voice.fa.onnx", steps=3)
-    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("rebuilding")]
+    losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if line.startswith("distilling")]
     assert losses[-1] < losses[0] - 0.01
     assert stored(at_step(run, 0))["state"]["generator"]["durations.posterior_flow.shift"].any()
     np.testing.assert_allclose(said(at_step(run, 2), speaker="ben"), said(voice_run, speaker="ben"), atol=1e-5)
-    assert moved(at_step(run, 0), at_step(run, 2)) == {"posterior", "durations"}
-    assert "decoder" in moved(at_step(run, 2), final)
+    assert changed_modules(at_step(run, 0), at_step(run, 2)) == {"posterior", "durations"}
+    assert "decoder" in changed_modules(at_step(run, 2), final)
 
 
 def write_mels(corpus, folder, change=lambda mel: mel, **settings):
@@ -147,7 +147,7 @@ def write_mels(corpus, folder, change=lambda mel: mel, **settings):
 
 @pytest.mark.parametrize("given", ["same", "centered"])
 @pytest.mark.parametrize("own", ["same", "centered"])
-def test_given_mels_meet_their_own_samples(corpus, tmp_path, given, own):
+def test_external_mels_are_aligned_with_their_audio(corpus, tmp_path, given, own):
     soundfile.write(corpus / "short.wav", babble(0, 0.04, 8000), 8000)
     soundfile.write(corpus / "square.wav", babble(0, 1, 8000)[999 : 999 + 32 * (15 + (given == "same"))], 8000)
     config = tiny(write_mels(corpus, tmp_path / "mels", np.transpose, framing=given), f"audio.framing={own}")
@@ -161,7 +161,7 @@ def test_given_mels_meet_their_own_samples(corpus, tmp_path, given, own):
     assert np.array_equal(mel[:, 0], np.load(tmp_path / "mels/square.npy")[int(pairing.shift < 0)])
 
 
-def test_training_and_validation_read_the_given_mels(model, corpus, tmp_path):
+def test_training_and_validation_read_the_external_mels(model, corpus, tmp_path):
     def first_lines(name, *options):
         train(corpus, tmp_path / name, *options, base=model, steps=2)
         lines = (tmp_path / name / "metrics.jsonl").read_text(encoding="utf-8").splitlines()

@@ -1,4 +1,4 @@
-"""Other trainers' discriminators, sorted into our families."""
+"""Importing other trainers' discriminators."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from tenuto.checkpoints.pretrained import State
 from tenuto.checkpoints.upstream.names import DISCRIMINATORS, rename, shape
 
-WIDTHS = {  # a layer of each family's critics, and its channels at width 1
+WIDTHS = {  # for each discriminator: the layer that shows its width, and that layer's channels at width 1
     "mpd": ("layers.4", 1024),
     "msd": ("layers.6", 1024),
     "light_scale": ("layers.5", 1024),
@@ -19,11 +19,13 @@ WIDTHS = {  # a layer of each family's critics, and its channels at width 1
 
 @dataclass
 class ImportedDiscriminators:
+    """The `discriminators` section of the config, and the tensors under tenuto's names."""
+
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)
     state: State = field(default_factory=dict)
 
     def add(self, family: str, state: State | None, first: int = 0, last: int = 99, **settings: Any) -> None:
-        """Take the critics from `first` to `last`, if there are any. A setting that is None keeps its default."""
+        """Import the sub-discriminators from `first` to `last`, if any. A setting that is None keeps its default."""
         taken = {}
         for name, tensor in rename(state or {}, DISCRIMINATORS).items():
             index, rest = name.split(".", 1)

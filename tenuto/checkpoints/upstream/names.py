@@ -1,4 +1,4 @@
-"""Upstream's names for tensors, as tables of substitutions that are applied in order."""
+"""Translating other trainers' tensor names into tenuto's. Each table is a list of substitutions, applied in order."""
 
 import re
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from tenuto.checkpoints.pretrained import WEIGHT_G, WEIGHT_V, State
 
 Table = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 
-# Windows, filters and kernels, which we compute, and Coqui's speaker encoder, which is no part of a voice.
-COMPUTED = (
+# We recompute windows, filters and CQT kernels. Coqui's speaker encoder is not part of the voice.
+IGNORED = (
     r"\.(filter|window)$|\.(cqt_transform|resample)\.|"
     r"^(feature_extractor\.mel_spec|melspec_loss|audio_transform|speaker_encoder)\."
 )
@@ -61,7 +61,7 @@ DISCRIMINATORS: Table = [
 
 
 def upsampler(blocks: int) -> Table:
-    """HiFi-GAN, BigVGAN and VITS's decoder, with that many blocks in a stage."""
+    """The table for HiFi-GAN, BigVGAN and VITS's decoder, with `blocks` residual blocks in each stage."""
     return [
         (r"\bconv_pre\b", "input"),
         (r"\bconv_post\b", "output"),
@@ -118,9 +118,9 @@ def vits(blocks: int, stochastic: bool) -> Table:
 def rename(state: State, table: Table) -> State:
     renamed = {}
     for name, tensor in state.items():
-        if name.endswith(("_u", "_v")) and name[:-1] + "orig" in state:  # there `weight_v` is no direction
+        if name.endswith(("_u", "_v")) and name[:-1] + "orig" in state:  # spectral norm also has a `weight_v`
             name += "_spectral"
-        if not re.search(COMPUTED, name):
+        if not re.search(IGNORED, name):
             for pattern, replacement in table + NORMS:
                 name = re.sub(pattern, replacement, name)
             renamed[name] = tensor
@@ -128,7 +128,7 @@ def rename(state: State, table: Table) -> State:
 
 
 def shape(state: State, layer: str) -> tuple[int, ...]:
-    """Of a layer's weight, under any norm."""
+    """The shape of a layer's weight, with or without weight norm or spectral norm."""
     spellings = (f"{layer}.{ending}" for ending in (WEIGHT_V, "parametrizations.weight.original"))
     return tuple(state[next((name for name in spellings if name in state), f"{layer}.weight")].shape)
 

@@ -1,4 +1,4 @@
-"""Recovering the weights of a Piper voice from its ONNX graph, where some have lost their names."""
+"""Recovering the weights of a Piper voice from its ONNX graph, in which some weights have lost their names."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from tenuto.runtime.messages import TenutoError, extra
 
 
 def constants(model: Any) -> State:
-    """The graph's weights. Equal ones are stored once, and reach their other names through Identity nodes."""
+    """The graph's weights by name. Equal weights are stored once, and Identity nodes give them their other names."""
     onnx = extra("onnx", "onnx")
     stored = [each for each in model.graph.initializer if each.data_location != onnx.TensorProto.EXTERNAL]
     found = {each.name: torch.tensor(onnx.numpy_helper.to_array(each)) for each in stored}
@@ -40,9 +40,9 @@ def recover(source: ModelSource, model: Any) -> Pretrained:
         elif node.op_type == "Gather" and node.input[1] == "input" and first is not None:
             state["enc_p.emb.weight"] = first
         elif node.op_type == "Exp" and first is not None and first.shape == (2, 1):
-            state["dp.flows.0.logs"] = -first  # the inverse of the durations' affine map
+            state["dp.flows.0.logs"] = -first  # the graph holds the inverse of the duration flow's affine layer
         elif node.op_type == "Mul" and (factor := found.get(node.input[1])) is not None and factor.shape == (2, 1):
-            state["dp.flows.0.logs"] = -factor.log()  # the same, with its exponential folded
+            state["dp.flows.0.logs"] = -factor.log()  # the same, after constant folding of the exponential
 
     def layers(pattern: str) -> list[dict[str, int]]:
         return [each for layer, each in attributes.items() if re.fullmatch(pattern, layer)]
@@ -59,5 +59,6 @@ def recover(source: ModelSource, model: Any) -> Pretrained:
         "block_dilations": [[conv["dilations"] for conv in block] for block in blocks],
     }
     hop = math.prod(stage["strides"] for stage in stages)
-    audio = {"n_fft": 4 * hop, "window": 4 * hop, "hop": hop, "fmax": None}  # only a rebuilt posterior sees them
+    # The file does not give the STFT sizes. They matter only to the posterior encoder, which is trained anew.
+    audio = {"n_fft": 4 * hop, "window": 4 * hop, "hop": hop, "fmax": None}
     return piper_voice(source, "Piper ONNX", state, decoder, audio, ImportedDiscriminators())

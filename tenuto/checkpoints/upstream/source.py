@@ -1,4 +1,4 @@
-"""Finding a model's files, on disk or on the Hugging Face Hub, and reading them without running any code."""
+"""Finding a model's weights and config, on disk or on the Hugging Face Hub."""
 
 import json
 import posixpath
@@ -19,7 +19,7 @@ from tenuto.runtime.messages import TenutoError, extra, note, shorten
 HUB = "hf://"
 USUAL_NAMES = ("bigvgan_generator.pt", "pytorch_model.bin", "model.safetensors", "best_model.pth", "model.pth")
 NUMBERED = r"g_\d+|generator_v\d|G_\d+\.pth|checkpoint_\d+\.pth|epoch=.*\.ckpt"
-LEVELS = ("", "../", "../../", "../../../")  # Lightning and Amphion keep checkpoints in folders below their config
+CONFIG_FOLDERS = ("", "../", "../../", "../../../")  # Lightning and Amphion keep the config above the weights
 
 
 @dataclass
@@ -45,7 +45,7 @@ class ModelSource:
         return ModelSource(model, _choose(path) if path.is_dir() else path, given, with_discriminators)
 
     def beside(self, *names: str) -> Path | None:
-        """The first that exists, of paths relative to the model's folder."""
+        """The first of these files that exists. The names are relative to the model's folder."""
         for name in names:
             if not self.hub_file:
                 if (self.path.parent / name).is_file():
@@ -60,7 +60,7 @@ class ModelSource:
             self.config = self.beside(*names)
             if not self.config and isinstance(stored, dict):
                 return stored
-            self.config = self.config or self.beside(*(level + name for level in LEVELS for name in names))
+            self.config = self.config or self.beside(*(level + name for level in CONFIG_FOLDERS for name in names))
             if not self.config:
                 raise TenutoError(f"{self.name} needs its config. Put {names[0]} beside it, or name it with --config.")
             if self.config.parent != self.path.parent:
@@ -68,7 +68,7 @@ class ModelSource:
         return read_settings(self.config)
 
     def discriminators(self, *names: str) -> dict[str, Any]:
-        """What the first of those files holds, if discriminators are wanted and it is there."""
+        """The content of the first of these files that exists, or nothing if discriminators are not wanted."""
         path = self.beside(*(name for name in names if name != self.path.name)) if self.with_discriminators else None
         return read_tensors(path) if path else {}
 
@@ -84,7 +84,7 @@ def _download(file: str) -> Path | None:
 
 
 def _choose(folder: Path) -> Path:
-    """A folder's one model, or the last of its numbered ones."""
+    """The model file in a folder: one with a usual name, the latest numbered checkpoint, or the only candidate."""
     files = sorted(folder.iterdir(), key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])
     usual = [folder / name for name in USUAL_NAMES if (folder / name).is_file()]
     numbered = [path for path in files if re.fullmatch(NUMBERED, path.name)]
@@ -108,7 +108,7 @@ def read_settings(path: Path) -> dict[str, Any]:
         except ValueError:
             if len(text) > limits.RECIPE:
                 raise
-            values = json5.loads(text)  # Amphion's dialect, whose parser is too slow to go first
+            values = json5.loads(text)  # Amphion writes JSON5. Its parser is slow, so try plain JSON first
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise TenutoError(f"{path} is not valid JSON or YAML: {' '.join(str(error).split())}. Correct it.") from None
     if not isinstance(values, dict):
@@ -117,6 +117,6 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def under(prefix: str, state: State) -> State:
-    """The tensors below `prefix`, without it and without what DDP and torch.compile put in front."""
+    """The tensors whose names start with `prefix`, less that prefix and those that DDP and torch.compile add."""
     plain = {re.sub(r"^(module\.|_orig_mod\.)+", "", name): tensor for name, tensor in state.items()}
     return {name.removeprefix(prefix): tensor for name, tensor in plain.items() if name.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""The vocoders of HiFi-GAN, BigVGAN, APNet, Amphion, Coqui and Vocos."""
+"""Importing the vocoders of HiFi-GAN, BigVGAN, APNet, Amphion, Coqui and Vocos."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from tenuto.runtime.messages import TenutoError, warn
 
 Settings = dict[str, Any]
 
-# Our keys, in the order in which the tables below give upstream's.
+# tenuto's audio keys, followed by each trainer's names for them in the same order.
 AUDIO = ("sample_rate", "n_fft", "window", "hop", "bands", "fmin", "fmax")
 HIFIGAN_AUDIO = ("sampling_rate", "n_fft", "win_size", "hop_size", "num_mels", "fmin", "fmax")
 AMPHION_AUDIO = ("sample_rate", "n_fft", "win_size", "hop_size", "n_mel", "fmin", "fmax")
@@ -34,7 +34,7 @@ APNET = {
     "block_dilations": "ASP_resblock_dilation_sizes",
 }
 VOCOS = {"channels": "dim", "hidden_channels": "intermediate_dim", "blocks": "num_layers"}
-FAMILIES = {"hifigan": "HiFi-GAN", "bigvgan": "BigVGAN", "apnet": "APNet"}
+TITLES = {"hifigan": "HiFi-GAN", "bigvgan": "BigVGAN", "apnet": "APNet"}
 
 
 def audio_from(settings: Settings, keys: tuple[str, ...]) -> Settings:
@@ -43,7 +43,7 @@ def audio_from(settings: Settings, keys: tuple[str, ...]) -> Settings:
 
 
 def upsampler_from(settings: Settings, block_type: int | str) -> Settings:
-    """Upstream reads only as many dilations as a block of its type has."""
+    """HiFi-GAN's sizes. Its code uses three dilations in a type 1 block and two in a type 2, and ignores any more."""
     sizes = _pick(settings, UPSAMPLER)
     used = 3 if int(block_type) == 1 else 2
     return sizes | {
@@ -52,32 +52,32 @@ def upsampler_from(settings: Settings, block_type: int | str) -> Settings:
     }
 
 
-def configured(
+def build_config(
     audio: Settings, model: Settings, discriminators: ImportedDiscriminators, **sections: Settings
 ) -> Config:
-    segment = {"segment": audio["hop"] * math.ceil(8192 / audio["hop"])}  # any that is valid: a recipe brings its own
+    segment = {"segment": audio["hop"] * math.ceil(8192 / audio["hop"])}  # a placeholder; the recipe sets the real one
     return Config.from_dict(
         {"audio": audio, "model": model, "discriminators": discriminators.settings, "data": segment, **sections}
     )
 
 
 def require(source: ModelSource, settings: Settings, values: Settings) -> None:
-    """Refuse what we would compute in another way."""
+    """Refuse a model whose settings differ from the only `values` that tenuto implements."""
     for key, value in values.items():
         if (settings.get(key) or value) != value:
-            raise TenutoError(f"{source.name} has {key} set to {settings[key]}, and tenuto can follow only {value}.")
+            raise TenutoError(f"{source.name} has {key} set to {settings[key]}, and tenuto supports only {value}.")
 
 
 def _pick(settings: Settings, table: Mapping[str, str]) -> Settings:
     return {ours: settings[theirs] for ours, theirs in table.items()}
 
 
-def hifigan_kin(source: ModelSource, content: Settings, state: State) -> Pretrained:
-    """These trainers give their tensors the same names, so the config tells them apart."""
+def hifigan_family(source: ModelSource, content: Settings, state: State) -> Pretrained:
+    """Import HiFi-GAN, BigVGAN or APNet. Their trainers share tensor names, so the config tells them apart."""
     settings = source.settings("config.json", "args.json", stored=content.get("config"))
     discriminators = ImportedDiscriminators()
     if "generator_model" in settings:
-        maker, sizes, audio = "Coqui ", settings["generator_model_params"], _coqui_audio(source, settings["audio"])
+        trainer, sizes, audio = "Coqui ", settings["generator_model_params"], _coqui_audio(source, settings["audio"])
         sizes = sizes | {"upsample_rates": sizes["upsample_factors"], "resblock": sizes["resblock_type"]}
         both = under("model_d.", state) or content.get("model_disc") or {}
         discriminators.add("mpd", under("mpd.", both))
@@ -86,17 +86,17 @@ def hifigan_kin(source: ModelSource, content: Settings, state: State) -> Pretrai
     elif "preprocess" in settings:
         assert source.config
         settings = _with_bases(settings, source.config)
-        maker, sizes = "Amphion ", settings["model"][settings["model"]["generator"]]
+        trainer, sizes = "Amphion ", settings["model"][settings["model"]["generator"]]
         audio = audio_from(settings["preprocess"], AMPHION_AUDIO)
         _amphion_discriminators(source, content, settings["model"], discriminators)
     else:
-        maker, sizes, audio = "", settings, audio_from(settings, HIFIGAN_AUDIO)
+        trainer, sizes, audio = "", settings, audio_from(settings, HIFIGAN_AUDIO)
         audio["framing"] = "centered" if "ASP_channel" in settings else "same"
         _original_discriminators(source, settings, discriminators)
 
     model = _generator(source, sizes, state)
     table = names.APNET if model["kind"] == "apnet" else names.upsampler(len(model["block_kernels"]))
-    config, title = configured(audio, model, discriminators), maker + FAMILIES[model["kind"]]
+    config, title = build_config(audio, model, discriminators), trainer + TITLES[model["kind"]]
     return Pretrained(source.name, title, config, names.rename(state, table), discriminators=discriminators.state)
 
 
@@ -120,7 +120,7 @@ def _original_discriminators(source: ModelSource, settings: Settings, discrimina
     found = source.discriminators(re.sub("^g_", "do_", name), name.replace("_generator", "_discriminator_optimizer"))
     discriminators.add("mpd", found.get("mpd"), periods=settings.get("mpd_reshapes"))
     discriminators.add("msd", found.get("msd"))
-    spectral = found.get("mrd") or {}  # BigVGAN keeps any of three families under this name
+    spectral = found.get("mrd") or {}  # BigVGAN stores its MRD, multi-band or CQT discriminator here
     if any("conv_pres" in key for key in spectral):
         require(source, settings, {"cqtd_normalize_volume": False, "cqtd_dilations": [1, 2, 4]})
         discriminators.add_cqt(
@@ -133,7 +133,7 @@ def _original_discriminators(source: ModelSource, settings: Settings, discrimina
 
 
 def _with_bases(settings: Settings, path: Path, depth: int = 0) -> Settings:
-    """A recipe names its base from Amphion's root, some way above. The args.json of a run needs none."""
+    """Merge in Amphion's `base_config` files. Their paths start at Amphion's root, which is some folder above."""
     base = settings.get("base_config")
     found = [folder / base for folder in path.resolve().parents if base and (folder / base).is_file()]
     return merge(_with_bases(read_settings(found[0]), path, depth + 1), settings) if found and depth < 9 else settings
@@ -157,7 +157,7 @@ def _amphion_discriminators(
 
 
 def _coqui_audio(source: ModelSource, audio: Settings) -> Settings:
-    """Its decibels and their normalisation are a linear map of our natural logarithms."""
+    """Express Coqui's normalised decibel mel as a gain and an offset on our natural-log mel."""
     require(source, audio, {"preemphasis": 0, "stats_path": None, "stft_pad_mode": "reflect"})
     gain = audio.get("spec_gain", 20) / (1 if audio.get("log_func") == "np.log" else math.log(10))
     offset, limits = 0.0, None
@@ -181,7 +181,7 @@ def vocos(source: ModelSource, content: Settings, state: State) -> Pretrained:
     features, backbone, head = (settings[part].get("init_args", {}) for part in classes)
     n_fft, hop, padding = head["n_fft"], head["hop_length"], head.get("padding", "same")
     require(source, {"padding": "center"} | features, {"n_fft": n_fft, "hop_length": hop, "padding": padding})
-    scale = features.get("mel_scale", "htk")  # this, the norm and the band's ends are a common fork's
+    scale = features.get("mel_scale", "htk")  # mel_scale, norm, f_min and f_max come from a common fork
     known = ("sample_rate", "n_fft", "hop_length", "n_mels", "padding", "mel_scale", "norm", "f_min", "f_max")
     require(source, features, dict.fromkeys(features.keys() - known))
     require(source, {"norm": features.get("norm") or "none"}, {"norm": "none" if scale == "htk" else "slaney"})
@@ -196,5 +196,5 @@ def vocos(source: ModelSource, content: Settings, state: State) -> Pretrained:
     elif source.with_discriminators and under("multiresddisc.", state):
         warn(f"dropped the MRD of {source.name}: it is an early form, without bands.")
     generator = names.rename({name: tensor for name, tensor in state.items() if "disc." not in name}, names.VOCOS)
-    config = configured(audio, {"kind": "vocos", **_pick(backbone, VOCOS)}, discriminators)
+    config = build_config(audio, {"kind": "vocos", **_pick(backbone, VOCOS)}, discriminators)
     return Pretrained(source.name, "Vocos", config, generator, discriminators=discriminators.state)

@@ -1,4 +1,4 @@
-"""The voices of VITS, Piper and Coqui. Sizes that the tensors show come from them, and the rest from the config."""
+"""Importing the voices of VITS, Piper and Coqui. Sizes come from the tensors where possible, else from the config."""
 
 import ast
 import re
@@ -19,7 +19,7 @@ from tenuto.checkpoints.upstream.vocoders import (
     UPSAMPLER,
     Settings,
     audio_from,
-    configured,
+    build_config,
     require,
     upsampler_from,
 )
@@ -28,18 +28,18 @@ from tenuto.runtime.messages import TenutoError, warn
 
 VITS_AUDIO = ("sampling_rate", "filter_length", "win_length", "hop_length", "n_mel_channels", "mel_fmin", "mel_fmax")
 PIPER_AUDIO = ("sample_rate", "filter_length", "win_length", "hop_length", "mel_channels", "mel_fmin", "mel_fmax")
-PIPER_DELIVERY = {"noise": "noise_scale", "duration_noise": "noise_w", "speed": "length_scale"}
-COQUI_DELIVERY = PIPER_DELIVERY | {"noise": "inference_noise_scale", "duration_noise": "inference_noise_scale_dp"}
+PIPER_SYNTHESIS = {"noise": "noise_scale", "duration_noise": "noise_w", "speed": "length_scale"}
+COQUI_SYNTHESIS = PIPER_SYNTHESIS | {"noise": "inference_noise_scale", "duration_noise": "inference_noise_scale_dp"}
 
 
 def vits(source: ModelSource, content: Settings, state: State) -> Pretrained:
     settings, discriminators = source.settings("config.json"), ImportedDiscriminators()
     discriminators.add_vits(source.discriminators(re.sub("^G_", "D_", source.path.name)).get("model"))
     speakers = settings.get("speakers") or {}
-    reading = symbols.of_vits(source, settings, rows=shape(state, "enc_p.emb")[0])
+    front_end = symbols.from_vits(source, settings, rows=shape(state, "enc_p.emb")[0])
     decoder = upsampler_from(settings["model"], settings["model"]["resblock"])
     audio = audio_from(settings["data"], VITS_AUDIO)
-    return _voice(source, "VITS", state, audio, {"decoder": decoder}, reading, discriminators, _ids(speakers))
+    return _voice(source, "VITS", state, audio, {"decoder": decoder}, front_end, discriminators, _ids(speakers))
 
 
 def piper(source: ModelSource, content: Settings, state: State) -> Pretrained:
@@ -64,14 +64,14 @@ def piper_voice(
     audio: Settings,
     discriminators: ImportedDiscriminators,
 ) -> Pretrained:
-    """All but the decoder's sizes and the spectrogram is in the voice's JSON file."""
+    """Complete a Piper voice from its JSON file, which gives everything but the decoder and STFT sizes."""
     name = source.path.name
     settings = source.settings(f"{name}.json", f"{source.path.stem}.onnx.json", "config.json")
     audio = audio | {"sample_rate": settings["audio"]["sample_rate"]}
-    reading, speakers = symbols.of_piper(source, settings), settings.get("speaker_id_map") or {}
-    delivery = _delivery(settings.get("inference") or {}, PIPER_DELIVERY)
+    front_end, speakers = symbols.from_piper(source, settings), settings.get("speaker_id_map") or {}
+    delivery = _synthesis_settings(settings.get("inference") or {}, PIPER_SYNTHESIS)
     return _voice(
-        source, title, state, audio, {"decoder": decoder}, reading, discriminators, speakers, delivery=delivery
+        source, title, state, audio, {"decoder": decoder}, front_end, discriminators, speakers, delivery=delivery
     )
 
 
@@ -84,7 +84,7 @@ def coqui(source: ModelSource, content: Settings, state: State) -> Pretrained:
     decoder = upsampler_from({key: args[f"{key}_decoder"] for key in UPSAMPLER.values()}, args["resblock_type_decoder"])
 
     def table(keys: tuple[str, ...], *usual: str) -> Any:
-        """From a file that the config names. It is sought beside the model, since the path is another machine's."""
+        """Read a file that the config names. Its stored path is another machine's, so look beside the model."""
         paths = [path for key in keys for path in (args.get(key), settings.get(key)) if path]
         files = [PureWindowsPath(path[0] if isinstance(path, list) else path).name for path in paths]
         found = source.beside(*files, *usual)
@@ -98,23 +98,23 @@ def coqui(source: ModelSource, content: Settings, state: State) -> Pretrained:
         speakers, state["emb_g.weight"] = _mean_vectors(source, table(("d_vector_file",), "speakers.json"))
     if "emb_l.weight" in state:
         languages = settings.get("languages") or table(("language_ids_file",), "language_ids.json")
-    if "dec.cond.weight" in state and "dp.cond.weight" not in state:  # its durations may ignore the speaker
+    if "dec.cond.weight" in state and "dp.cond.weight" not in state:  # Coqui can leave durations unconditioned
         width = shape(state, "dp.pre")[0] if "dp.pre.weight" in state else shape(state, "dp.conv_1")[1]
         state["dp.cond.weight"] = torch.zeros(width, shape(state, "dec.cond")[1], 1)
         state["dp.cond.bias"] = torch.zeros(width)
 
     model = {"decoder": decoder, "duration_epsilon": 1e-4 if "dp.conv_1.weight" in state else 1e-5}
-    audio, reading = audio_from(settings["audio"], COQUI_AUDIO), symbols.of_coqui(source, settings)
-    delivery, languages = _delivery(args, COQUI_DELIVERY), _ids(languages)
+    audio, front_end = audio_from(settings["audio"], COQUI_AUDIO), symbols.from_coqui(source, settings)
+    delivery, languages = _synthesis_settings(args, COQUI_SYNTHESIS), _ids(languages)
     if settings["use_phonemes"]:
         languages = {symbols.COQUI_ESPEAK.get(code, code): row for code, row in languages.items()}
     return _voice(
-        source, "Coqui VITS", state, audio, model, reading, discriminators, _ids(speakers), languages, delivery
+        source, "Coqui VITS", state, audio, model, front_end, discriminators, _ids(speakers), languages, delivery
     )
 
 
 def _mean_vectors(source: ModelSource, clips: Settings) -> tuple[list[str], torch.Tensor]:
-    """An embedding table in place of external speaker vectors."""
+    """Turn external speaker vectors (d-vectors) into an embedding table of each speaker's mean vector."""
     if not clips:
         raise TenutoError(f"{source.name} takes speaker vectors. Put the d_vector_file of its config beside it.")
     vectors = defaultdict(list)
@@ -128,7 +128,7 @@ def _ids(table: list[str] | dict[str, int]) -> dict[str, int]:
     return table if isinstance(table, dict) else {name: row for row, name in enumerate(table)}
 
 
-def _delivery(settings: Settings, table: dict[str, str]) -> Settings:
+def _synthesis_settings(settings: Settings, table: dict[str, str]) -> Settings:
     found = {ours: settings[theirs] for ours, theirs in table.items() if settings.get(theirs) is not None}
     return found | {"speed": 1 / (found.get("speed") or 1)}
 
@@ -139,13 +139,13 @@ def _voice(
     state: State,
     audio: Settings,
     model: Settings,
-    reading: symbols.Reading,
+    front_end: symbols.FrontEnd,
     discriminators: ImportedDiscriminators,
     speakers: dict[str, int],
     languages: dict[str, int] | None = None,
     delivery: Settings | None = None,
 ) -> Pretrained:
-    """`state` has the names of the original VITS."""
+    """Build the config and the vocabulary. `state` has the tensor names of the original VITS."""
     stochastic = "dp.pre.weight" in state
     state = names.rename(state, names.vits(len(model["decoder"]["block_kernels"]), stochastic))
     rows, channels = shape(state, "text_encoder.embedding")
@@ -159,7 +159,7 @@ def _voice(
         "text_kernel": kernel,
         "heads": width // state["text_encoder.layers.0.attention.relative_keys"].shape[-1],
         "posterior_layers": count(state, "posterior.stack.layers") or 16,
-        "log_spectrogram": not count(state, "posterior"),  # one that has to be rebuilt learns sooner that way
+        "log_spectrogram": not count(state, "posterior"),  # a distilled posterior encoder learns faster from it
         "couplings": count(state, "flow.couplings"),
         "coupling_layers": count(state, "flow.couplings.0.stack.layers"),
         "durations": "stochastic" if stochastic else "deterministic",
@@ -169,22 +169,31 @@ def _voice(
     }
     if "speakers.weight" in state:
         model["speaker_channels"] = shape(state, "speakers")[1]
-    else:  # a single-speaker VITS may have been given these layers, and never runs them
+    else:  # a single-speaker VITS can have speaker layers that it never uses
         state = {name: tensor for name, tensor in state.items() if not re.search(r"speaker\.", name)}
-    if max(reading.ids.values()) >= rows:
+    if max(front_end.ids.values()) >= rows:
         raise ValueError(f"it lists more symbols than the {rows} of the embedding")
 
-    def named(kind: str, ids: dict[str, int], lone: str) -> list[str]:
-        """A row with no name goes by its number."""
+    def row_names(kind: str, ids: dict[str, int], default: str) -> list[str]:
+        """The name of each row of the speaker or language embedding. An unnamed row is named by its number."""
         by_row = {row: str(name).strip() for name, row in ids.items()}
         size = len(state[f"{kind}s.weight"]) if f"{kind}s.weight" in state else 0
-        return [by_row.get(row, str(row)) for row in range(size)] or [lone]
+        return [by_row.get(row, str(row)) for row in range(size)] or [default]
 
-    people, tongues = named("speaker", speakers, ""), named("language", languages or {}, reading.language)
-    tongues = [tongue.lower().replace("_", "-") for tongue in tongues]
-    vocabulary = Vocabulary(
-        reading.ids, rows, reading.scripts, people, tongues, tongues[:1] * len(people), reading.frame
+    speaker_names, language_names = (
+        row_names("speaker", speakers, ""),
+        row_names("language", languages or {}, front_end.language),
     )
-    text = reading.text | {"language": tongues[0] or None if len(tongues) == 1 else None}
-    config = configured(audio | {"power_epsilon": 1e-6}, model, discriminators, text=text, delivery=delivery or {})
+    language_names = [code.lower().replace("_", "-") for code in language_names]
+    vocabulary = Vocabulary(
+        front_end.ids,
+        rows,
+        front_end.scripts,
+        speaker_names,
+        language_names,
+        language_names[:1] * len(speaker_names),
+        front_end.special_tokens,
+    )
+    text = front_end.text | {"language": language_names[0] or None if len(language_names) == 1 else None}
+    config = build_config(audio | {"power_epsilon": 1e-6}, model, discriminators, text=text, delivery=delivery or {})
     return Pretrained(source.name, title, config, state, vocabulary, discriminators.state)
