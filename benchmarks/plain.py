@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tenuto.gan.plan import Plan
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.losses import feature_matching_loss
 from tenuto.models.bigvgan import Snake
 from tenuto.models.discriminators.waveform import PeriodDiscriminator
@@ -32,20 +32,20 @@ def plain_layers() -> Iterator[None]:
         yield
 
 
-def discriminators_loss(gan: GANStep, real: Tensor, fake: Tensor) -> Tensor:
-    pairs = [(discriminator(real), discriminator(fake.detach())) for discriminator in gan.sub_discriminators]
+def discriminators_loss(gan: StepRunner, real: Tensor, fake: Tensor) -> Tensor:
+    pairs = [(discriminator(real), discriminator(fake.detach())) for discriminator in [*gan.discriminators.values()]]
     return torch.stack(
         [gan.loss.miss(one.logits, True) + gan.loss.miss(other.logits, False) for one, other in pairs]
     ).sum()
 
 
-def fooling_loss(gan: GANStep, real: Tensor, fake: Tensor) -> Tensor:
-    pairs = [(discriminator(real), discriminator(fake)) for discriminator in gan.sub_discriminators]
+def fooling_loss(gan: StepRunner, real: Tensor, fake: Tensor) -> Tensor:
+    pairs = [(discriminator(real), discriminator(fake)) for discriminator in [*gan.discriminators.values()]]
     matching = torch.stack([feature_matching_loss(one.features, other.features) for one, other in pairs]).sum()
     return gan.loss.feature_matching * matching + sum(gan.loss.miss(other.logits, True) for _, other in pairs)
 
 
-def plain_step(gan: GANStep, batch: Any) -> None:
+def plain_step(gan: StepRunner, batch: Any) -> None:
     """The whole batch and every critic's graph are alive at once, and gradients stay until their next zeroing."""
     assert gan.discriminator_optimizer
     (part,) = gan.task.split(batch, Plan(), gan.task.count(batch))

@@ -19,7 +19,7 @@ from tenuto.data.audio import read_crop, read_whole
 from tenuto.data.corpus import Clip
 from tenuto.data.text import Vocabulary, to_symbols
 from tenuto.data.utterances import TTSBatch
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.gan.tasks import VocoderTask
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.distributed import joined
@@ -57,7 +57,7 @@ def collate(clips: list[Clip], config: Config, vocabulary: Vocabulary | None) ->
 
 
 @torch.no_grad()
-def validate(gan: GANStep, clips: list[Clip], config: Config, vocabulary: Vocabulary | None) -> None:
+def validate(gan: StepRunner, clips: list[Clip], config: Config, vocabulary: Vocabulary | None) -> None:
     for start in range(0, len(clips), config.train.batch_size):
         batch = collate(clips[start : start + config.train.batch_size], config, vocabulary)
         real, fake, _, _ = next(gan.task.split(batch, gan.plan, gan.task.count(batch)))(True)

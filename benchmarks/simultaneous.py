@@ -15,7 +15,7 @@ from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import read_whole
 from tenuto.evaluation.metrics import Pair, available_metrics
 from tenuto.gan.plan import Plan
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.inference.vocoder import Vocoder
 from tenuto.losses import feature_matching_loss
 from tenuto.models.base import Generator, cached_weight_norm
@@ -25,12 +25,12 @@ from tenuto.training.dataset import load_data
 SCORES = ("mel_l1", "stft_error", "pesq")
 
 
-def simultaneous_step(gan: GANStep, batch: Any, step: int, rate: float) -> None:
+def simultaneous_step(gan: StepRunner, batch: Any, step: int, rate: float) -> None:
     """Seven passes through the critics for nine: the generator meets them as they were before their update."""
     (part,) = gan.task.split(batch, Plan(), gan.task.count(batch))
     real, fake, _, losses = part(True)
     wave, waveform_grad, miss = fake.detach().requires_grad_(), torch.zeros_like(fake), gan.loss.miss
-    for discriminator in gan.sub_discriminators:
+    for discriminator in [*gan.discriminators.values()]:
         with cached_weight_norm(discriminator):
             target, output = discriminator(real), discriminator(wave)
             matching = feature_matching_loss([each.detach() for each in target.features], output.features)

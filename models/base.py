@@ -43,6 +43,11 @@ def set_checkpointing(model: nn.Module, enabled: bool) -> None:
             module.checkpointing = enabled
 
 
+def stored_buffers(network: nn.Module) -> list[Tensor]:
+    """The buffers that checkpoints hold, such as batch norm's statistics. The others are constants."""
+    return [each for each in network.state_dict(keep_vars=True).values() if not isinstance(each, nn.Parameter)]
+
+
 @contextmanager
 def cached_weight_norm(network: nn.Module) -> Iterator[None]:
     """Compute each normed weight once for all passes in the block. What they gave it is carried back at the end."""

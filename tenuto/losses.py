@@ -1,4 +1,4 @@
-"""The losses, all in fp32. Each is a mean over the batch, so micro-batches add up by their share of it."""
+"""The losses. All are computed in fp32, and each is a mean over the clips that it is given."""
 
 import math
 from dataclasses import dataclass
@@ -14,10 +14,13 @@ from tenuto.dsp import AudioSpec, LogMel
 
 @dataclass(frozen=True)
 class LossConfig:
-    """The adversarial objective, and the weights of the generator's losses. The defaults are HiFi-GAN's."""
+    """The GAN objective, and the weights of the generator's losses. The defaults are HiFi-GAN's.
+
+    The objective is least squares (Mao et al., 2017; arXiv 1611.04076) or hinge (Lim and Ye, 2017; arXiv 1705.02894).
+    """
 
     objective: Literal["least_squares", "hinge"] = "least_squares"
-    reduction: Literal["sum", "mean"] = "sum"
+    reduction: Literal["sum", "mean"] = "sum"  # over the sub-discriminators of each discriminator
     adversarial: NonNegativeFloat = 1.0
     feature_matching: NonNegativeFloat = 2.0
     mel: NonNegativeFloat = 45.0
@@ -26,32 +29,65 @@ class LossConfig:
     kl: NonNegativeFloat = 1.0
     duration: NonNegativeFloat = 1.0
 
-    def miss(self, scores: Tensor, real: bool) -> Tensor:
-        """How far a critic's scores are from calling the sound real, or generated."""
-        scores = scores.float()
+    def discriminator_loss(self, real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+        real, fake = real_logits.float(), fake_logits.float()
         if self.objective == "hinge":
-            return (1 - scores if real else 1 + scores).relu().mean()
-        return (1 - scores if real else scores).square().mean()
+            return (1 - real).relu().mean() + (1 + fake).relu().mean()
+        return (1 - real).square().mean() + fake.square().mean()
+
+    def generator_loss(self, fake_logits: Tensor) -> Tensor:
+        """The adversarial loss. The hinge version is that of Vocos and SoundStream, which stops at a logit of 1."""
+        error = 1 - fake_logits.float()
+        return (error.relu() if self.objective == "hinge" else error.square()).mean()
+
+    def accuracy(self, real_logits: Tensor, fake_logits: Tensor) -> Tensor:
+        """The fraction of a discriminator's logits that lie on the correct side. It is only logged; chance is 0.5."""
+        threshold = 0.0 if self.objective == "hinge" else 0.5
+        return torch.cat([real_logits > threshold, fake_logits <= threshold]).mean(dtype=torch.float32)
+
+    def waveform_losses(self, audio: AudioSpec) -> dict[str, "WaveformLoss"]:
+        """The optional losses between real and generated waveforms: the multi-scale mel loss, and those of plug-ins."""
+        losses = {}
+        if self.multiscale_mel:
+            losses["multiscale_mel"] = WaveformLoss(multiscale_mel_loss(audio.sample_rate), self.multiscale_mel)
+        for name, config in vars(self).items():
+            if isinstance(config, WaveformLossConfig):
+                losses[name] = WaveformLoss(config.build(audio), config.weight)
+        return losses
 
 
 @dataclass(frozen=True)
 class WaveformLossConfig:
-    """The base of a plug-in's loss."""
+    """A plug-in derives the config of its own loss from this class."""
 
     weight: PositiveFloat = 1.0
 
     def build(self, audio: AudioSpec) -> nn.Module:
-        """A module that maps real and generated waveforms (B, T) to one number, the mean over the batch."""
+        """Return a module that maps real and generated waveforms (B, T) to a scalar, the mean over the batch."""
         raise NotImplementedError
 
 
+class WaveformLoss(nn.Module):
+    """Runs a loss in fp32, and holds the weight that the task gives it. A network inside the loss is not trained."""
+
+    def __init__(self, loss: nn.Module, weight: float) -> None:
+        super().__init__()
+        self.loss, self.weight = loss.requires_grad_(False).eval(), weight
+
+    def forward(self, real: Tensor, fake: Tensor) -> Tensor:
+        with torch.autocast(real.device.type, enabled=False):
+            value: Tensor = self.loss(real, fake.float())
+        return value
+
+
 def feature_matching_loss(real_features: list[Tensor], fake_features: list[Tensor]) -> Tensor:
+    """The L1 distance between a discriminator's activations, summed over its layers (MelGAN; arXiv 1910.06711)."""
     pairs = zip(real_features, fake_features, strict=True)
     return torch.stack([(fake - real).abs().mean(dtype=torch.float32) for real, fake in pairs]).sum()
 
 
 class MelLoss(nn.Module):
-    """The L1 distance between log-mels, summed over specifications."""
+    """The L1 distance between log-mel spectrograms (HiFi-GAN; arXiv 2010.05646), summed over the given resolutions."""
 
     def __init__(self, specs: list[AudioSpec], factor: float = 1.0) -> None:
         super().__init__()
@@ -67,7 +103,10 @@ def mel_loss(audio: AudioSpec, fmax: float | None) -> MelLoss:
 
 
 def multiscale_mel_loss(sample_rate: int) -> MelLoss:
-    """BigVGAN v2's: windows of 32 to 2,048 samples with 5 to 320 bands, in base-10 logarithms."""
+    """The multi-scale mel loss of DAC (Kumar et al., 2023; arXiv 2306.06546), which BigVGAN v2 uses.
+
+    It has windows of 32 to 2,048 samples with 5 to 320 mel bands, and takes base-10 logarithms.
+    """
     specs = [
         AudioSpec(sample_rate, size, size, size // 4, size * 5 // 32, fmax=None, framing="centered", power_epsilon=0)
         for size in (32, 64, 128, 256, 512, 1024, 2048)

@@ -1,7 +1,8 @@
 """What all critics share."""
 
+from collections.abc import ItemsView, ValuesView
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pydantic import PositiveFloat
 from torch import Tensor, nn
@@ -35,6 +36,22 @@ class Discriminator(nn.Module):
         features = activations(self.layers, self.preprocess(wave), self.slope)
         logits = self.output(features[-1])
         return DiscriminatorOutput(logits.flatten(1), [*features, logits][self.matched])
+
+
+class Discriminators(nn.ModuleDict):
+    """All sub-discriminators of a run, under names such as mpd0."""
+
+    def __init__(self, groups: dict[str, list[Discriminator]]) -> None:
+        super().__init__({f"{name}{index}": each for name in groups for index, each in enumerate(groups[name])})
+
+    def update_spectral_norm(self) -> None:
+        for discriminator in self.values():
+            discriminator.update_spectral_norm()
+
+    if TYPE_CHECKING:
+
+        def values(self) -> ValuesView[Discriminator]: ...
+        def items(self) -> ItemsView[str, Discriminator]: ...
 
 
 def activations(layers: nn.Module, x: Tensor, slope: float) -> list[Tensor]:

@@ -16,8 +16,8 @@ from tenuto.data.sentences import SynthesisConfig
 from tenuto.data.text import TextConfig, Vocabulary
 from tenuto.dsp import AudioSpec
 from tenuto.gan.optimizer import OptimizerConfig
+from tenuto.gan.runner import StepRunner
 from tenuto.gan.state import StepConfig
-from tenuto.gan.step import GANStep
 from tenuto.gan.tasks import Task, VocoderTask, VoiceTask
 from tenuto.losses import LossConfig
 from tenuto.models import ModelConfig
@@ -140,12 +140,12 @@ class Config:
 
     def build_step(
         self, device: torch.device, vocabulary: Vocabulary | None = None, ranks: Ranks = SINGLE_PROCESS
-    ) -> GANStep:
+    ) -> StepRunner:
         """New networks and their optimisers. The initial weights depend only on the seed."""
         torch.manual_seed(self.train.seed)
         task = self.build_task(vocabulary)
         discriminators = self.discriminators.build(self.audio.sample_rate, averaged=self.loss.reduction == "mean")
-        return GANStep(task, discriminators, self.train, self.loss, self.optimizer, device, ranks)
+        return StepRunner(task, discriminators, self.train, self.loss, self.optimizer, device, ranks)
 
 
 _adapter: Any = lru_cache(16)(TypeAdapter)

@@ -1,4 +1,4 @@
-"""AdamW with a schedule, clipping, and a guard against non-finite steps that never waits for the device."""
+"""AdamW (Loshchilov and Hutter, 2019; arXiv 1711.05101) with a learning rate schedule and gradient clipping."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,11 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from tenuto.runtime.distributed import Ranks
+
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Metrics = dict[str, Tensor]
+"""Scalars under the names by which they are logged. They stay on the device, since reading one makes the host wait."""
 
 
 @dataclass(frozen=True)
@@ -21,8 +25,8 @@ class OptimizerConfig:
     epsilon: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.01
     weight_decay_on_biases: bool = True
-    decay: Annotated[float, Field(gt=0, le=1)] = 0.999
-    decay_every: PositiveInt | None = None
+    decay: Annotated[float, Field(gt=0, le=1)] = 0.999  # the factor of the learning rate's exponential decay
+    decay_every: PositiveInt | None = None  # in steps; None is once an epoch
     cosine_steps: PositiveInt | None = None
     warmup_steps: Annotated[int, Field(ge=0)] = 0
     clip_norm: PositiveFloat | None = None
@@ -34,59 +38,87 @@ class OptimizerConfig:
         return self.learning_rate * self.decay**decays * cosine * min(1, (step + 1) / (self.warmup_steps + 1))
 
     def half_life(self, steps_per_epoch: int) -> float:
-        """The steps in which the exponential decay halves the rate."""
+        """The number of steps in which the exponential decay halves the learning rate."""
         return (self.decay_every or steps_per_epoch) * math.log(0.5, self.decay) if self.decay < 1 else math.inf
 
 
 class Optimizer:
-    def __init__(self, networks: Sequence[nn.Module], config: OptimizerConfig, scaler: torch.amp.GradScaler) -> None:
-        """Each network is clipped by its own norm."""
+    def __init__(
+        self,
+        name: str,
+        networks: Sequence[nn.Module],
+        config: OptimizerConfig,
+        scaler: torch.amp.GradScaler,
+        ranks: Ranks,
+    ) -> None:
+        """The gradients of each of the `networks` are clipped by their own norm."""
+        self.name, self.clip_norm, self.scaler, self.ranks = name, config.clip_norm, scaler, ranks
         self.networks = [list(network.parameters()) for network in networks]
         self.parameters = [weight for network in self.networks for weight in network]
-        self.clip_norm, self.scaler = config.clip_norm, scaler
+        self.enabled = True  # false in a dry run
+        self.is_updating = False  # tells the runner that an error came from within `update`
         self.fused = self.parameters[0].device.type in ("cpu", "cuda")
-        decays: dict[float, list[Tensor]] = {}
-        for name, weight in nn.ModuleList(networks).named_parameters():
-            spared = not config.weight_decay_on_biases and (weight.ndim == 1 or name.endswith("original0"))  # a gain
-            decays.setdefault(0.0 if spared else config.weight_decay, []).append(weight)
-        groups = [{"params": weights, "weight_decay": decay} for decay, weights in decays.items()]
+        by_decay: dict[float, list[Tensor]] = {}
+        for key, weight in nn.ModuleList(networks).named_parameters():
+            is_bias_or_gain = weight.ndim == 1 or key.endswith("original0")  # original0 is weight norm's gain
+            decay = config.weight_decay if config.weight_decay_on_biases or not is_bias_or_gain else 0.0
+            by_decay.setdefault(decay, []).append(weight)
+        groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]
         self.adamw = torch.optim.AdamW(groups, config.learning_rate, config.betas, config.epsilon, fused=self.fused)
 
-    def update(self, rate: float, is_finite: Tensor) -> tuple[Tensor, Tensor]:
-        """Apply the gradients if `healthy` holds and they are finite, then release them.
-
-        Returns their norm before clipping, and whether they were applied.
-        """
-        self.scaler.unscale_(self.adamw)
-        norms = [_norm([weight.grad for weight in network if weight.grad is not None]) for network in self.networks]
-        if self.clip_norm:
-            for network, norm in zip(self.networks, norms, strict=True):
-                nn.utils.clip_grads_with_norm_(network, self.clip_norm, norm)
-        norm = torch.linalg.vector_norm(torch.stack(norms))
-        is_finite = is_finite & norm.isfinite()
+    def set_lr(self, lr: float) -> None:
         for group in self.adamw.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
+
+    def update(self, logged: Metrics, metrics: Metrics) -> None:
+        """Sum the gradients over the ranks, clip them, apply them and free them.
+
+        `logged` holds the losses that gave these gradients. They and the gradient norm are added to the step's
+        `metrics`. If any metric of the step so far is NaN or infinite, the weights stay as they are.
+        """
+        self.is_updating = True
+        gradients = [[weight.grad for weight in network if weight.grad is not None] for network in self.networks]
+        self.ranks.all_reduce([*logged.values(), *(gradient for each in gradients for gradient in each)])
+        metrics |= logged
+        if any(gradients):
+            self.scaler.unscale_(self.adamw)
+            norms = [_norm(each) for each in gradients]
+            if self.clip_norm:
+                for network, norm in zip(self.networks, norms, strict=True):
+                    nn.utils.clip_grads_with_norm_(network, self.clip_norm, norm)
+            metrics[f"grad_norm/{self.name}"] = torch.linalg.vector_norm(torch.stack(norms))
+            self._step_if(all_finite(metrics) & self.enabled)
+            self.adamw.zero_grad(set_to_none=True)
+        self.is_updating = False
+
+    def _step_if(self, condition: Tensor) -> None:
         if self.fused:
-            # The fused kernel reads this flag on the device. It is how GradScaler skips a step, too.
-            self.adamw.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
-        if self.fused or is_finite:
+            # The fused kernel reads this flag on the device, so the host need not wait. GradScaler does the same.
+            self.adamw.found_inf = (~condition).float()  # type: ignore[attr-defined]
+        if self.fused or condition:
             self.adamw.step()
-        self.adamw.zero_grad(set_to_none=True)
-        return norm, is_finite
 
     def state_dict(self) -> dict[int, Any]:
-        """The moments alone, by parameter position. The settings always come from the config."""
+        """Only Adam's moments, by the position of their parameter. The settings always come from the config."""
         state = self.adamw.state
         return {position: state[weight] for position, weight in enumerate(self.parameters) if weight in state}
 
     def load_state_dict(self, moments: dict[int, Any]) -> None:
         grouped = (weight for group in self.adamw.param_groups for weight in group["params"])
-        places = {weight: place for place, weight in enumerate(grouped)}
-        state = {places[self.parameters[position]]: values for position, values in moments.items()}
+        indices = {weight: index for index, weight in enumerate(grouped)}
+        state = {indices[self.parameters[position]]: values for position, values in moments.items()}
         self.adamw.load_state_dict({**self.adamw.state_dict(), "state": state})
 
 
+def all_finite(metrics: Metrics) -> Tensor:
+    return torch.stack(list(metrics.values())).isfinite().all()
+
+
 def _norm(gradients: list[Tensor]) -> Tensor:
-    if gradients[0].is_cpu:  # the CPU kernel drifts by parts in 10,000 over a large tensor, so go by rows
-        gradients = [torch.linalg.vector_norm(gradient.reshape(len(gradient), -1), dim=1) for gradient in gradients]
+    if gradients[
+        0
+    ].is_cpu:  # the CPU's norm of a large tensor is off by about 1e-4, so take the norm of its rows' norms
+        gradients = [
+            torch.linalg.vector_norm(each.reshape(len(each) if each.ndim else 1, -1), dim=1) for each in gradients
+        ]
     return nn.utils.get_total_norm(gradients)

@@ -1,33 +1,40 @@
-"""How much of a batch is in memory at once. No plan changes the batch size or the update."""
+"""The memory plan: how much of a batch is in memory at once. memory/planner.py chooses it.
 
+A plan trades time for memory. It never changes the batch size, and changes the update only by rounding.
+"""
+
+import math
 from dataclasses import dataclass, replace
 
 from tenuto.chunking import WINDOW
 from tenuto.data.buckets import Shape
+from tenuto.runtime.messages import plural
 
 
 @dataclass(frozen=True)
 class Plan:
-    rows: int | None = None  # clips at a time; None is all of them
-    frames: int | None = None  # a voice's frames at a time
-    checkpointing: bool = False
-    window: int = WINDOW  # frames at a time in validation
+    rows: int | None = None  # the most clips in a micro-batch; None is the whole batch
+    frames: int | None = None  # for a voice, the most frames in a micro-batch
+    checkpointing: bool = False  # gradient checkpointing
+    window: int = WINDOW  # the frames in a chunk during validation
 
-    def part(self, group: Shape) -> Shape:
-        """The micro-batch of a group. A vocoder's has no frames or tokens to count."""
+    def micro_batch(self, group: Shape) -> Shape:
+        """The shape of the micro-batches into which a group of clips is split."""
         if group.frames:
             return group.micro_batch(self.rows, self.frames)
-        return group._replace(rows=min(self.rows or group.rows, group.rows))
+        return group._replace(rows=min(self.rows or group.rows, group.rows))  # a vocoder's crops are all alike
 
-    def leaner(self, rows: int) -> "Plan | None":
-        """The next to try when this one ran out of memory on a batch of that many clips, if there is one."""
-        if (rows := min(self.rows or rows, rows)) > 1:
-            return replace(self, rows=-(-rows // 2), frames=self.frames and -(-self.frames // 2))
+    def smaller(self, batch_size: int) -> "Plan | None":
+        """The plan to try after running out of memory: half the micro-batch, or at last gradient checkpointing."""
+        if (clips := min(self.rows or batch_size, batch_size)) > 1:
+            return replace(self, rows=math.ceil(clips / 2), frames=self.frames and math.ceil(self.frames / 2))
         return None if self.checkpointing else replace(self, checkpointing=True)
 
     def __str__(self) -> str:
-        limits = [f"{self.rows:,} clip{'s' * (self.rows > 1)}"] if self.rows else []
-        limits += [f"{self.frames:,} frames"] if self.frames else []
-        text = f"at most {' and '.join(limits)} at a time" if limits else "the whole batch at once"
-        text += ", with checkpointing" * self.checkpointing
-        return text + f", validating {self.window} frames at a time" * (self.window != WINDOW)
+        limits = [plural(count, unit) for count, unit in ((self.rows, "clip"), (self.frames, "frame")) if count]
+        parts = [f"at most {' and '.join(limits)} at a time" if limits else "the whole batch at once"]
+        if self.checkpointing:
+            parts.append("with gradient checkpointing")
+        if self.window != WINDOW:
+            parts.append(f"validating {self.window} frames at a time")
+        return ", ".join(parts)

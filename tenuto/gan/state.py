@@ -1,4 +1,4 @@
-"""Everything that a step changes: the networks, their optimisers, the loss scale and the moving average."""
+"""Everything that a step changes: the networks, their optimisers, the fp16 loss scale and the generator's EMA."""
 
 import copy
 from collections.abc import Iterable
@@ -15,82 +15,93 @@ from tenuto.gan.plan import Plan
 from tenuto.gan.tasks import Task
 from tenuto.losses import LossConfig
 from tenuto.models.base import Generator
-from tenuto.models.discriminators.base import Discriminator
+from tenuto.models.discriminators.base import Discriminator, Discriminators
 from tenuto.models.vits.model import VITS
-from tenuto.runtime.devices import Precision, pick_precision
+from tenuto.runtime.devices import HALVES, Precision, pick_precision
 from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
 from tenuto.runtime.messages import TenutoError, nearest
 
 
 @dataclass(frozen=True)
 class StepConfig:
+    """The keys of a recipe's `train` section that the step reads. docs/configuration.md describes them."""
+
     seed: NonNegativeInt = 1234
     precision: Precision = "auto"
     micro_batch: PositiveInt | None = None
     micro_batch_frames: PositiveInt | None = None
     checkpointing: bool | None = None
     compile: bool = False
-    reconstruction_steps: NonNegativeInt = 0
+    reconstruction_steps: NonNegativeInt = 0  # the first steps, which train without the discriminators
     discriminator_warmup_steps: NonNegativeInt = 500
     freeze: tuple[str, ...] = ()
-    ema: Fraction | None = None
+    ema: Fraction | None = None  # the decay of the exponential moving average (EMA) of the generator's weights
 
 
 class GAN:
     def __init__(
         self,
         task: Task,
-        families: dict[str, list[Discriminator]],
+        discriminators: dict[str, list[Discriminator]],
         config: StepConfig,
         loss: LossConfig,
         optimizer: OptimizerConfig,
         device: torch.device,
         ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
+        """`discriminators` maps a name, such as "mpd", to its sub-discriminators. A rank is one process of torchrun."""
         self.task, self.config, self.loss, self.device, self.ranks = task, config, loss, device, ranks
-        discriminators = {
-            f"{name}{index}": each for name, family in families.items() for index, each in enumerate(family)
-        }
-        self.sub_discriminators, self.discriminators = list(discriminators.values()), nn.ModuleDict(discriminators)
+        self.discriminators = Discriminators(discriminators)
         if device.type != "cpu":
             nn.ModuleList([task, self.discriminators]).to(device)
         self.ema_generator = copy.deepcopy(task.generator).requires_grad_(False).eval() if config.ema else None
+
         self.precision = pick_precision(config.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
-        self.generator_optimizer = Optimizer([task.generator], optimizer, self.scaler)
-        networks = [nn.ModuleList(family) for family in families.values()]
-        self.discriminator_optimizer = Optimizer(networks, optimizer, self.scaler) if discriminators else None
+        self.generator_optimizer = Optimizer("generator", [task.generator], optimizer, self.scaler, ranks)
+        self.discriminator_optimizer = None
+        if discriminators:
+            networks = [nn.ModuleList(each) for each in discriminators.values()]
+            self.discriminator_optimizer = Optimizer("discriminator", networks, optimizer, self.scaler, ranks)
+        self.optimizers = [each for each in (self.generator_optimizer, self.discriminator_optimizer) if each]
+
         self.plan = Plan(config.micro_batch, config.micro_batch_frames, bool(config.checkpointing))
-        self.warm_up, self.new_weights = range(0), set[str]()
-        self._frozen, self._warming = _weights_in(task.generator, config.freeze), False
-        self._set_learners(False)
-        for network in (*task.networks, *self.sub_discriminators) if config.compile else ():
-            network.compile()
+        self.warm_up = range(0)  # the steps of the discriminator warm-up
+        self._new_weights, self._frozen = set[str](), _frozen_weights(task.generator, config.freeze)
+        self.set_trainable(warming_up=False)
+        if config.compile:
+            for network in (*task.networks, *self.discriminators.values()):
+                network.compile()
 
-    def plan_warm_up(self, new_weights: Iterable[str]) -> None:
-        """New critics first learn with no say in the generator, of which only the new weights move meanwhile."""
+    def autocast(self) -> torch.autocast:
+        """Mixed precision (Micikevicius et al., 2018; arXiv 1710.03740). It does nothing in fp32."""
+        return torch.autocast(self.device.type, HALVES.get(self.precision), enabled=self.precision in HALVES)
+
+    def schedule_warm_up(self, new_weights: Iterable[str]) -> None:
+        """When fine-tuning with new discriminators, train them first.
+
+        Meanwhile the generator's adversarial losses are off and its pretrained weights are frozen. `new_weights` names
+        the generator's weights that are not pretrained.
+        """
         first = self.config.reconstruction_steps
-        self.warm_up, self.new_weights = range(first, first + self.config.discriminator_warmup_steps), set(new_weights)
+        self.warm_up = range(first, first + self.config.discriminator_warmup_steps)
+        self._new_weights = set(new_weights)
 
-    def _set_learners(self, warming: bool) -> None:
-        self._warming = warming
+    def set_trainable(self, warming_up: bool) -> None:
+        self.warming_up = warming_up
         for name, weight in self.task.generator.named_parameters():
-            weight.requires_grad_(name not in self._frozen and (not warming or name in self.new_weights))
+            weight.requires_grad_(name not in self._frozen and (not warming_up or name in self._new_weights))
 
-    def _prepare_discriminators(self, learning: bool) -> None:
-        for discriminator in self.sub_discriminators:
-            discriminator.requires_grad_(learning).update_spectral_norm()
-
-    def _update_ema(self, step: int) -> None:
-        if self.ema_generator is not None and self.config.ema:
-            decay = min(self.config.ema, (step + 1) / (step + 10))  # forget the random start quickly
-            get_ema_multi_avg_fn(decay)(
-                list(self.ema_generator.parameters()), self.generator_optimizer.parameters, None
-            )
+    def update_ema(self, step: int) -> None:
+        """Average the generator's weights over time (Yazici et al., 2019; arXiv 1806.04498)."""
+        if self.ema_generator is None or not self.config.ema:
+            return
+        decay = min(self.config.ema, (step + 1) / (step + 10))  # low at first, to forget the random initial weights
+        get_ema_multi_avg_fn(decay)(list(self.ema_generator.parameters()), self.generator_optimizer.parameters, None)
 
     @property
     def eval_generator(self) -> Generator | VITS:
-        """The generator to listen to: the moving average where there is one."""
+        """The generator that is validated and exported: the EMA, if there is one."""
         return self.ema_generator or self.task.generator
 
     def _stateful(self) -> dict[str, Any]:
@@ -108,13 +119,14 @@ class GAN:
         return {name: part.state_dict() for name, part in self._stateful().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # On resume, a newly wanted average starts from the generator, and a newly needed loss scale afresh.
+        # A resumed run may turn on the EMA or fp16. The EMA then starts from the generator, and the loss scale afresh.
         state = {"average": state["generator"], "scaler": self.scaler.state_dict(), **state}
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
 
 
-def _weights_in(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
+def _frozen_weights(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
+    """The names of the weights within the submodules that `train.freeze` lists."""
     modules = [name for name, module in generator.named_modules() if name and list(module.parameters())]
     for part in parts:
         if part not in modules:

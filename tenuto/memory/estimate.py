@@ -4,7 +4,7 @@ That step has a prime number of clips, of frames and of tokens. The factors of e
 grows with the three, so one trace answers for every shape.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from importlib import import_module
@@ -20,6 +20,7 @@ from tenuto.data.buckets import Shape
 from tenuto.data.loader import DataConfig
 from tenuto.data.text import Vocabulary
 from tenuto.data.utterances import TTSBatch
+from tenuto.gan.optimizer import Metrics, Optimizer
 from tenuto.gan.plan import Plan
 from tenuto.memory.fake_tensors import FakeTensors
 from tenuto.models.base import Generator
@@ -69,11 +70,10 @@ def _peaks(moments: Terms, shape: Shape) -> tuple[float, float]:
     return float(live), float(working - live)
 
 
-def _release(weights: Iterable[torch.Tensor], _: float, is_finite: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """In place of an optimiser's update, which takes nothing beyond its moments."""
-    for weight in weights:
-        weight.grad = None
-    return is_finite, is_finite
+def _free_gradients(optimizer: Optimizer, logged: Metrics, metrics: Metrics) -> None:
+    """Stands in for an optimiser's update, which needs no memory beyond Adam's moments."""
+    metrics |= logged
+    optimizer.adamw.zero_grad()
 
 
 class MemoryEstimate:
@@ -93,8 +93,8 @@ class MemoryEstimate:
         self.generator = sum(weight.nbytes for weight in gan.task.parameters())
         self.weights = sum(weight.nbytes for weight in weights)
         self.moments = 2 * sum(weight.nbytes for weight in weights if weight.requires_grad)
-        for optimizer in filter(None, (gan.generator_optimizer, gan.discriminator_optimizer)):
-            vars(optimizer)["update"] = partial(_release, optimizer.parameters)
+        for optimizer in gan.optimizers:
+            vars(optimizer)["update"] = partial(_free_gradients, optimizer)
 
     def step(self, part: Shape, whole: bool, checkpointing: bool) -> tuple[float, float]:
         """Two micro-batches take as much as any number."""

@@ -45,7 +45,7 @@ class Planner:
     def breakdown(self, plan: Plan) -> dict[str, float]:
         """Where the bytes go at the peak."""
         config, estimate = self.config, self.estimate
-        peaks = [self._step(plan.part(shape), plan.checkpointing) for shape in self.shapes]
+        peaks = [self._step(plan.micro_batch(shape), plan.checkpointing) for shape in self.shapes]
         live, workspace = max([*peaks, estimate.validation(plan.window)], key=sum)
         samples = 3 * config.data.segment + max(shape.frames for shape in self.shapes) * config.audio.hop
         parts = {
@@ -108,7 +108,9 @@ class Planner:
     def _variants(self, plan: Plan, budget: float) -> Iterator[Plan]:
         """Smaller windows cost least. After them, a voice's longest clips can go fewer at a time."""
         sizes = {
-            shape._replace(rows=rows).size for shape in self.shapes for rows in range(1, plan.part(shape).rows + 1)
+            shape._replace(rows=rows).size
+            for shape in self.shapes
+            for rows in range(1, plan.micro_batch(shape).rows + 1)
         }
         for frames in [plan.frames, *sorted(sizes - {0}, reverse=True)[1:]]:
             if self.peak(replace(plan, frames=frames, window=WINDOWS[-1])) <= budget:
@@ -119,7 +121,7 @@ class Planner:
         """Micro-batches and checkpointing each take one more pass through the generator."""
         total = 0.0
         for shape in self.shapes:
-            rows = plan.part(shape).rows
+            rows = plan.micro_batch(shape).rows
             passes = PASSES + (rows < self.fewest) + plan.checkpointing
             total += passes * (shape.frames or 1) * (1 + OVERHEAD * -(-shape.rows // rows) / shape.rows)
         return total

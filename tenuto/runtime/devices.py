@@ -41,10 +41,6 @@ def pick_precision(precision: Precision, device: torch.device) -> Precision:
     return precision
 
 
-def autocast(precision: Precision, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, HALVES.get(precision), enabled=precision in HALVES)
-
-
 @contextmanager
 def tuned(precision: Precision, device: torch.device, compiled: bool) -> Iterator[None]:
     """The settings for training, whose few shapes repay cuDNN's autotuning. The caller's come back afterwards."""

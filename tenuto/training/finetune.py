@@ -14,7 +14,7 @@ from tenuto.config.recipes import load_recipe
 from tenuto.config.schema import Config, TrainConfig, flatten
 from tenuto.data.loader import DataConfig
 from tenuto.data.text import Vocabulary, list_symbols
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.messages import TenutoError, plural, row, shorten, warn
 from tenuto.training.dataset import TrainingData
@@ -81,7 +81,7 @@ def _inherited_from_base(base: Pretrained, recipe: dict[str, Any]) -> dict[str, 
     return values
 
 
-def start_from(base: Pretrained, gan: GANStep, vocabulary: Vocabulary | None, progress: Progress) -> None:
+def start_from(base: Pretrained, gan: StepRunner, vocabulary: Vocabulary | None, progress: Progress) -> None:
     """Load the base, and tell the user what became of it."""
     generator, state = gan.task.generator, dict(base.generator)
     row("from", f"{base.name}, in the format of {base.format}")
@@ -110,7 +110,7 @@ def needs_distillation(base: Pretrained | None) -> bool:
     return bool(base and base.vocabulary and "posterior.input.bias" not in base.generator)
 
 
-def complete(gan: GANStep, config: Config, training_data: TrainingData, new: list[str]) -> None:
+def complete(gan: StepRunner, config: Config, training_data: TrainingData, new: list[str]) -> None:
     """Rebuild what an ONNX file lacks, and start the moving average from the result."""
     generator, vocabulary = gan.task.generator, training_data.vocabulary
     if isinstance(generator, VITS) and vocabulary and "posterior.input.bias" in new:

@@ -14,7 +14,7 @@ from tenuto.checkpoints.upstream.source import HUB
 from tenuto.config import plugins
 from tenuto.config.schema import Config
 from tenuto.data.text import Vocabulary
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.memory import budget
 from tenuto.memory.planner import WORKER, Planner
 from tenuto.memory.usage import resident
@@ -111,7 +111,7 @@ class Launch:
             summarise(config, training_data, gan, workers, seconds, expected, self.limit)
             if fresh:
                 finetune.complete(gan, config, training_data, progress.new_weights)
-            for batch in loader.worst_batches(gan.plan.part) if progress.step < config.train.steps else ():
+            for batch in loader.worst_batches(gan.plan.micro_batch) if progress.step < config.train.steps else ():
                 gan.dry_run(send(batch.arrays, self.device))
             self.run.begin(config, progress, split)
 
@@ -141,7 +141,7 @@ class Launch:
             progress.plan, progress.planned_for = planner.choose(self.limit), setting
         return planner.peak(progress.plan)
 
-    def _networks(self, vocabulary: Vocabulary | None) -> GANStep:
+    def _networks(self, vocabulary: Vocabulary | None) -> StepRunner:
         gan = self.config.build_step(self.device, vocabulary, self.ranks)
         gan.plan = self.progress.plan
         if self.saved:
@@ -150,7 +150,7 @@ class Launch:
             finetune.start_from(self.base, gan, vocabulary, self.progress)
         self.saved = self.base = None  # a second copy of every weight
         if self.progress.warm_up:
-            gan.plan_warm_up(self.progress.new_weights)
+            gan.schedule_warm_up(self.progress.new_weights)
         return gan
 
 

@@ -14,7 +14,8 @@ from rich import progress as bars
 
 from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import TrainConfig
-from tenuto.gan.step import GANStep, Metrics
+from tenuto.gan.optimizer import Metrics
+from tenuto.gan.runner import StepRunner
 from tenuto.memory.usage import held, memory_metrics
 from tenuto.runtime.messages import RunError, note, stdout, warn
 from tenuto.runtime.units import MIB
@@ -36,7 +37,9 @@ SHOWN = {
 
 
 class Monitor:
-    def __init__(self, logs: Logs | None, config: TrainConfig, progress: Progress, gan: GANStep, limit: float) -> None:
+    def __init__(
+        self, logs: Logs | None, config: TrainConfig, progress: Progress, gan: StepRunner, limit: float
+    ) -> None:
         self.logs, self.config, self.progress, self.limit = logs, config, progress, limit
         self.device, self.scaled = gan.device, gan.precision == "fp16"
         self.streak = 0  # non-finite steps in a row

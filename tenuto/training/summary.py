@@ -8,7 +8,7 @@ from torch import nn
 from tenuto.config.schema import Config
 from tenuto.data.corpus import Corpus
 from tenuto.data.utterances import UtteranceLoader
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.runtime.devices import describe_device
 from tenuto.runtime.messages import duration, plural, row, shorten, warn
 from tenuto.runtime.units import gib
@@ -18,7 +18,7 @@ from tenuto.training.dataset import TrainingData
 def summarise(
     config: Config,
     training_data: TrainingData,
-    gan: GANStep,
+    gan: StepRunner,
     workers: int,
     limit: float,
     expected: float,
@@ -54,7 +54,8 @@ def summarise(
         row(name, text)
     if gan.warm_up and train.steps <= gan.warm_up.stop:
         warn(
-            "the run ends while its critics warm up, so the base learns nothing. Lower train.discriminator_warmup_steps."
+            "the run ends while its critics warm up, so the base learns nothing. "
+            "Lower train.discriminator_warmup_steps."
         )
     if not optimizer.decay_every and half_life * 50 < train.steps and not math.isfinite(limit):
         warn(

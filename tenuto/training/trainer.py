@@ -11,7 +11,7 @@ from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import Config
 from tenuto.data.loader import Batch
 from tenuto.data.text import Vocabulary
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.runtime.devices import send
 from tenuto.runtime.distributed import RankLostError
 from tenuto.runtime.messages import RunError, note
@@ -26,7 +26,7 @@ class Trainer:
     config: Config
     vocabulary: Vocabulary | None
     progress: Progress
-    gan: GANStep
+    gan: StepRunner
     validator: Validator
     run: RunFolder
     monitor: Monitor

@@ -18,7 +18,7 @@ from tenuto.data.mels import GivenMels, read_mel_pieces
 from tenuto.data.sentences import PreparedText, SynthesisConfig, prepare
 from tenuto.data.text import TextConfig, Vocabulary
 from tenuto.dsp import LogMel
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.inference.vocoder import Vocoder
 from tenuto.inference.voice import Synthesizer
 from tenuto.models.base import Generator
@@ -72,7 +72,7 @@ class Validator:
 
     def __init__(
         self,
-        gan: GANStep,
+        gan: StepRunner,
         config: Config,
         clips: Corpus,
         vocabulary: Vocabulary | None,

@@ -22,7 +22,8 @@ from helpers import (
     train_voice,
     write_voices,
 )
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
+from tenuto.memory.estimate import PROBE
 from tenuto.models.vits import alignment, model
 
 FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
@@ -73,15 +74,17 @@ def test_the_step_never_waits_for_the_device(monkeypatch, kind, precision):
 
 @pytest.mark.parametrize("voice", [False, True])
 def test_no_new_shape_arrives_after_the_first_epoch(tmp_path, monkeypatch, voice):
-    seen, counts, call = Operators(), [], GANStep.__call__
+    seen, counts, call = Operators(), [], StepRunner.__call__
 
     def watched(*arguments):
+        if arguments[0].plan.rows == PROBE.rows:  # the memory estimate's step, on fake tensors
+            return call(*arguments)
         with seen:
             metrics = call(*arguments)
         counts.append(len(seen.shapes))
         return metrics
 
-    monkeypatch.setattr(GANStep, "__call__", watched)
+    monkeypatch.setattr(StepRunner, "__call__", watched)
     clips = write_voices(tmp_path / "clips", clips=12, seconds=(0.3, 2))
     (train_voice if voice else train)(clips, tmp_path / "run", "train.validate_every=99", steps=8)
     assert counts[2 if voice else 0] == counts[-1] > 0

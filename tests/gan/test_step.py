@@ -29,7 +29,7 @@ def weights_of(module):
 def textbook_gradients(config, real):
     """Every critic's graph alive at once, and one backward pass for each half."""
     gan = config.build_step(CPU)
-    generator, discriminators, mel = gan.task.generator, gan.sub_discriminators, LogMel(config.audio)
+    generator, discriminators, mel = gan.task.generator, [*gan.discriminators.values()], LogMel(config.audio)
     adamw = torch.optim.AdamW(gan.discriminators.parameters(), RATE, (0.8, 0.99))
     fake, own = generator.forward_with_losses(mel(real), real)
     fake, hinge = fake[:, : real.shape[1]], config.loss.objective == "hinge"
@@ -130,7 +130,7 @@ def test_half_precision_follows_fp32(generator, precision, dtype, monkeypatch):
     gan = tiny(*overrides, f"train.precision={precision}").build_step(CPU)
     used = set()
     first = next(layer for layer in gan.task.generator.modules() if isinstance(layer, torch.nn.Conv1d))
-    for layer in (first, gan.sub_discriminators[0].layers[0], gan.sub_discriminators[-1].layers[0]):
+    for layer in (first, gan.discriminators.mpd0.layers[0], gan.discriminators.cqt0.layers[0]):
         layer.register_forward_hook(lambda _, __, output: used.add(output.dtype))
     if precision == "fp16":
         gan.scaler.load_state_dict(gan.scaler.state_dict() | {"scale": 16.0})
@@ -178,7 +178,7 @@ def test_clipping_bounds_the_generator_and_each_family_and_reports_the_norm_befo
     discriminators, generator = gradients_of(gan, crops())
     clipped = [
         *discriminators.tensor_split(
-            [sum(len(weights_of(discriminator)) for discriminator in gan.sub_discriminators[:2])]
+            [sum(len(weights_of(discriminator)) for discriminator in [*gan.discriminators.values()][:2])]
         ),
         generator,
     ]

@@ -88,8 +88,8 @@ def test_only_a_voices_long_clips_go_few_at_a_time():
     shapes = [Shape(16, 4000, 300), Shape(16, 100, 30)]
     planner = Planner(load_recipe(TINY_VOICE, ["train.batch_size=16"]), VOCABULARY, shapes, False)
     plan = planner.choose(planner.peak(Plan()) / 5)
-    assert plan.part(shapes[0]).rows < 8
-    assert plan.part(shapes[1]).rows == 16
+    assert plan.micro_batch(shapes[0]).rows < 8
+    assert plan.micro_batch(shapes[1]).rows == 16
 
 
 def test_the_users_own_limits_hold():
@@ -122,9 +122,9 @@ def test_a_step_that_runs_out_of_memory_is_taken_again_with_the_same_update(monk
     forward, gan = owner.forward, tiny().build_step(CPU)
 
     def crowded(network, x):
-        learning = gan.sub_discriminators[0].output.bias.requires_grad
+        learning = gan.discriminators.mpd0.output.bias.requires_grad
         if (
-            network in (gan.task.generator, gan.sub_discriminators[-1])
+            network in (gan.task.generator, gan.discriminators.msd1)
             and len(x) > 2
             and learning == (moment != "judging")
         ):

@@ -80,8 +80,8 @@ def test_three_whole_steps(plan, monkeypatch):
     config = load_recipe("hifigan_v3", plan)
     gan = config.build_step(CPU)
     load_weights(gan.task.generator, "hifigan_v3", HIFIGAN)
-    load_weights(torch.nn.ModuleList(gan.sub_discriminators[:5]), "mpd", DISCRIMINATORS)
-    load_weights(torch.nn.ModuleList(gan.sub_discriminators[5:]), "msd", DISCRIMINATORS)
+    load_weights(torch.nn.ModuleList([*gan.discriminators.values()][:5]), "mpd", DISCRIMINATORS)
+    load_weights(torch.nn.ModuleList([*gan.discriminators.values()][5:]), "msd", DISCRIMINATORS)
     for step, expected in enumerate(case("hifigan_steps")["expect"].values()):
         metrics = gan(tone(8192), step, config.optimizer.lr_at(step, 0))
         keys = {name: f"grad_norm/{name[:-10]}" if name.endswith("_norm") else f"loss/{name}" for name in expected}

@@ -15,7 +15,7 @@ import tenuto
 from helpers import GENERATORS, assert_identical, stored, train
 from tenuto.cli import main
 from tenuto.data.synthetic import babble
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.runtime.messages import RunError, TenutoError
 from tenuto.training.logs import read_metrics
 from tenuto.training.validation import Validator
@@ -34,9 +34,11 @@ def contents(folder):
 
 
 def poison(monkeypatch, steps):
-    step = GANStep.__call__
+    step = StepRunner.__call__
     monkeypatch.setattr(
-        GANStep, "__call__", lambda gan, batch, n, rate: step(gan, batch * (math.nan if n + 1 in steps else 1), n, rate)
+        StepRunner,
+        "__call__",
+        lambda gan, batch, n, rate: step(gan, batch * (math.nan if n + 1 in steps else 1), n, rate),
     )
 
 

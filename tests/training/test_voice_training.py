@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tenuto
 from helpers import assert_identical, stored, train_voice, write_voices
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.memory.usage import LiveTensors
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.messages import RunError, TenutoError
@@ -61,10 +61,10 @@ def test_a_minute_long_clip_trains_and_no_step_exceeds_the_rehearsal(tmp_path, m
             peaks[name].append(tensors.peak)
             return result
 
-        monkeypatch.setattr(GANStep, name, watched)
+        monkeypatch.setattr(StepRunner, name, watched)
 
     for name in peaks:
-        watch(name, getattr(GANStep, name))
+        watch(name, getattr(StepRunner, name))
     fit = VITS.prior_losses
     monkeypatch.setattr(VITS, "prior_losses", lambda *given: shapes.add(given[3].shape[::2]) or fit(*given))
     validation = write_voices(tmp_path / "c", clips=1)
