@@ -27,7 +27,7 @@ def survives(name: str, folder: Path) -> bool:
         write_pieces(folder / f"clips/{clip}.wav", [babble(clip, 0.6)], 22050)
         (folder / f"clips/{clip}.txt").write_text("a dog.", encoding="utf-8")
     options = [
-        f"discriminators.{new}.width=0.1" for new in load_recipe(recipe).discriminators.families.keys() - families
+        f"discriminators.{new}.width=0.1" for new in load_recipe(recipe).discriminators.enabled.keys() - families
     ]
     options += ["data.segment=2560", "train.discriminator_warmup_steps=1", "train.log_every=1"]
     run = folder / "run"

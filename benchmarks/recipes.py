@@ -34,7 +34,7 @@ def full_size(recipe: str, data: Path, validation: Path) -> bool:
 
 def narrowed(recipe: str, data: Path, steps: int) -> bool:
     config = load_recipe(recipe)
-    options = [f"discriminators.{name}.width=0.06" for name in config.discriminators.families]
+    options = [f"discriminators.{name}.width=0.06" for name in config.discriminators.enabled]
     options += [f"model.channels={CHANNELS[recipe]}", f"data.segment={4096 // config.audio.hop * config.audio.hop}"]
     with TemporaryDirectory() as run:
         peak_mib("train", recipe, "--data", data, "--out", run, "--batch-size", 2, "--steps", steps, *options)

@@ -1,5 +1,6 @@
-"""A vocoder's batches. Which crops make up each is a function of the seed, the epoch and the position in it."""
+"""A vocoder's batches of random crops. They depend only on the seed and the epoch, so a run resumes exactly."""
 
+import math
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from itertools import count
@@ -19,14 +20,14 @@ SECONDS_PER_CROP = 10
 
 class Crop(NamedTuple):
     path: Path
-    position: float
-    mel: Path | None = None
+    position: float  # where in the clip the crop starts, from 0 to 1
+    mel: Path | None = None  # an acoustic model's mel of the clip, when fine-tuning on those
 
 
 class CropLoader:
     """An epoch takes one crop from each clip, or one for every whole ten seconds of a long recording.
 
-    Its last batch is filled up with further crops, so no clip is dropped and the batch size never changes.
+    The last batch of an epoch is filled up with extra crops, so no clip is dropped and the batch size never changes.
     """
 
     def __init__(
@@ -37,43 +38,40 @@ class CropLoader:
         sample_rate: int,
         segment: int,
         mels: GivenMels | None = None,
-        share: slice = EVERY_ROW,
+        shard: slice = EVERY_ROW,
     ) -> None:
-        """`share` picks this rank's rows of each batch."""
-        self.share, self.shapes = share, [Shape(-(-batch_size // share.step), 0, 0)]
+        """`segment` is a crop's length in samples. With several processes, `shard` picks this one's part of a batch."""
+        self.shard, self.shapes = shard, [Shape(math.ceil(batch_size / shard.step), frames=0, tokens=0)]
         self.corpus, self.batch_size, self.seed, self.segment, self.mels = corpus, batch_size, seed, segment, mels
         self._read = partial(
             read_crops, sample_rate=sample_rate, segment=segment, pairing=mels.pairing if mels else None
         )
         crops = np.asarray(corpus.samples) // (SECONDS_PER_CROP * np.asarray(corpus.sample_rates))
-        self.clips = np.repeat(np.arange(len(corpus)), np.maximum(crops, 1))
-        self.steps_per_epoch = -(-len(self.clips) // batch_size)
+        self.clips = np.repeat(np.arange(len(corpus)), np.maximum(crops, 1))  # the clip of each crop in an epoch
+        self.steps_per_epoch = math.ceil(len(self.clips) / batch_size)
 
     def plans(self, first_epoch: int, first_batch: int) -> Iterator[list[Crop]]:
-        """All batches from that position on, without end."""
+        """Choose the crops of every batch from that position on, without end. No audio is read here."""
         shape = (self.steps_per_epoch, self.batch_size)
         for epoch in count(first_epoch):
             random = np.random.default_rng([self.seed, epoch])
             order, positions = np.resize(random.permutation(self.clips), shape), random.random(shape)
             for batch in range(first_batch if epoch == first_epoch else 0, self.steps_per_epoch):
-                pairs = zip(
-                    map(self.corpus.__getitem__, order[batch, self.share].tolist()),
-                    positions[batch, self.share].tolist(),
-                    strict=True,
-                )
+                clips = [self.corpus[index] for index in order[batch, self.shard].tolist()]
+                pairs = zip(clips, positions[batch, self.shard].tolist(), strict=True)
                 yield [Crop(clip.path, at, self.mels.folder.of(clip) if self.mels else None) for clip, at in pairs]
 
     def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
         return load_batches(self._read, self.plans(first_epoch, first_batch), workers)
 
-    def worst_batches(self, part_of: Callable[[Shape], Shape]) -> Iterator[Batch]:
-        """All have one shape. Two micro-batches of it take as much memory as any number."""
-        rows = min(2 * part_of(self.shapes[0]).rows, self.shapes[0].rows)
-        yield Batch(np.zeros((rows, self.segment), np.float32), [], {})
+    def worst_batches(self, micro_batch_of: Callable[[Shape], Shape]) -> Iterator[Batch]:
+        """A silent batch for the dry run. Two micro-batches take as much memory as any larger number of them."""
+        size = min(2 * micro_batch_of(self.shapes[0]).rows, self.shapes[0].rows)
+        yield Batch(np.zeros((size, self.segment), np.float32), [], {})
 
 
 def read_crops(plan: list[Crop], sample_rate: int, segment: int, pairing: Pairing | None = None) -> Batch:
-    """Crops (B, T), with any given mels. One that cannot be read is replaced by another of its batch."""
+    """Read the crops (B, T), and their mels if they have any. An unreadable crop is replaced by another of the batch."""
     good, problems = list[tuple[Any, ...]](), {}
     for path, position, mel in plan:
         try:
@@ -83,7 +81,7 @@ def read_crops(plan: list[Crop], sample_rate: int, segment: int, pairing: Pairin
                 good.append((path, read_crop(path, sample_rate, segment, position)))
         except AudioError as error:
             problems[path] = str(error)
-    # With nothing to read, NaN makes the step skip this batch, and stops the run if it goes on.
+    # If none is readable, return NaN. The step is then skipped, and the run stops if that keeps happening.
     good = good or [(crop.path, np.full(segment, np.nan, np.float32)) for crop in plan]
     paths, waves, *mels = zip(*(good[row % len(good)] for row in range(len(plan))), strict=True)
     return Batch([np.stack(waves), np.stack(mels[0])] if mels else np.stack(waves), list(paths), problems)

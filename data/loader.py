@@ -1,7 +1,7 @@
 """Reading batches in this process, or ahead of time in spawned workers.
 
 The workers are a plain process pool. PyTorch's DataLoader would import torch into each one, and reports a worker's
-death by raising from a signal handler, which can strike between the two halves of a step.
+death by raising an exception from a signal handler, which could happen in the middle of a step.
 """
 
 import multiprocessing
@@ -39,11 +39,11 @@ class DataConfig:
 class Batch(NamedTuple):
     arrays: Any  # what the task takes, once on the device: an array, or lists and tuples of arrays
     paths: list[Path]
-    problems: dict[Path, str]  # the clips that could not be read, and for which others stand in
+    problems: dict[Path, str]  # the clips that could not be read and were replaced, each with the reason
 
 
 def load_batches(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec], workers: int) -> Generator[Batch]:
-    """One batch per plan. A clip that cannot be read is named once."""
+    """Call `read` on each description of a batch. Warn once about each clip that cannot be read."""
     named: set[Path] = set()
     with closing(_in_workers(read, plans, workers) if workers else (read(plan) for plan in plans)) as batches:
         for batch in batches:
@@ -54,7 +54,7 @@ def load_batches(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec],
 
 
 def _in_workers(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec], workers: int) -> Generator[Batch]:
-    """When a worker dies, new ones take up the same plans, unless they too die before they give a batch."""
+    """Read ahead in worker processes. If one dies, start new ones, unless they die before their first batch."""
     waiting = deque(islice(plans, 2 * workers))
     while waiting:
         pool, given = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker), False
@@ -79,7 +79,7 @@ def _in_workers(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec], 
 
 
 def _start_worker() -> None:
-    """Leave Ctrl-C to the trainer, and do not outlive it if it is killed."""
+    """A worker ignores Ctrl-C, which the trainer handles, and exits when the trainer is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
     def follow_parent() -> None:

@@ -1,4 +1,4 @@
-"""The networks. A generator joins tenuto by adding its config to the first union."""
+"""The networks. GeneratorConfig lists the built-in vocoders; a plug-in adds its own (docs/plugins.md)."""
 
 from tenuto.models.apnet import APNetConfig
 from tenuto.models.bigvgan import BigVGANConfig

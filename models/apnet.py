@@ -1,4 +1,7 @@
-"""The APNet generator and its own losses (Ai and Ling, 2023; arXiv 2305.07952): amplitude and phase at frame rate."""
+"""The APNet generator and its losses (Ai and Ling, 2023; arXiv 2305.07952).
+
+It predicts the amplitude and phase spectra at the frame rate, and an inverse STFT turns them into a waveform.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,14 +13,14 @@ from torch.nn.functional import leaky_relu, mse_loss, pad
 
 from tenuto.dsp import STFT, AudioSpec, InverseSTFT
 from tenuto.models.base import Generator
-from tenuto.models.hifigan import EDGE_KERNEL, OUTPUT_SLOPE, ResidualBlock, averaged, check_blocks, normed_conv
+from tenuto.models.hifigan import EDGE_KERNEL, OUTPUT_SLOPE, ResidualBlock, check_blocks, fuse_blocks, normed_conv
 
-PARTS_WEIGHT = 2.25  # of the real and imaginary parts' errors, beside the consistency
+PARTS_WEIGHT = 2.25  # of the loss on the real and imaginary parts, relative to the STFT consistency loss
 
 
 @dataclass(frozen=True)
 class APNetConfig:
-    """The defaults are the published sizes and weights."""
+    """The defaults are the published sizes and loss weights."""
 
     kind: Literal["apnet"] = "apnet"
     channels: PositiveInt = 512
@@ -35,7 +38,7 @@ class APNetConfig:
 
 
 class Branch(nn.Module):
-    """Log-mel -> `outputs` maps (B, bins, F), in fp32."""
+    """The amplitude or the phase predictor: log-mel spectrogram -> a list of `outputs` tensors (B, bins, F) in fp32."""
 
     def __init__(self, config: APNetConfig, audio: AudioSpec, outputs: int) -> None:
         super().__init__()
@@ -47,7 +50,7 @@ class Branch(nn.Module):
         self.receptive_radius = max(block.receptive_radius for block in blocks) + 2 * (EDGE_KERNEL // 2)
 
     def forward(self, mel: Tensor) -> list[Tensor]:
-        x = leaky_relu(averaged(self.blocks, self.input(mel)), OUTPUT_SLOPE).float()
+        x = leaky_relu(fuse_blocks(self.blocks, self.input(mel)), OUTPUT_SLOPE).float()
         with torch.autocast(x.device.type, enabled=False):
             return [output(x) for output in self.outputs]
 
@@ -62,8 +65,8 @@ class APNet(Generator):
 
     def predict(self, mel: Tensor) -> tuple[Tensor, Tensor]:
         """Log-amplitude and phase (B, bins, F)."""
-        (log_amplitude,), (across, up) = self.amplitude(mel), self.phase(mel)
-        return log_amplitude, torch.atan2(up, across)
+        (log_amplitude,), (real_part, imaginary_part) = self.amplitude(mel), self.phase(mel)
+        return log_amplitude, torch.atan2(imaginary_part, real_part)
 
     def forward(self, mel: Tensor) -> Tensor:
         log_amplitude, phase = self.predict(mel)
@@ -75,12 +78,13 @@ class APNet(Generator):
         amplitude, target = log_amplitude.exp(), self.stft(real)
         wave, spectrum = self.inverse_stft(amplitude, phase), torch.polar(amplitude, phase)
 
+        # The phase loss has three terms: the phase itself, and its differences along frequency and along time.
         error = phase - target.angle()
-        group_delay, frequency = pad(error, (0, 0, 1, 0)).diff(dim=1), pad(error, (1, 0)).diff(dim=2)
+        group_delay, time_difference = pad(error, (0, 0, 1, 0)).diff(dim=1), pad(error, (1, 0)).diff(dim=2)
         inconsistency = torch.view_as_real(spectrum - self.stft(wave)).square().sum(-1).mean()
         parts = torch.view_as_real(spectrum - target).abs().sum(-1).mean()
         return wave, {
             "amplitude": self.config.amplitude_loss * mse_loss(log_amplitude, (target.abs() + 1e-5).log()),
-            "phase": -self.config.phase_loss * (error.cos() + group_delay.cos() + frequency.cos()).mean(),
+            "phase": -self.config.phase_loss * (error.cos() + group_delay.cos() + time_difference.cos()).mean(),
             "spectrum": self.config.spectrum_loss * (inconsistency + PARTS_WEIGHT * parts),
         }

@@ -1,4 +1,4 @@
-"""What all networks share."""
+"""The interface of a generator, gradient checkpointing, and a cache for weight normalisation."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,21 +11,24 @@ from torch.utils.checkpoint import checkpoint
 
 
 class Generator(nn.Module):
-    """Log-mel (B, C, F) -> waveform (B, T), in fp32 even under autocast."""
+    """A vocoder: log-mel spectrogram (B, C, F) -> waveform (B, T). The waveform is in fp32, even under autocast."""
 
     context: int
-    """Frames on each side that can change a frame's samples. Chunked inference is exact because of it."""
+    """The one-sided receptive field in frames. Inference adds this much to both sides of a chunk, which makes it exact."""
 
     postprocess = False
-    """True once loaded. Only then may it add steps that would hide its errors from training and validation."""
+    """Whether to apply post-processing, if the generator has any. It is off in training and validation."""
 
     def forward_with_losses(self, mel: Tensor, real: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The pass for training: the waveform, and any weighted losses of the generator's own against `real`."""
+        """The forward pass in training. Override it to add weighted losses on internal outputs, as APNet does."""
         return self(mel), {}
 
 
 class CheckpointedBlock(nn.Module):
-    """A unit of gradient checkpointing. Subclasses define `compute` in place of `forward`."""
+    """A unit of gradient checkpointing (Chen et al., 2016; arXiv 1604.06174). Subclasses define `_forward`.
+
+    When the memory plan turns checkpointing on, the block keeps only its inputs and runs again in the backward pass.
+    """
 
     checkpointing = False
     _forward: Callable[..., Tensor]
@@ -50,25 +53,29 @@ def stored_buffers(network: nn.Module) -> list[Tensor]:
 
 @contextmanager
 def cached_weight_norm(network: nn.Module) -> Iterator[None]:
-    """Compute each normed weight once for all passes in the block. What they gave it is carried back at the end."""
+    """Compute each weight-normalised weight once, and reuse it for all micro-batches within the `with` block.
+
+    The cached weights are detached, so several backward passes can accumulate gradients on them. On exit, those
+    gradients are backpropagated to the underlying parameters. Spectral norm is cached in the same way.
+    """
     norms = [module for module in network.modules() if isinstance(module, ParametrizationList)]
     weights = [norm() for norm in norms]
-    leaves = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
-    for norm, leaf in zip(norms, leaves, strict=True):
-        vars(norm)["forward"] = lambda leaf=leaf: leaf
+    cached = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
+    for norm, weight in zip(norms, cached, strict=True):
+        vars(norm)["forward"] = lambda weight=weight: weight  # hides the class's forward method
     try:
         yield
     finally:
         for norm in norms:
             del vars(norm)["forward"]
-    while leaves:  # one by one, so that the two sets of gradients are never both whole
-        if (gradient := leaves.pop().grad) is not None:
+    while cached:  # free each cached gradient as soon as its parameters have theirs
+        if (gradient := cached.pop().grad) is not None:
             weights[-1].backward(gradient)
         weights.pop()
 
 
 class Block(CheckpointedBlock):
-    """A CheckpointedBlock whose subclasses define `compute`. Models written for format version 1 use this name."""
+    """The earlier name of CheckpointedBlock, for models that define `compute` instead of `_forward`."""
 
     compute: Callable[..., Tensor]
 

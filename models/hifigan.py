@@ -15,19 +15,19 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.dsp import AudioSpec
 from tenuto.models.base import CheckpointedBlock, Generator
-from tenuto.runtime.cpu_conv import Conv1d, ConvTranspose1d
+from tenuto.runtime.cpu_conv import Conv1d, ConvTranspose1d  # torch.nn's layers, but faster on a CPU
 
-SLOPE = 0.1
-OUTPUT_SLOPE = 0.01  # the published weights were trained with another slope before the last layer
-EDGE_KERNEL = 7
+SLOPE = 0.1  # of the leaky ReLUs
+OUTPUT_SLOPE = 0.01  # of the last leaky ReLU, for which the authors' code leaves PyTorch's default
+EDGE_KERNEL = 7  # of the first and the last convolution
 
 
 @dataclass(frozen=True)
 class UpsamplerConfig:
-    """The sizes that HiFi-GAN and BigVGAN share. The defaults are V1's and base's."""
+    """The sizes that HiFi-GAN and BigVGAN share. The defaults are those of HiFi-GAN V1 and BigVGAN-base."""
 
-    channels: PositiveInt = 512
-    strides: tuple[PositiveInt, ...] = (8, 8, 2, 2)
+    channels: PositiveInt = 512  # before the first upsampling
+    strides: tuple[PositiveInt, ...] = (8, 8, 2, 2)  # the upsampling rates
     upsample_kernels: tuple[PositiveInt, ...] = (16, 16, 4, 4)
     block_kernels: tuple[PositiveInt, ...] = (3, 7, 11)
     block_dilations: tuple[tuple[PositiveInt, ...], ...] = ((1, 3, 5), (1, 3, 5), (1, 3, 5))
@@ -48,7 +48,7 @@ class UpsamplerConfig:
 @dataclass(frozen=True)
 class HiFiGANConfig(UpsamplerConfig):
     kind: Literal["hifigan"] = "hifigan"
-    block_type: Literal[1, 2] = 1
+    block_type: Literal[1, 2] = 1  # ResBlock1 or ResBlock2 in the authors' code
 
     def build(self, audio: AudioSpec) -> Generator:
         return HiFiGAN(self, audio.bands)
@@ -62,19 +62,20 @@ def check_blocks(kernels: tuple[int, ...], dilations: tuple[tuple[int, ...], ...
 
 
 def normed_conv(inputs: int, outputs: int, kernel: int, dilation: int = 1, bias: bool = True) -> nn.Module:
+    """A convolution that keeps the length, with weight normalisation (Salimans and Kingma, 2016; arXiv 1602.07868)."""
     conv = Conv1d(inputs, outputs, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
     weight_norm(conv)
     return conv
 
 
 class ResidualBlock(CheckpointedBlock):
-    """One residual branch per dilation: a dilated convolution and, in type 1, a plain one after it."""
+    """One residual branch per dilation. It has a dilated convolution and, in type 1, an undilated one after that."""
 
     def __init__(self, channels: int, kernel: int, dilations: tuple[int, ...], block_type: int = 1) -> None:
         super().__init__()
         self.dilated = nn.ModuleList(normed_conv(channels, channels, kernel, dilation) for dilation in dilations)
         self.plain = nn.ModuleList(normed_conv(channels, channels, kernel) for _ in dilations if block_type == 1)
-        self.receptive_radius = (kernel // 2) * (sum(dilations) + len(self.plain))
+        self.receptive_radius = (kernel // 2) * (sum(dilations) + len(self.plain))  # the one-sided receptive field
 
     def _forward(self, x: Tensor) -> Tensor:
         for index, dilated in enumerate(self.dilated):
@@ -88,13 +89,14 @@ class ResidualBlock(CheckpointedBlock):
 BlockMaker = Callable[[int, int, tuple[int, ...]], ResidualBlock]  # from channels, kernel and dilations
 
 
-def averaged(blocks: nn.ModuleList, x: Tensor) -> Tensor:
+def fuse_blocks(blocks: nn.ModuleList, x: Tensor) -> Tensor:
+    """Multi-receptive field fusion: the mean of parallel residual blocks, summed in place to save memory."""
     mean: Tensor = reduce(Tensor.add_, (block(x) for block in blocks)).div_(len(blocks))
     return mean
 
 
 class Stage(nn.Module):
-    """Upsample to half the channels, then average parallel residual blocks."""
+    """A transposed convolution that upsamples and halves the channels, followed by parallel residual blocks."""
 
     def __init__(self, config: UpsamplerConfig, index: int, block: BlockMaker) -> None:
         super().__init__()
@@ -107,21 +109,25 @@ class Stage(nn.Module):
         self.receptive_radius = max(each.receptive_radius for each in blocks)
 
     def forward(self, x: Tensor) -> Tensor:
-        return averaged(self.blocks, self.upsample(x))
+        return fuse_blocks(self.blocks, self.upsample(x))
 
 
 def context_of(stages: list[Stage], receptive_radius: int) -> int:
-    """From the `reach` of the layers after the last stage back to frames, in positions at each stage's own rate."""
+    """The generator's one-sided receptive field in frames, given that of the layers after the stages in samples."""
     for stage in reversed(stages):
         receptive_radius = math.ceil((receptive_radius + stage.receptive_radius + stage.padding) / stage.stride)
     return receptive_radius + EDGE_KERNEL // 2
 
 
 class HiFiGAN(Generator):
-    """Keeps PyTorch's initialisation: upstream draws another, but its weight norm discards the draw."""
+    """Log-mel spectrogram (B, C, F) -> waveform (B, F x hop).
+
+    The weights keep PyTorch's default initialisation. The authors' code draws them from N(0, 0.01), but does so after
+    adding weight norm, where it has no effect.
+    """
 
     def __init__(self, config: HiFiGANConfig, inputs: int, plain_ends: bool = False) -> None:
-        """With `plain_ends`, as inside VITS, the first and last layers have no weight norm and the last no bias."""
+        """VITS's decoder has `plain_ends`: no weight norm on the first and the last layer, and no bias on the last."""
         super().__init__()
         block = partial(ResidualBlock, block_type=config.block_type)
         stages = [Stage(config, index, block) for index in range(len(config.strides))]
@@ -139,5 +145,5 @@ class HiFiGAN(Generator):
         for stage in self.stages:
             x = stage(leaky_relu(x, SLOPE))
         x = leaky_relu(x, OUTPUT_SLOPE)
-        with torch.autocast(x.device.type, enabled=False):  # bf16 would make this 8-bit audio
+        with torch.autocast(x.device.type, enabled=False):  # bf16 would leave the waveform 8 bits of precision
             return rearrange(torch.tanh(self.output(x.float())), "b 1 t -> b t")

@@ -1,4 +1,4 @@
-"""The audio specification and the transforms that follow from it. All of them run in fp32.
+"""The STFT, its inverse and the log-mel spectrogram, with their settings. All run in fp32.
 
 Shapes, here and everywhere: B batch, C channels, F frames, T samples, L tokens.
 """
@@ -17,20 +17,20 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class AudioSpec:
-    """How sound becomes a log-mel. It travels with the weights. The defaults are HiFi-GAN's convention."""
+    """The settings of the log-mel spectrogram, which every checkpoint stores. The defaults are HiFi-GAN's."""
 
     sample_rate: PositiveInt = 22050
     n_fft: PositiveInt = 1024
-    window: PositiveInt = 1024
-    hop: PositiveInt = 256
-    bands: PositiveInt = 80
+    window: PositiveInt = 1024  # win_length
+    hop: PositiveInt = 256  # hop_length
+    bands: PositiveInt = 80  # n_mels
     fmin: NonNegativeFloat = 0.0
     fmax: PositiveFloat | None = 8000.0
-    framing: Literal["same", "centered"] = "same"
+    framing: Literal["same", "centered"] = "same"  # HiFi-GAN's padding, or librosa's center=True
     mel_scale: Literal["slaney", "htk"] = "slaney"
-    power_epsilon: NonNegativeFloat = 1e-9
-    mel_floor: PositiveFloat = 1e-5
-    mel_gain: PositiveFloat = 1.0
+    power_epsilon: NonNegativeFloat = 1e-9  # added to the power before the square root
+    mel_floor: PositiveFloat = 1e-5  # clamps the mel magnitudes before the logarithm
+    mel_gain: PositiveFloat = 1.0  # gain, offset and limits rescale the log-mel, for models that were trained so
     mel_offset: float = 0.0
     mel_limits: tuple[float, float] | None = None
 
@@ -47,7 +47,7 @@ class AudioSpec:
             )
 
     def for_errors(self, fmax: float | None) -> "AudioSpec":
-        """Losses and validation take plain natural logarithms, on whatever scale the model reads them."""
+        """The settings for the mel loss and validation: natural logarithms, however the model's input is rescaled."""
         return replace(self, fmax=fmax, mel_gain=1.0, mel_offset=0.0, mel_limits=None)
 
     @property
@@ -57,12 +57,12 @@ class AudioSpec:
 
     @property
     def overlap(self) -> int:
-        """How many frames away a frame's samples can lie."""
+        """The number of neighbouring frames on each side that a frame's window overlaps."""
         return -(-self.window // (2 * self.hop))
 
 
 def mel_bank(audio: AudioSpec) -> Tensor:
-    """(bands, bins). Slaney's triangles have unit area; HTK's, as Vocos has them, have unit height."""
+    """The mel filterbank (bands, bins). Slaney's filters have unit area. HTK's, which Vocos uses, have unit height."""
     htk = audio.mel_scale == "htk"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Empty filters")  # expected in the multi-scale loss's short windows
@@ -85,11 +85,11 @@ def _hann(audio: AudioSpec) -> Tensor:
 
 
 def _reflect(wave: Tensor, padding: int) -> Tensor:
-    """Reflect at both ends, more than once where the clip is shorter than the padding."""
+    """Reflection padding at both ends. A clip that is shorter than the padding is reflected repeatedly."""
     while padding:
-        reach = min(padding, max(wave.shape[-1] - 1, 1))
-        wave = functional.pad(wave, (reach, reach), mode="reflect" if wave.shape[-1] > 1 else "replicate")
-        padding -= reach
+        size = min(padding, max(wave.shape[-1] - 1, 1))
+        wave = functional.pad(wave, (size, size), mode="reflect" if wave.shape[-1] > 1 else "replicate")
+        padding -= size
     return wave
 
 
@@ -113,12 +113,12 @@ class STFT(nn.Module):
 
     def magnitude(self, wave: Tensor) -> Tensor:
         spectrum: Tensor = self(wave)
-        # Some epsilon is always added: the root has no finite gradient in digital silence.
+        # The epsilon is never zero, since the square root's gradient would be infinite in digital silence.
         return (spectrum.real.square() + spectrum.imag.square() + max(self.audio.power_epsilon, 1e-30)).sqrt()
 
 
 class LogMel(nn.Module):
-    """(B, T) -> (B, bands, F): natural logarithms, unless the specification scales them."""
+    """Waveform (B, T) -> log-mel spectrogram (B, bands, F)."""
 
     def __init__(self, audio: AudioSpec) -> None:
         super().__init__()
@@ -129,6 +129,7 @@ class LogMel(nn.Module):
         return self.compress(self.stft.magnitude(wave))
 
     def compress(self, magnitude: Tensor) -> Tensor:
+        """Linear magnitudes (B, bins, F) -> log-mel spectrogram."""
         audio = self.audio
         with torch.autocast(magnitude.device.type, enabled=False):
             mel = (self.bank @ magnitude).clamp(min=audio.mel_floor).log()
@@ -138,9 +139,9 @@ class LogMel(nn.Module):
 
 
 class InverseSTFT(nn.Module):
-    """Magnitude and phase (B, bins, F) -> (B, T). T is F * hop, less one hop when centred.
+    """Magnitude and phase (B, bins, F) -> (B, T). T is F x hop, or one hop less with centred framing.
 
-    torch.istft knows only centred framing, and waits for the device to check its window.
+    torch.istft is not used, since it supports only centred framing and makes the host wait for the GPU.
     """
 
     def __init__(self, audio: AudioSpec) -> None:

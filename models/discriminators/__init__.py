@@ -1,4 +1,4 @@
-"""Discriminators. Each is a family of critics, and the step runs one critic at a time."""
+"""The discriminators. Each consists of sub-discriminators, such as one per period, which the step runs in turn."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from tenuto.models.discriminators.waveform import LightScaleConfig, MultiPeriodC
 
 @dataclass(frozen=True)
 class DiscriminatorsConfig:
-    """Any mix of families. One that is null is left out."""
+    """A recipe may use any of these together. One that is null is left out."""
 
     mpd: MultiPeriodConfig | None = None
     msd: MultiScaleConfig | None = None
@@ -20,19 +20,20 @@ class DiscriminatorsConfig:
     cqt: ConstantQConfig | None = None
 
     @property
-    def families(self) -> dict[str, DiscriminatorConfig]:
-        return {name: family for name, family in vars(self).items() if family}
+    def enabled(self) -> dict[str, DiscriminatorConfig]:
+        return {name: config for name, config in vars(self).items() if config}
 
     def check(self, sample_rate: int, segment: int) -> None:
-        for name, family in self.families.items():
+        for name, config in self.enabled.items():
             try:
-                family.check(sample_rate, segment)
+                config.check(sample_rate, segment)
             except ValueError as error:
                 raise ValueError(f"discriminators.{name}.{error}") from None
 
     def build(self, sample_rate: int, averaged: bool) -> dict[str, list[Discriminator]]:
-        built = {name: family.build(sample_rate) for name, family in self.families.items()}
+        """With `averaged`, a discriminator's losses are the mean over its sub-discriminators, and otherwise the sum."""
+        built = {name: config.build(sample_rate) for name, config in self.enabled.items()}
         for name, discriminators in built.items():
             for discriminator in discriminators:
-                discriminator.loss_weight = self.families[name].weight / (len(discriminators) if averaged else 1)
+                discriminator.loss_weight = self.enabled[name].weight / (len(discriminators) if averaged else 1)
         return built

@@ -1,6 +1,6 @@
-"""What all critics share."""
+"""The interface of a sub-discriminator."""
 
-from collections.abc import ItemsView, ValuesView
+from collections.abc import ItemsView, Sequence, ValuesView
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,26 +11,33 @@ from torch.nn.functional import leaky_relu
 
 class DiscriminatorOutput(NamedTuple):
     logits: Tensor  # (B, positions)
-    features: list[Tensor]
+    features: list[Tensor]  # the activations that the feature matching loss compares
 
 
 class Discriminator(nn.Module):
-    """Waveform (B, T) -> Verdict, through a stack of convolutions over some view of the sound."""
+    """One sub-discriminator: waveform (B, T) -> logits and features.
 
-    slope = 0.1
-    matched = slice(None)  # of the layers' outputs and the scores, those that feature matching compares
-    loss_weight = 1.0  # multiplies every loss that this critic takes part in
+    A subclass gives its convolutions and defines `preprocess`, or else defines a `forward` of its own.
+    """
 
-    def __init__(self, layers: list[nn.Module], output: nn.Module) -> None:
+    slope = 0.1  # of the leaky ReLUs
+    matched = slice(None)  # selects the features from the list of the layers' outputs and the logits
+    loss_weight = 1.0  # multiplies all losses of this sub-discriminator
+
+    def __init__(self, layers: Sequence[nn.Module] = (), output: nn.Module | None = None) -> None:
         super().__init__()
         self.layers = nn.ModuleList(layers)
-        self.output = output
+        self.output = nn.Identity() if output is None else output
 
     def preprocess(self, wave: Tensor) -> Tensor:
+        """Turn the waveform into the first layer's input, such as a spectrogram."""
         raise NotImplementedError
 
     def update_spectral_norm(self) -> None:
-        """Update any state that follows the weights. A forward pass must not: their number depends on the plan."""
+        """Run spectral norm's power iteration, if there is one.
+
+        PyTorch runs it in every forward pass, but the number of those depends on the number of micro-batches.
+        """
 
     def forward(self, wave: Tensor) -> DiscriminatorOutput:
         features = activations(self.layers, self.preprocess(wave), self.slope)
@@ -55,22 +62,25 @@ class Discriminators(nn.ModuleDict):
 
 
 def activations(layers: nn.Module, x: Tensor, slope: float) -> list[Tensor]:
+    """Apply the layers in turn, each followed by a leaky ReLU, and return every layer's output."""
     return [x := leaky_relu(layer(x), slope, inplace=True) for layer in layers.children()]
 
 
 def narrow(channels: int, width: float, multiple: int = 1) -> int:
+    """Scale a number of channels by `width`."""
     return multiple * max(1, round(channels * width / multiple))
 
 
 @dataclass(frozen=True)
 class DiscriminatorConfig:
-    """The config of one discriminator."""
+    """The settings that all discriminators have."""
 
-    width: PositiveFloat = 1.0
-    weight: PositiveFloat = 1.0
+    width: PositiveFloat = 1.0  # multiplies the channels; 1 is the published size
+    weight: PositiveFloat = 1.0  # multiplies the losses
 
     def check(self, sample_rate: int, segment: int) -> None:
-        """Raise a ValueError that begins with the name of the key at fault."""
+        """Raise a ValueError if the settings cannot work. Its message begins with the name of the key at fault."""
 
     def build(self, sample_rate: int) -> list[Discriminator]:
+        """Return the sub-discriminators."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""The critics of HiFi-GAN and VITS, which see the samples themselves."""
+"""HiFi-GAN's multi-period and multi-scale discriminators (arXiv 2010.05646), and VITS's (arXiv 2106.06103)."""
 
 import math
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from tenuto.runtime.cpu_conv import Conv1d, RowConv2d
 
 
 class PeriodDiscriminator(Discriminator):
-    """Sees every `period`-th sample as a row of its own."""
+    """Reshapes the waveform into `period` rows, each of every `period`-th sample, and convolves along the rows."""
 
     def __init__(self, period: int, width: float, first_features: bool, last_stride: int) -> None:
         layers: list[nn.Module] = []
@@ -26,7 +26,8 @@ class PeriodDiscriminator(Discriminator):
             layers.append(weight_norm(RowConv2d(inputs, outputs, 5, stride)))
             inputs = outputs
         super().__init__(layers, weight_norm(RowConv2d(inputs, 1, 3, 1)))
-        self.period, self.matched = period, slice(0 if first_features else 1, None)
+        self.period = period
+        self.matched = slice(0 if first_features else 1, None)  # Vocos does not match the first layer's features
 
     def preprocess(self, wave: Tensor) -> Tensor:
         wave = functional.pad(wave, (0, -wave.shape[-1] % self.period), mode="reflect")
@@ -34,11 +35,15 @@ class PeriodDiscriminator(Discriminator):
 
     def forward(self, wave: Tensor) -> DiscriminatorOutput:
         logits, features = super().forward(wave)
+        # Put the logits in the order of time, as the authors' code has them.
         return DiscriminatorOutput(rearrange(logits, "b (period t) -> b (t period)", period=self.period), features)
 
 
 class ScaleDiscriminator(Discriminator):
-    """Sees the sound after `halvings` average pools. The one on raw audio has spectral norm."""
+    """Convolves the waveform after halving its sample rate `halvings` times, as in MelGAN (arXiv 1910.06711).
+
+    The one at the full rate has spectral norm (Miyato et al., 2018; arXiv 1802.05957), and the others weight norm.
+    """
 
     LAYERS = (  # channels, kernel, stride, groups
         (128, 15, 1, 1),
@@ -52,7 +57,7 @@ class ScaleDiscriminator(Discriminator):
 
     def __init__(self, halvings: int, width: float) -> None:
         def normed(conv: nn.Module) -> nn.Module:
-            # Two iterations before each half of the step are upstream's four a step.
+            # Two power iterations before each of the two updates make four a step, as in the authors' code.
             return weight_norm(conv) if halvings else spectral_norm(conv, n_power_iterations=2)
 
         layers = []
@@ -80,7 +85,7 @@ class ScaleDiscriminator(Discriminator):
 
 
 class LightScaleDiscriminator(Discriminator):
-    """VITS's critic of raw audio: a lighter ScaleCritic, whose strided layers have groups of four channels."""
+    """VITS's DiscriminatorS: a lighter ScaleDiscriminator at the full rate, with four input channels to a group."""
 
     def __init__(self, width: float) -> None:
         sizes = [narrow(channels, width, multiple=4) for channels in (16, 64, 256, 1024, 1024)]

@@ -59,7 +59,7 @@ def _inherited(base: Config, recipe: dict[str, Any], families: set[str] | None =
     values, wanted = base.to_dict(), recipe.get("discriminators")
     discriminators = {
         name: {key: value for key, value in values["discriminators"][name].items() if key not in RECIPES_OWN}
-        for name in base.discriminators.families
+        for name in base.discriminators.enabled
         if isinstance(wanted, dict) and wanted.get(name) is not None and (families is None or name in families)
     }
     del values["text"]["test_sentences"]

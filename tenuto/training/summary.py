@@ -26,7 +26,7 @@ def summarise(
 ) -> None:
     split, loader, steps_per_epoch = training_data.split, training_data.loader, training_data.loader.steps_per_epoch
     audio, train, optimizer = config.audio, config.train, config.optimizer
-    families = " + ".join(config.discriminators.families)
+    families = " + ".join(config.discriminators.enabled)
     joining = f", from step {train.reconstruction_steps + 1:,}" if train.reconstruction_steps else ""
     if gan.warm_up:
         joining += f"; up to step {gan.warm_up.stop:,} they warm up, and only new parts of the generator learn"

@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: take steps, and validate and save at intervals. launch.py sets it up."""
 
 import math
 from collections.abc import Iterator
@@ -24,55 +24,59 @@ from tenuto.training.validation import Validator
 @dataclass
 class Trainer:
     config: Config
-    vocabulary: Vocabulary | None
-    progress: Progress
+    vocabulary: Vocabulary | None  # a voice's symbols, speakers and languages
+    progress: Progress  # the step, the epoch and the best validation score
     gan: StepRunner
     validator: Validator
     run: RunFolder
-    monitor: Monitor
-    stop: StopRequest
+    monitor: Monitor  # logs the metrics and shows progress
+    stop: StopRequest  # true after Ctrl-C or another signal
 
     def fit(self, batches: Iterator[Batch], steps_per_epoch: int) -> Path:
+        """Train until the step limit, the time limit or a signal. Return the last checkpoint."""
         settings, progress, monitor = self.config.train, self.progress, self.monitor
         first_step = progress.step
-        while self._goes_on():
-            best = progress.step % settings.validate_every == 0 and self._validate()
-            if best or (progress.step % settings.save_every == 0 and progress.step > first_step):
+        while self._should_continue():
+            is_best = progress.step % settings.validate_every == 0 and self._validate()
+            if is_best or (progress.step % settings.save_every == 0 and progress.step > first_step):
                 with monitor.paused():
-                    if best or not monitor.streak:  # a streak must not push out the checkpoints from before it
-                        self._save(best)
+                    # Skip periodic saves while steps give NaN, so that the last good checkpoints are not rotated away.
+                    if is_best or not monitor.streak:
+                        self._save(is_best)
 
-            start, rate = monotonic(), self.config.optimizer.lr_at(progress.step, progress.epoch)
+            start, lr = monotonic(), self.config.optimizer.lr_at(progress.step, progress.epoch)
             try:
-                batch, waited = next(batches), monotonic() - start
-                figures = self.gan(send(batch.arrays, self.gan.device), progress.step, rate)
+                batch, loader_seconds = next(batches), monotonic() - start
+                metrics = self.gan(send(batch.arrays, self.gan.device), progress.step, lr)  # see gan/step.py
             except RunError as error:
                 if not isinstance(error, RankLostError):  # half a step would spoil an exact resume
                     self._save()
                 raise
             progress.advance(steps_per_epoch)
-            monitor.record(figures, batch.paths, rate, waited)
+            monitor.record(metrics, batch.paths, lr, loader_seconds)
+        return self._finish()
 
-        monitor.log()
-        best = self._validate()
-        finished = not self.stop()
-        path = self._save(best, final=finished)
-        if finished and progress.step >= settings.steps:
-            note(f"Finished at step {progress.step:,}: {path}. A larger --steps goes on from there.")
+    def _finish(self) -> Path:
+        self.monitor.log()
+        is_best = self._validate()
+        interrupted, step = self.stop(), self.progress.step
+        path = self._save(is_best, final=not interrupted)
+        if step >= self.config.train.steps and not interrupted:
+            note(f"Finished at step {step:,}: {path}. To train further, repeat the command with a larger --steps.")
         else:
-            note(f"Stopped at step {progress.step:,}: {path}. Repeat the command to go on.")
-        self.gan.ranks.gather(None)  # no rank leaves before the save is done, or torchrun would end the first
+            note(f"Stopped at step {step:,}: {path}. Repeat the command to resume.")
+        self.gan.ranks.gather(None)  # wait for the save: torchrun ends all processes once one has exited
         return path
 
-    def _goes_on(self) -> bool:
-        """A signal to any rank, or the end of its time, stops all of them at the same step."""
-        signals, shares = zip(*self.gan.ranks.gather((self.stop.signal, self.monitor.completed)), strict=True)
+    def _should_continue(self) -> bool:
+        """With several processes, all stop at the same step when any gets a signal or reaches its limit."""
+        signals, fractions_done = zip(*self.gan.ranks.gather((self.stop.signal, self.monitor.completed)), strict=True)
         if any(signals) and not self.stop():
             self.stop.request(next(filter(None, signals)))
-        return not any(signals) and max(shares) < 1
+        return not any(signals) and max(fractions_done) < 1
 
     def _validate(self) -> bool:
-        """Validate this step unless that has been done. Returns whether it is the best so far."""
+        """Validate, unless this step was validated before. Return whether its score is the best so far."""
         progress = self.progress
         if progress.validated == progress.step:
             return False

@@ -49,7 +49,7 @@ def test_each_format_gives_upstreams_numbers(name, folder):
     assert_agrees(*standins.sound_of(tenuto.load(path, "cpu"), reference))
 
     trained = read_model(path, with_discriminators=True)
-    assert trained.config.discriminators.families.keys() == families
+    assert trained.config.discriminators.enabled.keys() == families
     discriminators = trained.config.discriminators.build(trained.config.audio.sample_rate, False)
     named = {f"{family}{index}": each for family in discriminators for index, each in enumerate(discriminators[family])}
     assert load_matching(torch.nn.ModuleDict(named), trained.discriminators, name) == ([], [])

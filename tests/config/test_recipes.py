@@ -18,7 +18,7 @@ from tenuto.runtime.messages import TenutoError
 def test_every_recipe_steps_and_survives_storage(name):
     config = load_recipe(name)
     assert Config.from_dict(config.to_dict()) == config
-    narrow = [f"discriminators.{family}.width=0.02" for family in config.discriminators.families]
+    narrow = [f"discriminators.{family}.width=0.02" for family in config.discriminators.enabled]
     gan = load_recipe(name, [*narrow, "model.channels=64", "train.reconstruction_steps=0"]).build_step(CPU)
     metrics = gan(crops(1, 2560), 0, 1e-4)
     assert metrics["loss/adversarial"] > 0

@@ -34,7 +34,7 @@ def textbook_gradients(config, real):
     fake, own = generator.forward_with_losses(mel(real), real)
     fake, hinge = fake[:, : real.shape[1]], config.loss.objective == "hinge"
     weights = []
-    for family in config.discriminators.families.values():
+    for family in config.discriminators.enabled.values():
         count = len(family.build(8000))
         weights += [family.weight / (count if config.loss.reduction == "mean" else 1)] * count
 

@@ -179,7 +179,7 @@ def test_at_16_khz_the_cqt_puts_a_tone_in_its_bin_and_has_a_gradient(index):
 @pytest.mark.parametrize("rate", [16000, 44100])
 @pytest.mark.parametrize("recipe", ["bigvgan_base", "bigvgan_v2", "vocos", "apnet", "hifigan_16k"])
 def test_narrowed_recipes_step_at_other_rates(recipe, rate):
-    families = [f"discriminators.{name}.width=0.03" for name in load_recipe(recipe).discriminators.families]
+    families = [f"discriminators.{name}.width=0.03" for name in load_recipe(recipe).discriminators.enabled]
     config = load_recipe(recipe, [f"audio.sample_rate={rate}", "model.channels=64", *families])
     metrics = config.build_step(CPU)(crops(1, 2560), 0, 1e-4)
     assert metrics["loss/feature_matching"] > 0

@@ -62,7 +62,7 @@ FAMILIES = {  # each case, as a recipe has it
 @torch.no_grad()
 def test_discriminators(name):
     config, rate = load_recipe(FAMILIES[name][0]), 24000
-    families = [config.discriminators.families[family] for family in FAMILIES[name][1]]
+    families = [config.discriminators.enabled[family] for family in FAMILIES[name][1]]
     discriminators = torch.nn.ModuleList(discriminator for family in families for discriminator in family.build(rate))
     discriminators, expected = load_weights(discriminators, name, DISCRIMINATORS), case(name)["expect"]
     for index, discriminator in enumerate(discriminators):
