@@ -17,7 +17,7 @@ from tenuto.config.recipes import load_recipe
 from tenuto.config.schema import Config, TrainConfig, flatten
 from tenuto.data.loader import DataConfig
 from tenuto.data.text import Vocabulary, list_symbols
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.messages import TenutoError, plural, row, shorten, warn
 from tenuto.training.dataset import TrainingData
@@ -62,7 +62,7 @@ def _inherited(base: Config, recipe: dict[str, Any], pretrained: set[str] | None
     values, wanted = base.to_dict(), recipe.get("discriminators")
     discriminators = {
         name: {key: value for key, value in values["discriminators"][name].items() if key not in LOSS_KEYS}
-        for name in base.discriminators.families
+        for name in base.discriminators.enabled
         if isinstance(wanted, dict) and wanted.get(name) is not None and (pretrained is None or name in pretrained)
     }
     del values["text"]["test_sentences"]
@@ -84,7 +84,7 @@ def _inherited_from_base(base: Pretrained, recipe: dict[str, Any]) -> dict[str, 
     return values
 
 
-def start_from(base: Pretrained, gan: GANStep, vocabulary: Vocabulary | None, progress: Progress) -> None:
+def start_from(base: Pretrained, gan: StepRunner, vocabulary: Vocabulary | None, progress: Progress) -> None:
     """Load the base's weights, and report which tensors were loaded, which are new and which were dropped."""
     generator, state = gan.task.generator, dict(base.generator)
     row("from", f"{base.name}, in the format of {base.format}")
@@ -120,7 +120,7 @@ def needs_distillation(base: Pretrained | None) -> bool:
     return bool(base and base.vocabulary and "posterior.input.bias" not in base.generator)
 
 
-def complete(gan: GANStep, config: Config, training_data: TrainingData, new: list[str]) -> None:
+def complete(gan: StepRunner, config: Config, training_data: TrainingData, new: list[str]) -> None:
     """Distil the parts that an ONNX file lacks, then initialise the EMA from the generator."""
     generator, vocabulary = gan.task.generator, training_data.vocabulary
     if isinstance(generator, VITS) and vocabulary and "posterior.input.bias" in new:

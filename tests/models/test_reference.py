@@ -62,7 +62,7 @@ FAMILIES = {  # each case, as a recipe has it
 @torch.no_grad()
 def test_discriminators(name):
     config, rate = load_recipe(FAMILIES[name][0]), 24000
-    families = [config.discriminators.families[family] for family in FAMILIES[name][1]]
+    families = [config.discriminators.enabled[family] for family in FAMILIES[name][1]]
     discriminators = torch.nn.ModuleList(discriminator for family in families for discriminator in family.build(rate))
     discriminators, expected = load_weights(discriminators, name, DISCRIMINATORS), case(name)["expect"]
     for index, discriminator in enumerate(discriminators):
@@ -80,8 +80,8 @@ def test_three_whole_steps(plan, monkeypatch):
     config = load_recipe("hifigan_v3", plan)
     gan = config.build_step(CPU)
     load_weights(gan.task.generator, "hifigan_v3", HIFIGAN)
-    load_weights(torch.nn.ModuleList(gan.sub_discriminators[:5]), "mpd", DISCRIMINATORS)
-    load_weights(torch.nn.ModuleList(gan.sub_discriminators[5:]), "msd", DISCRIMINATORS)
+    load_weights(torch.nn.ModuleList([*gan.discriminators.values()][:5]), "mpd", DISCRIMINATORS)
+    load_weights(torch.nn.ModuleList([*gan.discriminators.values()][5:]), "msd", DISCRIMINATORS)
     for step, expected in enumerate(case("hifigan_steps")["expect"].values()):
         metrics = gan(tone(8192), step, config.optimizer.lr_at(step, 0))
         keys = {name: f"grad_norm/{name[:-10]}" if name.endswith("_norm") else f"loss/{name}" for name in expected}
