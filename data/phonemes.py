@@ -8,10 +8,33 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
+import langcodes
+
 from tenuto.data.cache import Cache
+from tenuto.data.text import TextError, script_of, standard_code
 from tenuto.runtime.messages import TenutoError, extra
 
 PIPER_ROWS = 256
+CACHE_VERSION = 2  # raise it when `phonemise` changes its results or refuses more
+RAW_PHONEMES = r"( ?\[\[.*?\]\] ?)"
+# The standard codes that differ from espeak's name for the voice.
+VOICE_NAMES = {"en-gb": "en", "pt-pt": "pt", "zh": "cmn", "zh-tw": "cmn", "zh-hk": "yue", "no": "nb"}
+IPA = re.compile("[\u0250-\u0258\u025a-\u02b8\u02c8\u02cc\u02d0\u02d1\u02de-\u02e4]")  # schwa is also an ordinary letter
+READ_ONLY_IN = {  # espeak 1.52 reads these scripts in these languages. In all others it says the letters' names
+    **dict.fromkeys(("IPA", "KHMER", "LAO", "TIBETAN"), ""),
+    **dict.fromkeys(("HIRAGANA", "KATAKANA"), "ja"),
+    "ARABIC": "ar fa ps sd ug ur",
+    "CJK": "cmn yue",
+    "CYRILLIC": "ab ba be bg bs cv hr ka kk ky lfn ltg lv mk mn nog ru sr tt uk uz",
+    "ETHIOPIC": "am ti",
+    "GREEK": "el grc",
+    "HEBREW": "he",
+    "MYANMAR": "my shn",
+    "ORIYA": "or",
+    "SCHWA": "az crh kk tk tt ug uz",
+    "TELUGU": "te",
+    "THAI": "th",
+}
 
 
 @cache
@@ -33,18 +56,52 @@ def piper_table() -> dict[str, int]:
     return {symbol: ids[0] for symbol, ids in DEFAULT_PHONEME_ID_MAP.items() if symbol not in ("_", "^", "$")}
 
 
+@cache
+def espeak_voice(language: str) -> str:
+    """espeak's name for the language: its own for en-us, and the nearest for de_DE, en_AU, es_MX, zh or no."""
+    _espeak()
+    files = (import_module("piper.phonemize_espeak").ESPEAK_DATA_DIR / "lang").rglob("*")
+    names = sorted((file.name.lower() for file in files if file.is_file()), key=lambda name: (len(name), name))
+    voices, code = VOICE_NAMES | {name: name for name in names}, standard_code(language)
+    if language in voices or code in voices or not langcodes.tag_is_valid(code):
+        return voices.get(language) or voices.get(code, language)
+    regional = langcodes.closest_supported_match(code, list(filter(langcodes.tag_is_valid, voices)), max_distance=5)
+    return voices.get(regional or code.split("-")[0], language)
+
+
+def spelt_out(text: str, language: str) -> dict[str, str]:
+    """The words that espeak would spell letter by letter, each with a message that gives the cure."""
+    found = {}
+    for word in () if text.isascii() or not language else re.sub(RAW_PHONEMES, " ", text).split():
+        voice = espeak_voice(language).split("-")[0]
+        scripts = ["SCHWA" if letter == "\u0259" else script_of(letter) for letter in word if letter.isalpha()]
+        for script in ["IPA"] if IPA.search(word) else scripts:
+            is_symbol = script == "GREEK" and scripts.count(script) == 1  # "pi" is the right reading
+            if voice not in READ_ONLY_IN.get(script, voice).split() and not is_symbol:
+                if script in ("IPA", "SCHWA"):
+                    cure = "it is IPA, so put it in [[double brackets]], or train with text.symbols=phonemes"
+                elif script == "CJK" and voice == "ja":
+                    cure = "it cannot read kanji, so write them in kana"
+                else:
+                    cure = f"it does not read {script} letters in {language}, so transliterate or correct the language"
+                found[word] = f"espeak would spell out {word[:40]!r}: {cure}"
+    return found
+
+
 def phonemise(text: str, language: str) -> str:
     """The phonemes of the text, one sentence a line. Text in [[double brackets]] is passed through as phonemes."""
     if not language:
         raise TenutoError("espeak needs a language. Set text.language=en-us, or write --data PATH,language=en-us.")
-    parts = re.split(r"( ?\[\[.*?\]\] ?)", text)
+    for reason in spelt_out(text, language).values():
+        raise TextError(reason)
+    parts, voice = re.split(RAW_PHONEMES, text), espeak_voice(language)
     parts[1::2] = [re.sub(r"\[\[\s*|\s*\]\]", "", raw) for raw in parts[1::2]]
     espeak, lock = _espeak()
     try:
         with lock:
-            parts[::2] = ["\n".join(map("".join, espeak.phonemize(language, plain))) for plain in parts[::2]]
+            parts[::2] = ["\n".join(map("".join, espeak.phonemize(voice, plain))) for plain in parts[::2]]
     except RuntimeError:
-        raise TenutoError(f"espeak has no language {language!r}. Its codes look like en-us, en, de or fa.") from None
+        raise TenutoError(f"espeak has no language {language!r}. Give a code such as en-us, de or pt_BR.") from None
     return "\n".join(filter(None, "".join(parts).split("\n")))
 
 
@@ -54,7 +111,7 @@ def remembering(cache: Cache) -> Callable[[str, str], str]:
     release = version("piper-tts")
 
     def remembered(text: str, language: str) -> str:
-        if (symbols := cache.get(key := f"{release}\0{language}\0{text}")) is None:
+        if (symbols := cache.get(key := f"{CACHE_VERSION}\0{release}\0{language}\0{text}")) is None:
             cache.put(key, symbols := phonemise(text, language))
         return symbols
 

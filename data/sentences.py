@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tenuto.data.phonemes import phonemise
-from tenuto.data.text import TextConfig, Vocabulary, list_symbols, script_of, tidy, to_symbols
+from tenuto.data.cleaners import clean
+from tenuto.data.phonemes import phonemise, spelt_out
+from tenuto.data.text import TextConfig, TextError, Vocabulary, list_symbols, script_of, standard_code, tidy, to_symbols
 from tenuto.runtime.messages import TenutoError, nearest, shorten, warn
 
 MAX_SYMBOLS = 254  # 511 tokens, or about 15 s of speech. Attention's memory grows with the square of this
@@ -56,6 +57,10 @@ def choose(kind: str, name: str | None, names: Sequence[str]) -> int:
     name = tidy(str(name))
     if matches := [each for each in names if each == name] or [each for each in names if each.lower() == name.lower()]:
         return names.index(matches[0])
+    if kind == "language":  # any code for the same language, if the regions do not conflict
+        wanted, codes = standard_code(name), list(map(standard_code, names))
+        if related := [code for code in codes if f"{wanted}-".startswith(f"{code}-") or code.startswith(f"{wanted}-")]:
+            return codes.index(wanted if wanted in related else related[0])
     if list(names) == [""]:
         raise TenutoError(f"This voice has one {kind}, which has no name. Do not choose one.")
     raise TenutoError(f"There is no {kind} {name!r}. Did you mean {nearest(name, names)}? It has: {shorten(names)}.")
@@ -69,20 +74,27 @@ def prepare(
     language_id = choose(
         "language", vocabulary.usual_languages[speaker_id] if language is None else language, vocabulary.languages
     )
-    lines, unknown = list[Line](), set[str]()
+    lines, unknown, unread, code = list[Line](), set[str](), dict[str, str](), vocabulary.languages[language_id]
     for paragraph in map(tidy, re.split(r"\n\s*\n", text.replace("\r\n", "\n").replace("\r", "\n"))):
         written = list(_sentences(paragraph))
         for sentence in written:
             _check_script(sentence, vocabulary)
         if config.symbols == "espeak":
-            sentences = to_symbols(phonemise(paragraph, vocabulary.languages[language_id]), config).split("\n")
+            paragraph = clean(paragraph, code, config, vocabulary)
+            unread |= spelt_out(paragraph, code)
+            readable = " ".join(word for word in paragraph.split() if word not in unread)
+            sentences = to_symbols(phonemise(readable, code), config).split("\n")
         else:
-            sentences = [to_symbols(sentence, config) for sentence in written]
+            sentences = [to_symbols(clean(sentence, code, config, vocabulary), config) for sentence in written]
         for sentence in sentences:
             unknown |= set(sentence) - vocabulary.symbols.keys()
             known = "".join(symbol for symbol in sentence if symbol in vocabulary.symbols)
             if any(map(str.isalnum, known)):
                 lines += [Line(part, index == 0) for index, part in enumerate(_split_long(known))]
+    if unread and not lines:
+        raise TextError(next(iter(unread.values())))
+    if unread:
+        warn(f"skipped {shorten(list(unread))}. For example, {next(iter(unread.values()))}.")
     if not lines:
         detail = f" It does not know {list_symbols(unknown)}." if unknown else ""
         raise TenutoError(f"The text holds nothing that this voice can say.{detail}")

@@ -3,14 +3,19 @@
 A transcript first becomes a string of symbols, one code point each. Line breaks separate espeak's sentences.
 """
 
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
 from typing import Annotated, Literal
 
+import langcodes
 from pydantic import BeforeValidator
 
+from tenuto.data.audio import AudioError
 from tenuto.data.corpus import Clip
 from tenuto.runtime.messages import shorten
 
@@ -29,6 +34,26 @@ class TextConfig:
     lowercase: bool = True
     composed: bool = False
     test_sentences: tuple[str, ...] = ()
+
+
+class TextError(AudioError):
+    """A text that the voice cannot read. In a corpus, its clip is left out for this reason."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Path(), reason)
+        self.args = (f"{reason}.",)
+
+
+@cache
+def standard_code(language: str) -> str:
+    """The usual BCP 47 form, in lower case: en_GB gives en-gb, deu de, cmn zh, and nb no. Other names are kept."""
+    code = langcodes.standardize_tag(language, macro=True) if langcodes.tag_is_valid(language) else language
+    return re.sub(r"^nb\b", "no", code.lower())
+
+
+def has_dotless_i(language: str) -> bool:
+    """Whether the language's I is the capital of a dotless i, as in Turkish."""
+    return standard_code(language).split("-")[0] in ("tr", "az", "crh", "gag", "tt")
 
 
 def tidy(text: str) -> str:
@@ -79,6 +104,7 @@ class Vocabulary:
     languages: list[str]
     usual_languages: list[str]  # each speaker's most frequent
     frame: SpecialTokens = PIPER_SPECIAL_TOKENS  # BOS, blank and EOS
+    dotless_i: list[str] = field(default_factory=list)  # the languages in which training gave I no dot
 
     def __post_init__(self) -> None:
         ids = [*self.symbols.values(), *(id for ids in self.frame for id in ids)]
@@ -98,14 +124,20 @@ class Vocabulary:
         ids = {symbol: table[symbol] if table else index for index, symbol in enumerate(ordered, FIRST_SYMBOL)}
         # Sort numeric names by value, so that speakers 0, 1, 2 ... get those ids.
         speakers = sorted(languages_of, key=lambda name: (0, len(name), name) if name.isdigit() else (1, 0, name))
+        languages = sorted(set().union(*languages_of.values()))
         return Vocabulary(
             ids,
             max(rows, 1 + max(ids.values())),
             sorted({script_of(letter) for letter in letters if letter.isalpha()}),
             speakers,
-            sorted(set().union(*languages_of.values())),
+            languages,
             [languages_of[speaker].most_common(1)[0][0] for speaker in speakers],
+            dotless_i=list(filter(has_dotless_i, languages)),
         )
+
+    def has_dotless_i(self, language: str) -> bool:
+        """A language keeps the rule that the voice was trained with. Format version 1 gave every I a dot."""
+        return language in self.dotless_i if language in self.languages else has_dotless_i(language)
 
     def ids(self, symbols: str) -> list[int]:
         (bos, blank, eos), ids = self.frame, []
@@ -121,7 +153,8 @@ class Vocabulary:
                 symbols[symbol] = max(used) + 1 if own in used else own
                 used.add(symbols[symbol])
         scripts = sorted({*self.scripts, *base.scripts})
-        return replace(self, symbols=symbols, rows=max(base.rows, max(used) + 1), scripts=scripts, frame=base.frame)
+        rows, dotless_i = max(base.rows, max(used) + 1), list(filter(base.has_dotless_i, self.languages))
+        return replace(self, symbols=symbols, rows=rows, scripts=scripts, frame=base.frame, dotless_i=dotless_i)
 
     def lacks(self, other: "Vocabulary") -> str:
         """Describe the symbols, speakers and languages that `other` has and this vocabulary does not."""

@@ -1,18 +1,23 @@
 """From text to symbols, ids and lines to speak."""
+# ruff: noqa: RUF001
 
 import unicodedata
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from helpers import TINY_VOICE
+from helpers import TINY_VOICE, stored, train_voice, write_voices
+from tenuto.checkpoints.format import VOCABULARY
 from tenuto.config.recipes import load_recipe
 from tenuto.data import phonemes
+from tenuto.data.audio import AudioError
 from tenuto.data.cache import Cache
+from tenuto.data.cleaners import clean
 from tenuto.data.corpus import Clip
-from tenuto.data.phonemes import phonemise, piper_table
-from tenuto.data.sentences import MAX_SYMBOLS, prepare
+from tenuto.data.phonemes import espeak_voice, phonemise, piper_table
+from tenuto.data.sentences import MAX_SYMBOLS, choose, prepare
 from tenuto.data.text import TextConfig, Vocabulary, count_tokens, tidy, to_symbols
 from tenuto.runtime.messages import TenutoError
 
@@ -20,7 +25,7 @@ needs_piper = pytest.mark.skipif(not find_spec("piper"), reason="needs the phone
 TEXTS = {
     "en-us": "Dr. Smith paid 25 dollars. Did he, really?",
     "de": "Über die Straße läuft ein Bär. Ich möchte 3 Brötchen!",
-    "fa": "من می\u200cخواهم فارسی صحبت کنم. سلام، دنیا؟",  # noqa: RUF001
+    "fa": "من می\u200cخواهم فارسی صحبت کنم. سلام، دنیا؟",
 }
 CHARACTERS = TextConfig()
 
@@ -103,3 +108,102 @@ def test_phonemes_are_computed_once_for_each_text_and_language(tmp_path, monkeyp
     with Cache("phonemes") as cache:
         assert phonemes.remembering(cache)("Hand", "de") == phonemise("Hand", "de")
     assert "without the cache" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("language", "expected"),
+    [*((code, "ırmak izmir") for code in ("tr", "tr-tr", "tur", "az", "azj")), ("de", "irmak i\u0307zmir")],
+)
+def test_case_follows_the_language(language, expected):
+    assert to_symbols(clean("Irmak İzmir", language, CHARACTERS, None), CHARACTERS) == expected
+
+
+def test_training_gives_turkish_capitals_their_own_small_letters(tmp_path):
+    clips = write_voices(tmp_path / "clips", clips=4, speakers=("anna",))
+    (clips / "metadata.csv").write_text("".join(f"{name}|Irmak İz.\n" for name in range(4)), encoding="utf-8")
+    vocabulary = stored(train_voice(f"{clips},language=tr", tmp_path / "run", steps=1))["vocabulary"]
+    assert vocabulary["symbols"].keys() == set("ırmak iz.")
+
+
+def test_a_voice_keeps_the_case_rule_that_it_was_trained_with():
+    new = Vocabulary.of([Clip(Path(), "", 1, 1, language="tr", symbols="iız")])
+    old = VOCABULARY.validate_python({key: value for key, value in asdict(new).items() if key != "dotless_i"})
+    english = Vocabulary.of([Clip(Path(), "", 1, 1, language="en", symbols="iz")])
+    spoken = [lines_of("Iz", each)[0].symbols for each in (new, new.upon(english), old, new.upon(old))]
+    assert spoken == ["ız", "ız", "iz", "iz"]
+
+
+@needs_piper
+def test_espeak_takes_every_usual_code_of_a_language():
+    expected = {
+        "en": "en en-gb en_GB eng en-au",
+        "en-us": "en-us en_US",
+        "de": "de-de de_AT deu ger",
+        "cmn": "zh cmn zh-cn zh_TW zh-Hans zho",
+        "yue": "yue zh-hk",
+        "nb": "no nb nb_NO nob",
+        "es-419": "es-mx es_AR es-419",
+        "pt": "pt pt_PT por",
+        "pt-br": "pt_BR",
+        "fr": "fr_FR fr-ca",
+        "ru": "ru_RU rus",
+        "sr": "sr sr-Latn sr_RS",
+        "he": "iw heb",
+        "fa": "fa_IR pes",
+        "en-gb-x-rp": "en-gb-x-rp",
+        "en-us+f3": "en-us+f3",
+    }
+    for voice, codes in expected.items():
+        assert {code: espeak_voice(code) for code in codes.split()} == dict.fromkeys(codes.split(), voice)
+    assert phonemise("Printing", "de_DE") == phonemise("Printing", "de") != phonemise("Printing", "en")
+
+
+def test_a_voices_language_can_be_chosen_by_another_code():
+    names = ["cmn", "en-gb", "en-us", "nb", "ru"]
+    assert [choose("language", code, names) for code in ("zh", "en_GB", "en_US", "no", "ru_RU")] == [0, 1, 2, 3, 4]
+    with pytest.raises(TenutoError, match="no language 'en_AU'"):
+        choose("language", "en_AU", names)
+
+
+@needs_piper
+@pytest.mark.parametrize(
+    ("text", "language", "cure"),
+    [
+        ("θˈæŋk ju", "en-us", r"text\.symbols=phonemes"),
+        ("ðə kæt", "en-us", r"text\.symbols=phonemes"),
+        ("bɔ̃ʒuʁ", "fr", r"text\.symbols=phonemes"),
+        ("雨が降ります。", "ja_JP", "in kana"),
+        ("漢字 안녕", "ko", "CJK letters in ko"),
+        ("Er sagte Привет.", "de", "CYRILLIC letters in de"),
+    ],
+)
+def test_text_that_espeak_would_spell_out_costs_its_clip(text, language, cure):
+    with pytest.raises(AudioError, match=cure):
+        phonemise(text, language)
+
+
+@needs_piper
+@pytest.mark.parametrize(
+    ("text", "language"),
+    [
+        ("Say [[ θˈæŋk ]].", "en"),
+        ("2 π r, café", "en"),
+        ("mən", "az"),
+        ("コーヒー", "ja"),
+        ("你好", "zh"),
+        ("Привет, Bob", "ru"),
+    ],
+)
+def test_text_that_espeak_reads_is_kept(text, language):
+    assert 3 < len(phonemise(text, language)) < 25
+
+
+@needs_piper
+def test_say_skips_a_word_that_espeak_would_spell_out(capsys):
+    vocabulary, config = Vocabulary(piper_table(), 256, [], [""], ["en"], ["en"]), TextConfig("espeak")
+    assert prepare("Good Привет night", None, None, vocabulary, config).lines[0].symbols == phonemise(
+        "Good night", "en"
+    )
+    assert "skipped Привет" in capsys.readouterr().err
+    with pytest.raises(TenutoError, match="double brackets"):
+        prepare("θˈæŋk", None, None, vocabulary, config)
