@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from tenuto.data.cleaners import clean
@@ -12,7 +13,10 @@ from tenuto.runtime.messages import TenutoError, nearest, shorten, warn
 
 MAX_SYMBOLS = 254  # 511 tokens, or about 15 s of speech. Attention's memory grows with the square of this
 SENTENCE = re.compile(r"""\S.*?(?:[.!?…؟۔।]+["'”’»«)\]]*(?= |$)|[。！？]+[」』”]*|$)""")  # noqa: RUF001
-ABBREVIATION = re.compile(r"(?:^|\W)(?:[A-Z]|Mrs?|Ms|Dr|Prof|St|Nr|vs|e\.g|i\.e|z\. ?B)\.$")  # not a sentence end
+ABBREVIATION = re.compile(  # initials, titles and the like. Their full stop does not end a sentence
+    r"\b(?:[A-HJ-Z]|(?i:mrs?|ms|drs?|prof|st|mt|capt|lt|sgt|sra?|mme|hr|nr|vs|cf|bzw|e\.g|i\.e|d\.h|z(?=\. ?B))"
+    r"|Gen|Col|Rev|(?:No|Fig)(?=\. \d))\. "
+)
 CLAUSE_END = r"[,;:،؛、，；] ?"  # noqa: RUF001
 
 
@@ -70,25 +74,26 @@ def prepare(
     text: str, speaker: str | None, language: str | None, vocabulary: Vocabulary, config: TextConfig
 ) -> PreparedText:
     """Check all of the text and turn it into lines of symbols. The language defaults to the speaker's most frequent."""
-    speaker_id = choose("speaker", speaker, vocabulary.speakers)
+    speaker_id = choose("speaker", vocabulary.default_speaker if speaker is None else speaker, vocabulary.speakers)
     language_id = choose(
         "language", vocabulary.usual_languages[speaker_id] if language is None else language, vocabulary.languages
     )
     lines, unknown, unread, code = list[Line](), set[str](), dict[str, str](), vocabulary.languages[language_id]
     for paragraph in map(tidy, re.split(r"\n\s*\n", text.replace("\r\n", "\n").replace("\r", "\n"))):
-        written = list(_sentences(paragraph))
+        written = [clean(sentence, code, config, vocabulary) for sentence in _sentences(paragraph)]
         for sentence in written:
             _check_script(sentence, vocabulary)
         if config.symbols == "espeak":
             paragraph = clean(paragraph, code, config, vocabulary)
             unread |= spelt_out(paragraph, code)
             readable = " ".join(word for word in paragraph.split() if word not in unread)
-            sentences = to_symbols(phonemise(readable, code), config).split("\n")
+            sentences = to_symbols(_phonemise(readable, code), config).split("\n")
         else:
-            sentences = [to_symbols(clean(sentence, code, config, vocabulary), config) for sentence in written]
+            sentences = [to_symbols(sentence, config) for sentence in written]
         for sentence in sentences:
             unknown |= set(sentence) - vocabulary.symbols.keys()
             known = "".join(symbol for symbol in sentence if symbol in vocabulary.symbols)
+            known = known.strip() if "transformers" in vocabulary.cleaners else known
             if any(map(str.isalnum, known)):
                 lines += [Line(part, index == 0) for index, part in enumerate(_split_long(known))]
     if unread and not lines:
@@ -104,12 +109,19 @@ def prepare(
 
 
 def _sentences(paragraph: str) -> Iterator[str]:
-    start = None
+    start, continued = None, {found.end() for found in ABBREVIATION.finditer(paragraph)}
     for found in SENTENCE.finditer(paragraph):
         start = found.start() if start is None else start
-        if found.end() == len(paragraph) or not ABBREVIATION.search(found[0][-8:]):
+        if found.end() + 1 not in continued:
             yield paragraph[start : found.end()]
             start = None
+
+
+def _phonemise(paragraph: str, language: str) -> str:
+    """espeak ends a sentence at any full stop that no small letter follows. Undo that after an abbreviation."""
+    ends = [found.end() for found in ABBREVIATION.finditer(paragraph) if not paragraph[found.end()].islower()]
+    *heads, last = (phonemise(paragraph[start:end], language) for start, end in pairwise([0, *ends, None]))
+    return " ".join([*(head.removesuffix(".") for head in heads), last])
 
 
 def _check_script(sentence: str, vocabulary: Vocabulary) -> None:

@@ -105,6 +105,8 @@ class Vocabulary:
     usual_languages: list[str]  # each speaker's most frequent
     frame: SpecialTokens = PIPER_SPECIAL_TOKENS  # BOS, blank and EOS
     dotless_i: list[str] = field(default_factory=list)  # the languages in which training gave I no dot
+    cleaners: list[str] = field(default_factory=list)  # of an imported voice, by their names in cleaners.py
+    default_speaker: str | None = None
 
     def __post_init__(self) -> None:
         ids = [*self.symbols.values(), *(id for ids in self.frame for id in ids)]
@@ -154,7 +156,8 @@ class Vocabulary:
                 used.add(symbols[symbol])
         scripts = sorted({*self.scripts, *base.scripts})
         rows, dotless_i = max(base.rows, max(used) + 1), list(filter(base.has_dotless_i, self.languages))
-        return replace(self, symbols=symbols, rows=rows, scripts=scripts, frame=base.frame, dotless_i=dotless_i)
+        merged = replace(self, symbols=symbols, rows=rows, scripts=scripts, frame=base.frame)
+        return replace(merged, dotless_i=dotless_i, cleaners=base.cleaners)
 
     def lacks(self, other: "Vocabulary") -> str:
         """Describe the symbols, speakers and languages that `other` has and this vocabulary does not."""

@@ -1,5 +1,6 @@
 """tenuto's checkpoint file. It holds only tensors and plain values, so it can be read without running code."""
 
+import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -78,6 +79,18 @@ def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
             if all(isinstance(each, torch.Tensor) for each in dict(state["generator"]).values()):
                 return Checkpoint(config, progress, state, vocabulary)
     raise UnreadableError(f"{path} is damaged or is not a tenuto checkpoint.")
+
+
+def parse_export(path: Path, metadata: str) -> tuple[Config, Vocabulary | None]:
+    """Validate the JSON that an exported model carries."""
+    try:
+        content = json.loads(metadata)
+        check_version(path, content["format_version"])
+        plugins.require(content["config"], path)
+        config = Config.from_dict(content["config"])
+        return config, VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise TenutoError(f"{path} is damaged. Export it again.") from None
 
 
 def check_version(path: Path, version: int) -> None:

@@ -32,6 +32,7 @@ class Pretrained:
     generator: State
     vocabulary: Vocabulary | None = None
     discriminators: State = field(default_factory=dict)
+    step: int = 0  # 0 if unknown
     files: list[Path] = field(default_factory=list)  # the files that it was read from
 
     def network(self) -> tuple[Generator | VITS, list[str]]:
@@ -79,7 +80,11 @@ class Pretrained:
 
 def load_matching(module: nn.Module, state: State, source: str) -> tuple[list[str], list[str]]:
     """Copy each tensor of `state` whose name the module has. Return the missing and the unexpected names."""
-    wanted = module.state_dict()
+    return copy_matching(module.state_dict(), state, source)
+
+
+def copy_matching(wanted: State, state: State, source: str) -> tuple[list[str], list[str]]:
+    """`load_matching` for tensors that are given by name. They are overwritten in place."""
     state = _match_weight_norm(state, wanted)
     for name in sorted(state.keys() & wanted.keys()):
         if state[name].squeeze().shape != wanted[name].squeeze().shape:

@@ -12,8 +12,6 @@ from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.safe_load import read_tensors
 from tenuto.checkpoints.upstream.piper_onnx import constants
 from tenuto.checkpoints.upstream.source import ModelSource, under
-from tenuto.config import plugins
-from tenuto.config.schema import Config
 from tenuto.runtime.messages import TenutoError, extra
 
 
@@ -58,7 +56,7 @@ def _from_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
     )
     # Discriminators that have not been trained yet count as missing, so that fine-tuning warms them up.
     discriminators = saved.state["discriminators"] if inherited or past_warm_up else {}
-    return Pretrained(name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, discriminators)
+    return Pretrained(name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, discriminators, progress.step)
 
 
 def export_metadata(pretrained: Pretrained) -> str:
@@ -70,12 +68,5 @@ def export_metadata(pretrained: Pretrained) -> str:
 
 
 def _from_export(source: ModelSource, metadata: str, state: State) -> Pretrained:
-    try:
-        content = json.loads(metadata)
-        checkpoint.check_version(source.path, content["format_version"])
-        plugins.require(content["config"], source.path)
-        config = Config.from_dict(content["config"])
-        vocabulary = checkpoint.VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise TenutoError(f"{source.path} is damaged. Export it again.") from None
+    config, vocabulary = checkpoint.parse_export(source.path, metadata)
     return Pretrained(source.name, checkpoint.FORMAT, config, state, vocabulary)

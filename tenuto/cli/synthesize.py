@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import os
+import struct
 import sys
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 import tenuto
 from tenuto.cli import arguments
@@ -16,9 +20,10 @@ from tenuto.data.lists import walk
 from tenuto.data.mels import read_mel_pieces
 from tenuto.runtime import limits
 from tenuto.runtime.files import decode, read_within
-from tenuto.runtime.messages import TenutoError, duration, note, plural, shorten, warn
+from tenuto.runtime.messages import RunError, TenutoError, duration, muted, note, plural, shorten, warn
 
 OUTPUT_HELP = "a .wav, .flac, .mp3 or .ogg file"
+STANDARD_STREAM = Path("-")
 
 
 def add_commands(commands: arguments.Commands) -> None:
@@ -34,8 +39,9 @@ def add_commands(commands: arguments.Commands) -> None:
     say.add_argument("model", metavar="MODEL", help=arguments.MODEL_HELP)
     say.add_argument("text", nargs="?", metavar="TEXT", help="what to say")
     say.add_argument("-f", "--file", type=Path, help="read the text from this file, or with - from standard input")
-    say.add_argument("-o", "--output", type=Path, required=True, help=OUTPUT_HELP)
-    say.add_argument("--speaker", metavar="S", help="a speaker's name (default: the first)")
+    say.add_argument("-o", "--output", type=Path, help=f"{OUTPUT_HELP}, or - to stream WAV to standard output")
+    say.add_argument("--phonemes", action="store_true", help="print the symbols that the voice is given")
+    say.add_argument("--speaker", metavar="S", help="a speaker's name (default: the voice's own default, or the first)")
     say.add_argument("--language", metavar="L", help="a language code (default: the speaker's most frequent)")
     say.add_argument("--speed", type=float, metavar="X", help="1 / length_scale; 2 is twice as fast (often 1)")
     say.add_argument("--noise", type=float, metavar="X", help="VITS's noise_scale (often 0.667)")
@@ -55,9 +61,13 @@ def _vocode(args: argparse.Namespace) -> None:
 def _say(args: argparse.Namespace) -> None:
     if (args.text is None) == (args.file is None):
         raise TenutoError("Give either the text itself, in quotes, or -f FILE. See `tenuto say --help`.")
+    if not args.output and not args.phonemes:
+        raise TenutoError("Give -o FILE, -o - or --phonemes. See `tenuto say --help`.")
+    if args.output == STANDARD_STREAM and sys.stdout.isatty():
+        raise TenutoError("-o - writes audio to standard output. Pipe it into a player, as in `| aplay`.")
     names = ("speaker", "language", "speed", "noise", "duration_noise", "pause", "seed")
     options = {name: getattr(args, name) for name in names}
-    say(args.model, args.file or args.text, args.output, options, args.device, args.config)
+    say(args.model, args.file or args.text, args.output, options, args.device, args.config, args.phonemes)
 
 
 def vocode(
@@ -153,20 +163,42 @@ def _write_audio(target: Path, pieces: Iterator[Wave], sample_rate: int, remark:
 def say(
     model: str,
     text: str | Path,
-    output: Path,
+    output: Path | None,
     options: dict[str, Any],
     device: str | None,
     config: Path | None,
+    phonemes: bool = False,
 ) -> None:
-    """Speak `text`, which is a string or the path of a text file. The path - means standard input."""
+    """Speak `text`, which is a string or the path of a text file. The path - is standard input or output."""
     if isinstance(text, Path):
-        if output.exists() and text.exists() and output.samefile(text):
+        if output and output.exists() and text.exists() and output.samefile(text):
             raise TenutoError(f"{output} is the input and would be overwritten. Give -o another name.")
-        with nullcontext(sys.stdin.buffer) if str(text) == "-" else text.open("rb") as file:
+        with nullcontext(sys.stdin.buffer) if text == STANDARD_STREAM else text.open("rb") as file:
             source, text = text, decode(read_within(file, str(text), limits.TEXT))
         if "\0" in text:
             raise TenutoError(f"{source} is not plain text. Save it as UTF-8.")
-    voice = tenuto.load(model, device, config=config)
-    if not isinstance(voice, tenuto.Voice):
-        raise TenutoError(f"{model} is a vocoder and reads no text. Use `tenuto vocode`, or train a vits recipe.")
-    _write_audio(output, voice.stream(text, **options), voice.sample_rate)
+    with redirect_stdout(sys.stderr) if output == STANDARD_STREAM else nullcontext():
+        voice = tenuto.load(model, device, config=config)
+        if not isinstance(voice, tenuto.Voice):
+            raise TenutoError(f"{model} is a vocoder and reads no text. Use `tenuto vocode`, or train a vits recipe.")
+        if phonemes:
+            with muted(bool(output)):  # speaking gives the same warnings
+                note("\n".join(voice.symbols(text, options["speaker"], options["language"])))
+    if output == STANDARD_STREAM:
+        _stream_wav(voice.stream(text, **options), voice.sample_rate)
+    elif output:
+        _write_audio(output, voice.stream(text, **options), voice.sample_rate)
+
+
+def _stream_wav(pieces: Iterator[Wave], sample_rate: int) -> None:
+    """Write 16-bit mono WAV to standard output as it is made. The header gives the largest length, as streams do."""
+    pcm_format = struct.pack("<IHHIIHH", 16, 1, 1, sample_rate, 2 * sample_rate, 2, 16)
+    try:
+        sys.stdout.buffer.write(b"RIFF\xff\xff\xff\xffWAVEfmt " + pcm_format + b"data\xff\xff\xff\xff")
+        for piece in pieces:
+            if not np.isfinite(piece).all():
+                raise RunError("The voice gave NaN or infinite samples. Take an earlier checkpoint.")
+            sys.stdout.buffer.write((32767 * piece.clip(-1, 1)).round().astype("<i2").tobytes())
+            sys.stdout.buffer.flush()
+    except BrokenPipeError:  # the player was closed. Python would fail again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -193,6 +193,10 @@ class Voice:
         prepared = prepare(text, speaker, language, self._vocabulary, self.text)
         return (chunk for segment in self._synthesizer.speak(prepared, settings) for chunk in segment.sound)
 
+    def symbols(self, text: str, speaker: str | None = None, language: str | None = None) -> list[str]:
+        """The phonemes or characters that the networks are given for the text, one string for each pass."""
+        return [line.symbols for line in prepare(text, speaker, language, self._vocabulary, self.text).lines]
+
     def convert(self, audio: Array, source: str | None = None, target: str | None = None) -> Wave:
         """Convert mono audio (T,) from the speaker `source` to `target`. With no target, this is copy synthesis."""
         return join(self.convert_stream([audio], source, target))

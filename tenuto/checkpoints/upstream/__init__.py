@@ -6,7 +6,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from tenuto.checkpoints.pretrained import Pretrained
-from tenuto.checkpoints.upstream import piper_onnx, vocoders, voices
+from tenuto.checkpoints.upstream import piper_onnx, transformers, vocoders, voices
 from tenuto.checkpoints.upstream.source import ModelSource, under
 from tenuto.runtime.messages import TenutoError
 
@@ -15,6 +15,8 @@ READERS = {  # chosen by the prefix of a tensor name
     "backbone.": vocoders.vocos,
     "model_g.enc_p.": voices.piper,
     "enc_p.": voices.vits,
+    "text_encoder.embed_tokens.": transformers.vits,
+    "upsampler.": transformers.speecht5_hifigan,
     "text_encoder.": voices.coqui,
     "model_g.conv_pre.": vocoders.hifigan_family,
     "conv_pre.": vocoders.hifigan_family,

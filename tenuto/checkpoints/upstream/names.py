@@ -51,6 +51,26 @@ COQUI: Table = [  # to the names of the original VITS
     (r"translation$", "m"),
     (r"log_scale$", "logs"),
 ]
+SPEECHT5: Table = [(r"\bupsampler\b", "ups"), (r"^(mean|scale)$", r"mel_\1")]  # to HiFi-GAN's names
+TRANSFORMERS: Table = [  # to the names of Coqui, and from there to those of the original VITS
+    (r"^decoder", "dec"),
+    (r"\bupsampler\b", "ups"),
+    (r"embed_tokens", "emb"),
+    (r"embed_speaker", "emb_g"),
+    (r"layers\.(\d+)\.attention", r"attn_layers.\1"),
+    (r"layers\.(\d+)\.layer_norm", r"norm_layers_1.\1"),
+    (r"layers\.(\d+)\.final_layer_norm", r"norm_layers_2.\1"),
+    (r"layers\.(\d+)\.feed_forward", r"ffn_layers.\1"),
+    (r"\b([qkvo])(?:ut)?_proj", r"conv_\1"),
+    (r"\.project\.", ".proj."),
+    (r"\.wavenet\.", ".enc."),
+    (r"(?<!^dec\.)conv_(pre|post|proj)\b", r"\1"),
+    (r"conv_dds", "convs"),
+    (r"convs_dilated", "convs_sep"),
+    (r"convs_pointwise", "convs_1x1"),
+    (r"translate$", "translation"),
+    *COQUI,
+]
 DISCRIMINATORS: Table = [
     (r"^(discriminators|nets)\.", ""),
     (r"\.conv\.", "."),  # a level that only Amphion has

@@ -1,7 +1,6 @@
 """Finding a model's weights and config, on disk or on the Hugging Face Hub."""
 
 import json
-import posixpath
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,10 @@ import yaml
 
 from tenuto.checkpoints.pretrained import State
 from tenuto.checkpoints.safe_load import read_tensors
+from tenuto.checkpoints.upstream.hub import HubPath
 from tenuto.runtime import limits
 from tenuto.runtime.files import read_text
-from tenuto.runtime.messages import TenutoError, extra, note, shorten
+from tenuto.runtime.messages import TenutoError, note, shorten
 
 HUB = "hf://"
 USUAL_NAMES = ("bigvgan_generator.pt", "pytorch_model.bin", "model.safetensors", "best_model.pth", "model.pth")
@@ -28,17 +28,17 @@ class ModelSource:
     path: Path
     config: Path | None  # given by the user, or else the one that `settings` found
     with_discriminators: bool
-    hub_file: str = ""  # owner/repo/path
+    hub_file: HubPath | None = None
 
     @staticmethod
     def of(model: str, config: str | Path | None, with_discriminators: bool) -> "ModelSource":
         given = Path(config) if config else None
         if model.startswith(HUB):
-            address = model.removeprefix(HUB).strip("/")
-            for file in (address, *(f"{address}/{name}" for name in USUAL_NAMES)):
-                if path := _download(file):
-                    return ModelSource(model, path, given, with_discriminators, file)
-            raise TenutoError(f"Could not download {model}. Check the connection, and write {HUB}owner/repo/path.")
+            address = HubPath.parse(model)
+            if found := address.first([".", *USUAL_NAMES]):
+                return ModelSource(model, found[1], given, with_discriminators, found[0])
+            missing = f"file {address.path}" if address.path else f"file named {' or '.join(USUAL_NAMES)}"
+            raise TenutoError(f"{address.repo} has no {missing}. Give the path of the model's file in the repository.")
         path = Path(model)
         if not path.exists():
             raise TenutoError(f"{path} does not exist. Give a run folder, a model's file or {HUB}owner/repo/path.")
@@ -46,13 +46,10 @@ class ModelSource:
 
     def beside(self, *names: str) -> Path | None:
         """The first of these files that exists. The names are relative to the model's folder."""
-        for name in names:
-            if not self.hub_file:
-                if (self.path.parent / name).is_file():
-                    return self.path.parent / name
-            elif not name.startswith("../") and (path := _download(f"{posixpath.dirname(self.hub_file)}/{name}")):
-                return path
-        return None
+        if self.hub_file:
+            found = self.hub_file.first(f"../{name}" for name in names if not name.startswith("../"))
+            return found[1] if found else None
+        return next((self.path.parent / name for name in names if (self.path.parent / name).is_file()), None)
 
     def settings(self, *names: str, stored: Any = None) -> dict[str, Any]:
         """The model's config: the user's, the nearest file of those names, or the one `stored` in the checkpoint."""
@@ -71,16 +68,6 @@ class ModelSource:
         """The content of the first of these files that exists, or nothing if discriminators are not wanted."""
         path = self.beside(*(name for name in names if name != self.path.name)) if self.with_discriminators else None
         return read_tensors(path) if path else {}
-
-
-def _download(file: str) -> Path | None:
-    """None if the Hub does not give it. A failure on this side, such as a full disk, is raised."""
-    hub, kind = extra("huggingface_hub", "hub"), "dataset" if file.startswith("datasets/") else "model"
-    *repo, path = file.removeprefix("datasets/").split("/", 2)
-    try:
-        return Path(hub.hf_hub_download("/".join(repo), path, repo_type=kind)) if len(repo) == 2 else None
-    except (ValueError, hub.errors.EntryNotFoundError, hub.errors.RepositoryNotFoundError):
-        return None
 
 
 def _choose(folder: Path) -> Path:

@@ -16,14 +16,27 @@ VITS_SYMBOLS = (  # the order of the rows in the released embeddings
     + "ɑɐɒæɓʙβɔɕçɗɖðʤəɘɚɛɜɝɞɟʄɡɠɢʛɦɧħɥʜɨɪʝɭɬɫɮʟɱɯɰŋɳɲɴøɵɸθœɶʘɹɺɾɻʀʁɽʂʃʈʧʉʊʋⱱʌɣɤʍχ"
     + "ʎʏʑʐʒʔʡʕʢǀǁǂǃˈˌːˑʼʴʰʱʲʷˠˤ˞↓↑→↗↘'\u0329'ᵻ"
 )
-VITS_CLEANERS = {
-    "english_cleaners": "espeak",
-    "english_cleaners2": "espeak",
-    "basic_cleaners": "characters",
-    "transliteration_cleaners": "characters",
+VITS_CLEANERS = {  # the kind of symbols that each gives, and its steps in data/cleaners.py
+    "english_cleaners": ("espeak", ["lowercase", "english_titles"]),
+    "english_cleaners2": ("espeak", ["lowercase", "english_titles"]),
+    "basic_cleaners": ("characters", []),
+    "transliteration_cleaners": ("characters", ["ascii"]),
+}
+COQUI_CLEANERS: dict[str, list[str]] = {
+    "no_cleaners": [],
+    "basic_cleaners": [],
+    "basic_german_cleaners": [],
+    "transliteration_cleaners": [],  # despite its name
+    "basic_turkish_cleaners": ["turkish_case"],
+    "english_cleaners": ["lowercase", "english_titles", "english_and", "coqui_punctuation"],
+    "phoneme_cleaners": ["english_titles", "english_and", "coqui_punctuation"],
+    "french_cleaners": ["lowercase", "french_and", "coqui_punctuation"],
+    "portuguese_cleaners": ["lowercase", "portuguese_and", "coqui_punctuation"],
+    "multilingual_cleaners": ["lowercase", "coqui_punctuation"],
+    "multilingual_phoneme_cleaners": ["coqui_punctuation"],
 }
 COQUI_ESPEAK = {"en": "en-us", "zh-cn": "cmn"}  # in espeak, plain "en" is British English
-COQUI_KEEPS_CASE = (None, "", "no_cleaners", "chinese_mandarin_cleaners")
+COQUI_KEEPS_CASE = ("no_cleaners", "chinese_mandarin_cleaners", "phoneme_cleaners", "multilingual_phoneme_cleaners")
 
 
 class FrontEnd(NamedTuple):
@@ -32,6 +45,7 @@ class FrontEnd(NamedTuple):
     ids: dict[str, int]
     special_tokens: SpecialTokens
     scripts: list[str]  # empty if unknown
+    cleaners: list[str]
 
 
 def _scripts(letters: Iterable[str]) -> list[str]:
@@ -55,7 +69,8 @@ def from_piper(source: ModelSource, settings: Settings) -> FrontEnd:
     native = (settings.get("language") or {}).get("name_native")
     scripts = _scripts(ids) if not espeak else _scripts(f"a{native}") if native else []
     text = {"symbols": "espeak" if espeak else "characters", "lowercase": espeak or not any(map(str.isupper, ids))}
-    return FrontEnd(text, settings["espeak"]["voice"] if espeak else "", ids, special_tokens, scripts)
+    language = settings["espeak"]["voice"] if espeak else ""
+    return FrontEnd(text, language, ids, special_tokens, scripts, ["arabic_vowels"] if language == "ar" else [])
 
 
 def from_vits(source: ModelSource, settings: Settings, rows: int) -> FrontEnd:
@@ -65,15 +80,15 @@ def from_vits(source: ModelSource, settings: Settings, rows: int) -> FrontEnd:
             f"{source.name} has {rows} symbols, and {len(table)} are known. Add them to its config in their order, as "
             '"symbols": ["_", ...].'
         )
-    kind = VITS_CLEANERS.get(cleaners[-1], "phonemes") if cleaners else "phonemes"
-    if kind == "phonemes":
+    kind = VITS_CLEANERS[cleaners[-1]][0] if cleaners and cleaners[-1] in VITS_CLEANERS else "phonemes"
+    steps = [step for name in cleaners if kind != "phonemes" for step in VITS_CLEANERS.get(name, ("", []))[1]]
+    if set(cleaners) - VITS_CLEANERS.keys():
         warn(f"tenuto lacks the cleaners of {source.name}, {cleaners}, so clean the text yourself.")
     ids = _single_characters((symbol, row) for row, symbol in enumerate(table) if row)
     special_tokens = (), (0,) if settings["data"].get("add_blank") else (), ()
     scripts = ["LATIN"] if kind == "espeak" else _scripts(ids)
-    return FrontEnd(
-        {"symbols": kind, "composed": True}, "en-us" if kind == "espeak" else "", ids, special_tokens, scripts
-    )
+    language = "en-us" if kind == "espeak" else ""
+    return FrontEnd({"symbols": kind, "composed": True}, language, ids, special_tokens, scripts, steps)
 
 
 def from_coqui(source: ModelSource, settings: Settings) -> FrontEnd:
@@ -97,7 +112,26 @@ def from_coqui(source: ModelSource, settings: Settings) -> FrontEnd:
     if phonemes and "espeak" not in (settings.get("phonemizer") or ""):
         warn(f"{source.name} was trained on phonemes from {settings.get('phonemizer')}. It will get espeak's instead.")
     text = {"symbols": "espeak" if phonemes else "characters", "composed": True}
-    text["lowercase"] = settings.get("text_cleaner") not in COQUI_KEEPS_CASE
+    cleaner = settings.get("text_cleaner") or "no_cleaners"
+    if cleaner not in COQUI_CLEANERS:
+        warn(f"tenuto lacks the cleaner of {source.name}, {cleaner}, so clean the text yourself.")
+    text["lowercase"], steps = cleaner not in COQUI_KEEPS_CASE, COQUI_CLEANERS.get(cleaner, [])
     ids = _single_characters(rows.items())
     language = (settings["phoneme_language"] or "") if phonemes else ""
-    return FrontEnd(text, COQUI_ESPEAK.get(language, language), ids, special_tokens, [] if phonemes else _scripts(ids))
+    scripts = [] if phonemes else _scripts(ids)
+    return FrontEnd(text, COQUI_ESPEAK.get(language, language), ids, special_tokens, scripts, steps)
+
+
+def from_transformers(source: ModelSource, table: dict[str, int], settings: Settings) -> FrontEnd:
+    """The rules of VitsTokenizer. Its blank is id 0, which in the MMS voices is also a letter."""
+    ids, espeak = _single_characters(table.items()), settings.get("phonemize", True)
+    normalize = settings.get("normalize", True) and not espeak
+    language = "en-us" if espeak else settings.get("language") or ""
+    used = {"transformers": normalize, "romanian_cedilla": language == "ron", "uroman": settings.get("is_uroman")}
+    if used["uroman"]:
+        warn(f"{source.name} needs romanised text. Convert other scripts with uroman first.")
+    lowercase = normalize and not any(map(str.isupper, ids))
+    text = {"symbols": "espeak" if espeak else "characters", "composed": True, "lowercase": lowercase}
+    special_tokens = (), (0,) if settings.get("add_blank", True) else (), ()
+    cleaners = [name for name in used if used[name]]
+    return FrontEnd(text, language, ids, special_tokens, ["LATIN"] if espeak else _scripts(ids), cleaners)

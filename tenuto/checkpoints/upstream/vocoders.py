@@ -44,7 +44,7 @@ def audio_from(settings: Settings, keys: tuple[str, ...]) -> Settings:
 
 def upsampler_from(settings: Settings, block_type: int | str) -> Settings:
     """HiFi-GAN's sizes. Its code uses three dilations in a type 1 block and two in a type 2, and ignores any more."""
-    sizes = _pick(settings, UPSAMPLER)
+    sizes = pick(settings, UPSAMPLER)
     used = 3 if int(block_type) == 1 else 2
     return sizes | {
         "block_dilations": [each[:used] for each in sizes["block_dilations"]],
@@ -68,7 +68,7 @@ def require(source: ModelSource, settings: Settings, values: Settings) -> None:
             raise TenutoError(f"{source.name} has {key} set to {settings[key]}, and tenuto supports only {value}.")
 
 
-def _pick(settings: Settings, table: Mapping[str, str]) -> Settings:
+def pick(settings: Settings, table: Mapping[str, str]) -> Settings:
     return {ours: settings[theirs] for ours, theirs in table.items()}
 
 
@@ -103,13 +103,13 @@ def hifigan_family(source: ModelSource, content: Settings, state: State) -> Pret
 def _generator(source: ModelSource, sizes: Settings, state: State) -> Settings:
     if "ASP_channel" in sizes:
         require(source, sizes, {key.replace("ASP", "PSP"): sizes[key] for key in APNET.values()})
-        return {"kind": "apnet", **_pick(sizes, APNET)}
+        return {"kind": "apnet", **pick(sizes, APNET)}
     if not any(name.startswith("activation_post.") for name in state):
         return {"kind": "hifigan", **upsampler_from(sizes, sizes["resblock"])}
     require(source, sizes, {"resblock": "1"})
     return {
         "kind": "bigvgan",
-        **_pick(sizes, UPSAMPLER | {"activation": "activation", "log_scale": "snake_logscale"}),
+        **pick(sizes, UPSAMPLER | {"activation": "activation", "log_scale": "snake_logscale"}),
         "output_tanh": sizes.get("use_tanh_at_final", True),
         "output_bias": sizes.get("use_bias_at_final", True),
     }
@@ -196,5 +196,5 @@ def vocos(source: ModelSource, content: Settings, state: State) -> Pretrained:
     elif source.with_discriminators and under("multiresddisc.", state):
         warn(f"dropped the MRD of {source.name}: it is an early form, without bands.")
     generator = names.rename({name: tensor for name, tensor in state.items() if "disc." not in name}, names.VOCOS)
-    config = build_config(audio, {"kind": "vocos", **_pick(backbone, VOCOS)}, discriminators)
+    config = build_config(audio, {"kind": "vocos", **pick(backbone, VOCOS)}, discriminators)
     return Pretrained(source.name, "Vocos", config, generator, discriminators=discriminators.state)

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -39,7 +40,7 @@ def vits(source: ModelSource, content: Settings, state: State) -> Pretrained:
     front_end = symbols.from_vits(source, settings, rows=shape(state, "enc_p.emb")[0])
     decoder = upsampler_from(settings["model"], settings["model"]["resblock"])
     audio = audio_from(settings["data"], VITS_AUDIO)
-    return _voice(source, "VITS", state, audio, {"decoder": decoder}, front_end, discriminators, _ids(speakers))
+    return build_voice(source, "VITS", state, audio, {"decoder": decoder}, front_end, discriminators, _ids(speakers))
 
 
 def piper(source: ModelSource, content: Settings, state: State) -> Pretrained:
@@ -69,10 +70,12 @@ def piper_voice(
     settings = source.settings(f"{name}.json", f"{source.path.stem}.onnx.json", "config.json")
     audio = audio | {"sample_rate": settings["audio"]["sample_rate"]}
     front_end, speakers = symbols.from_piper(source, settings), settings.get("speaker_id_map") or {}
-    delivery = _synthesis_settings(settings.get("inference") or {}, PIPER_SYNTHESIS)
-    return _voice(
-        source, title, state, audio, {"decoder": decoder}, front_end, discriminators, speakers, delivery=delivery
-    )
+    delivery, model = _synthesis_settings(settings.get("inference") or {}, PIPER_SYNTHESIS), {"decoder": decoder}
+    voice = build_voice(source, title, state, audio, model, front_end, discriminators, speakers, delivery=delivery)
+    if voice.vocabulary and len(voice.vocabulary.speakers) > 1 and "default_speaker_id" in settings:
+        default = voice.vocabulary.speakers[settings["default_speaker_id"]]
+        voice.vocabulary = replace(voice.vocabulary, default_speaker=default)
+    return voice
 
 
 def coqui(source: ModelSource, content: Settings, state: State) -> Pretrained:
@@ -108,7 +111,7 @@ def coqui(source: ModelSource, content: Settings, state: State) -> Pretrained:
     delivery, languages = _synthesis_settings(args, COQUI_SYNTHESIS), _ids(languages)
     if settings["use_phonemes"]:
         languages = {symbols.COQUI_ESPEAK.get(code, code): row for code, row in languages.items()}
-    return _voice(
+    return build_voice(
         source, "Coqui VITS", state, audio, model, front_end, discriminators, _ids(speakers), languages, delivery
     )
 
@@ -133,7 +136,7 @@ def _synthesis_settings(settings: Settings, table: dict[str, str]) -> Settings:
     return found | {"speed": 1 / (found.get("speed") or 1)}
 
 
-def _voice(
+def build_voice(
     source: ModelSource,
     title: str,
     state: State,
@@ -193,6 +196,7 @@ def _voice(
         language_names,
         language_names[:1] * len(speaker_names),
         front_end.special_tokens,
+        cleaners=front_end.cleaners,
     )
     text = front_end.text | {"language": language_names[0] or None if len(language_names) == 1 else None}
     config = build_config(audio | {"power_epsilon": 1e-6}, model, discriminators, text=text, delivery=delivery or {})
