@@ -71,7 +71,7 @@ class CropLoader:
 
 
 def read_crops(plan: list[Crop], sample_rate: int, segment: int, pairing: Pairing | None = None) -> Batch:
-    """Read the crops (B, T), and their mels if they have any. An unreadable crop is replaced by another of the batch."""
+    """Read the crops (B, T) and any mels given for them. An unreadable crop is replaced by another of the batch."""
     good, problems = list[tuple[Any, ...]](), {}
     for path, position, mel in plan:
         try:

@@ -14,7 +14,7 @@ class Generator(nn.Module):
     """A vocoder: log-mel spectrogram (B, C, F) -> waveform (B, T). The waveform is in fp32, even under autocast."""
 
     context: int
-    """The one-sided receptive field in frames. Inference adds this much to both sides of a chunk, which makes it exact."""
+    """The one-sided receptive field in frames. Inference adds it to both sides of a chunk, and so is exact."""
 
     postprocess = False
     """Whether to apply post-processing, if the generator has any. It is off in training and validation."""
