@@ -1,7 +1,8 @@
-"""Convolutions that give PyTorch's results sooner on a CPU. On any other device they are PyTorch's own.
+"""Drop-in convolution layers that are faster on a CPU. On any other device they run PyTorch's own code.
 
-A long kernel goes through the DFT of short blocks, where it is a product: three real ones a frequency, for up to five
-times fewer multiplications. That needs channels last, which PyTorch's kernels prefer too unless a weight learns.
+A long kernel is applied by the overlap-save method: the signal is cut into short blocks, and in each block's discrete
+Fourier transform the convolution is a product. With three real multiplications for each complex one, that takes up to
+five times fewer multiplications. Other convolutions with frozen weights run in the faster channels-last layout.
 """
 
 from collections.abc import Iterator
@@ -17,19 +18,23 @@ from torch.nn.functional import conv1d, conv2d, conv_transpose1d, conv_transpose
 from tenuto.runtime.custom_ops import as_operator
 
 MIN_TAPS, MIN_CHANNELS, MIN_POSITIONS = 5, 16, 1000  # below these, the transforms cost more than they save
-# With AVX-512, PyTorch's convolutions can do three times the work of its matrix products, and blocks then win only
-# for some grouped ones.
+# With AVX-512, PyTorch's convolutions run up to three times as fast as its matrix products. Overlap-save is then
+# faster only for some grouped convolutions.
 BLOCKS_PAY = torch.backends.cpu.get_cpu_capability() == "AVX2"
-BLOCKS = 128  # at a time, which then stay in the cache
+BLOCKS = 128  # the blocks that are transformed at once, few enough to stay in the CPU's cache
 
 
 class Conv1d(nn.Conv1d):
     def forward(self, x: Tensor) -> Tensor:
-        weight, (stride,), (dilation,), padding = self.weight, self.stride, self.dilation, int(self.padding[0])
+        (kernel,), (stride,), (dilation,) = self.kernel_size, self.stride, self.dilation
+        keeps_length = kernel % 2 and self.padding == (dilation * (kernel // 2),) and self.padding_mode == "zeros"
+        if not (keeps_length and 1 in (stride, dilation) and x.ndim == 3 and _is_plain_cpu(x)):
+            return super().forward(x)
+        weight, padding = self.weight, dilation * (kernel // 2)
         if suits_blocks(x, weight, stride):
             return convolve(x, weight, self.bias, stride, dilation, self.groups)
-        if stride > 2 and _is_plain_cpu(x):
-            x, weight = _phases(x, weight, stride)
+        if stride > 2:
+            x, weight = _polyphase(x, weight, stride)
             return conv1d(x.contiguous(), weight, self.bias, padding=weight.shape[2] // 2, groups=self.groups)
         if (image := _channels_last(x, weight)) is None:
             return conv1d(x, weight, self.bias, stride, padding, dilation, self.groups)
@@ -38,15 +43,18 @@ class Conv1d(nn.Conv1d):
 
 
 class ConvTranspose1d(nn.ConvTranspose1d):
-    def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        stride, padding = self.stride[0], int(self.padding[0])
-        if (image := _channels_last(x, weight := self.weight)) is None:
+    def forward(self, x: Tensor, output_size: list[int] | None = None) -> Tensor:
+        is_simple = (output_size, self.output_padding, self.dilation, self.groups) == (None, (0,), (1,), 1)
+        if not (is_simple and x.ndim == 3 and _is_plain_cpu(x)):
+            return super().forward(x, output_size)
+        weight, stride, padding = self.weight, self.stride[0], int(self.padding[0])
+        if (image := _channels_last(x, weight)) is None:
             return conv_transpose1d(x, weight, self.bias, stride, padding)
         return conv_transpose2d(image, weight[:, :, None], self.bias, (1, stride), (0, padding))[:, :, 0]
 
 
 class RowConv2d(nn.Conv2d):
-    """Convolves each row of (B, C, period, T). Upstream has columns, whose weights it keeps, but rows are faster."""
+    """Convolves each row of (B, C, period, T). HiFi-GAN's code convolves columns, which is slower; its weights fit."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
         super().__init__(inputs, outputs, (kernel, 1), (stride, 1), (kernel // 2, 0))
@@ -61,12 +69,12 @@ class RowConv2d(nn.Conv2d):
 
 def _is_plain_cpu(x: Tensor) -> bool:
     traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return x.is_cpu and not (traced or torch.is_autocast_enabled("cpu"))
+    return x.is_cpu and x.dtype == torch.float32 and not (traced or torch.is_autocast_enabled("cpu"))
 
 
 def _channels_last(x: Tensor, weight: Tensor) -> Tensor | None:
-    """(B, C, 1, T), since only images have that layout; or None where it would be slower."""
-    if (weight.requires_grad and torch.is_grad_enabled()) or not _is_plain_cpu(x):
+    """The input as a channels-last image (B, C, 1, T), or None if the weight needs a gradient, which is slower so."""
+    if weight.requires_grad and torch.is_grad_enabled():
         return None
     return x[:, :, None].contiguous(memory_format=torch.channels_last)
 
@@ -84,11 +92,11 @@ def suits_blocks(x: Tensor, weight: Tensor, stride: int) -> bool:
 
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int, dilation: int, groups: int) -> Tensor:
     """`conv1d` of (B, C, T) with an odd kernel, padded by half of it."""
-    return by_blocks(*(_phases(x, weight, stride) if stride > 1 else (x, weight)), bias, dilation, groups)
+    return by_blocks(*(_polyphase(x, weight, stride) if stride > 1 else (x, weight)), bias, dilation, groups)
 
 
-def _phases(x: Tensor, weight: Tensor, stride: int) -> tuple[Tensor, Tensor]:
-    """Each phase of the stride becomes a channel, which leaves a shorter kernel and no stride."""
+def _polyphase(x: Tensor, weight: Tensor, stride: int) -> tuple[Tensor, Tensor]:
+    """Polyphase decomposition: each phase of the stride becomes a channel, which leaves a shorter kernel."""
     spare = -(weight.shape[2] // 2) % stride
     weight = rearrange(pad(weight, (spare, spare + stride - 1)), "o c (k s) -> o (c s) k", s=stride)
     return rearrange(pad(x, (0, -x.shape[2] % stride)), "b c (t s) -> b t (c s)", s=stride).mT, weight
@@ -100,24 +108,26 @@ def _block_size(taps: int) -> int:
 
 @cache
 def _transforms(taps: int) -> tuple[Tensor, ...]:
-    """From a block's samples and from the taps to the factors of the products, and from those to the outputs."""
+    """Three matrices: the transform of a block's samples, that of the kernel, and the inverse of their product."""
     size = _block_size(taps)
     waves, inner, ends = np.fft.rfft(np.eye(size)).T, slice(1, -1), [0, -1]
     a, b = waves.real, waves.imag
     back_a, back_b = (np.fft.irfft(unit * np.eye(len(waves)))[:, : size - taps + 1] for unit in (1, 1j))
-    of_samples = np.concatenate([a[ends], (a + b)[inner], a[inner], b[inner]])
-    of_taps = np.concatenate([a[ends], a[inner], -(a + b)[inner], (a - b)[inner]])[:, :taps]
-    to_outputs = np.concatenate([back_a[ends], (back_a + back_b)[inner], back_b[inner], -back_a[inner]]).T
-    return tuple(torch.from_numpy(np.array(each, np.float32, order="C")) for each in (of_samples, of_taps, to_outputs))
+    block_transform = np.concatenate([a[ends], (a + b)[inner], a[inner], b[inner]])
+    kernel_transform = np.concatenate([a[ends], a[inner], -(a + b)[inner], (a - b)[inner]])[:, :taps]
+    inverse = np.concatenate([back_a[ends], (back_a + back_b)[inner], back_b[inner], -back_a[inner]]).T
+    return tuple(
+        torch.from_numpy(np.array(each, np.float32, order="C")) for each in (block_transform, kernel_transform, inverse)
+    )
 
 
-def _joined(x: Tensor, reach: int, lead: int, unit: int) -> Tensor:
-    """(B, C, T) -> (any, C): the clips end to end, `reach` apart, after `lead` zeros and filled to whole units."""
-    rows, channels, length = x.shape
-    total = rows * (length + reach)
+def _joined(x: Tensor, gap: int, lead: int, unit: int) -> Tensor:
+    """(B, C, T) -> (any, C): `lead` zeros, then the clips with `gap` zeros between, padded to a multiple of `unit`."""
+    clips, channels, length = x.shape
+    total = clips * (length + gap)
     joined = x.new_empty(total + -total % unit + 2 * lead, channels)
-    clips = joined[lead : lead + total].view(rows, -1, channels)
-    joined[:lead], clips[:, :length], clips[:, length:], joined[lead + total :] = 0, x.mT, 0, 0
+    slots = joined[lead : lead + total].view(clips, -1, channels)
+    joined[:lead], slots[:, :length], slots[:, length:], joined[lead + total :] = 0, x.mT, 0, 0
     return joined
 
 
@@ -127,62 +137,62 @@ def _blocks(joined: Tensor, size: int, hop: int, dilation: int, groups: int) -> 
     yield from blocks.permute(4, 2, 0, 1, 3).split(max(BLOCKS // dilation, 1), 2)
 
 
-def _through(transform: Tensor, blocks: Tensor) -> Tensor:
-    """-> (products x groups, blocks x dilation, C)."""
+def _transformed(transform: Tensor, blocks: Tensor) -> Tensor:
+    """Returns (products x groups, blocks x dilation, C)."""
     return (transform @ blocks.reshape(len(blocks), -1)).view(len(transform) * blocks.shape[1], -1, blocks.shape[4])
 
 
 def _by_blocks(x: Tensor, weight: Tensor, bias: Tensor | None, dilation: int, groups: int) -> Tensor:
     (rows, _, length), (outputs, inputs, taps) = x.shape, weight.shape
-    of_samples, of_taps, to_outputs = _transforms(taps)
-    size, hop, reach = of_samples.shape[1], len(to_outputs), dilation * (taps // 2)
-    factors = (of_taps @ weight.reshape(-1, taps).T).view(-1, outputs // groups, inputs).mT
-    joined = _joined(x, reach, reach, hop * dilation)
-    y, shift = x.new_empty(len(joined) - 2 * reach, outputs), 0 if bias is None else bias.view(groups, 1, 1, -1)
+    block_transform, kernel_transform, inverse = _transforms(taps)
+    size, hop, gap = block_transform.shape[1], len(inverse), dilation * (taps // 2)
+    factors = (kernel_transform @ weight.reshape(-1, taps).T).view(-1, outputs // groups, inputs).mT
+    joined = _joined(x, gap, gap, hop * dilation)
+    y, shift = x.new_empty(len(joined) - 2 * gap, outputs), 0 if bias is None else bias.view(groups, 1, 1, -1)
     for source, target in zip(
         *(_blocks(*each, hop, dilation, groups) for each in ((joined, size), (y, hop))), strict=True
     ):
-        products = torch.bmm(_through(of_samples, source), factors)
-        torch.add((to_outputs @ products.view(len(of_taps), -1)).view(target.shape), shift, out=target)
+        products = torch.bmm(_transformed(block_transform, source), factors)
+        torch.add((inverse @ products.view(len(kernel_transform), -1)).view(target.shape), shift, out=target)
     del joined
-    clips = y[: rows * (length + reach)].view(rows, -1, outputs)[:, :length].contiguous()
+    clips = y[: rows * (length + gap)].view(rows, -1, outputs)[:, :length].contiguous()
     return clips.as_strided((rows, outputs, length), (length * outputs, 1, outputs)).detach()
 
 
 def _taps_by_blocks(x: Tensor, weight: Tensor, gradient: Tensor, dilation: int, groups: int) -> Tensor:
-    """The weight's gradient, by the same three transforms with another one last."""
+    """The weight's gradient. It uses the same three transforms in another order."""
     outputs, inputs, taps = weight.shape
-    of_samples, of_taps, to_outputs = _transforms(taps)
-    size, hop, reach = of_samples.shape[1], len(to_outputs), dilation * (taps // 2)
-    sources = _blocks(_joined(x, reach, reach, hop * dilation), size, hop, dilation, groups)
-    targets = _blocks(_joined(gradient, reach, 0, hop * dilation), hop, hop, dilation, groups)
-    total = x.new_zeros(len(of_taps) * groups, outputs // groups, inputs)
+    block_transform, kernel_transform, inverse = _transforms(taps)
+    size, hop, gap = block_transform.shape[1], len(inverse), dilation * (taps // 2)
+    sources = _blocks(_joined(x, gap, gap, hop * dilation), size, hop, dilation, groups)
+    targets = _blocks(_joined(gradient, gap, 0, hop * dilation), hop, hop, dilation, groups)
+    total = x.new_zeros(len(kernel_transform) * groups, outputs // groups, inputs)
     for source, target in zip(sources, targets, strict=True):
-        total.baddbmm_(_through(to_outputs.T, target).mT, _through(of_samples, source))
-    return (total.view(len(of_taps), -1).T @ of_taps).view(weight.shape)
+        total.baddbmm_(_transformed(inverse.T, target).mT, _transformed(block_transform, source))
+    return (total.view(len(kernel_transform), -1).T @ kernel_transform).view(weight.shape)
 
 
-def _laid_out(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+def _empty_output(x: Tensor, weight: Tensor, *_: object) -> Tensor:
     return x.new_empty_strided((len(x), len(weight), x.shape[2]), (x.shape[2] * len(weight), 1, len(weight)))
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, weight, _, *ctx.sizes = inputs
     ctx.save_for_backward(x if weight.requires_grad else None, weight)
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    (x, weight), (of_x, of_weight, of_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
+    (x, weight), (needs_x, needs_weight, needs_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
     mirrored = rearrange(weight.flip(2), "(g o) c k -> (g c) o k", g=ctx.sizes[1])
     return (
-        by_blocks(gradient, mirrored, None, *ctx.sizes) if of_x else None,
-        taps_by_blocks(x, weight, gradient, *ctx.sizes) if of_weight else None,
-        gradient.sum((0, 2)) if of_bias else None,
+        by_blocks(gradient, mirrored, None, *ctx.sizes) if needs_x else None,
+        taps_by_blocks(x, weight, gradient, *ctx.sizes) if needs_weight else None,
+        gradient.sum((0, 2)) if needs_bias else None,
         None,
         None,
     )
 
 
-by_blocks = as_operator("by_blocks", _by_blocks, _laid_out)
+by_blocks = as_operator("by_blocks", _by_blocks, _empty_output)
 taps_by_blocks = as_operator("taps_by_blocks", _taps_by_blocks, lambda x, weight, *_: weight.new_empty(weight.shape))
-torch.library.register_autograd("tenuto::by_blocks", _backward, setup_context=_remember)
+torch.library.register_autograd("tenuto::by_blocks", _backward, setup_context=_save_for_backward)
