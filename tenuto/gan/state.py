@@ -70,8 +70,9 @@ class GAN:
         self._new_weights, self._frozen = set[str](), _frozen_weights(task.generator, config.freeze)
         self.set_trainable(warming_up=False)
         if config.compile:
-            for network in (*task.networks, *self.discriminators.values()):
-                network.compile()
+            task.compile_networks()
+            for discriminator in self.discriminators.values():
+                discriminator.compile()
 
     def autocast(self) -> torch.autocast:
         """Mixed precision (Micikevicius et al., 2018; arXiv 1710.03740). It does nothing in fp32."""

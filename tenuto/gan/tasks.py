@@ -44,12 +44,16 @@ class VocoderTask(nn.Module):
 
     def __init__(self, generator: Generator, audio: AudioSpec, loss: LossConfig) -> None:
         super().__init__()
-        self.generator, self.networks = generator, [generator]
+        self.generator = generator
         self.mel = LogMel(audio)
         losses = loss.waveform_losses(audio)
         if loss.mel or not losses:  # with no other loss, the mel error is logged even at a weight of zero
             losses = {"mel": WaveformLoss(mel_loss(audio, loss.mel_fmax), loss.mel)} | losses
         self.losses = nn.ModuleDict(losses)
+
+    def compile_networks(self) -> None:
+        self.generator.compile()
+        vars(self.generator)["forward_with_losses"] = torch.compile(self.generator.forward_with_losses)
 
     def batch_size(self, batch: Tensor | list[Tensor]) -> int:
         return len(batch if isinstance(batch, Tensor) else batch[0])
@@ -82,9 +86,13 @@ class VoiceTask(nn.Module):
     def __init__(self, generator: VITS, audio: AudioSpec, loss: LossConfig, segment: int) -> None:
         super().__init__()
         self.generator, self.loss_weights, self.hop, self.segment = generator, loss, audio.hop, segment
-        self.networks = [generator.text_encoder, generator.posterior, generator.flow, generator.decoder]
         self.mel = LogMel(audio.for_errors(loss.mel_fmax))
         self.losses = nn.ModuleDict(loss.waveform_losses(audio))
+
+    def compile_networks(self) -> None:
+        model = self.generator
+        for network in (model.text_encoder, model.posterior, model.flow, model.decoder):
+            network.compile()
 
     def batch_size(self, batch: list[TTSBatch[Tensor]]) -> int:
         return sum(len(group.ids) for group in batch)

@@ -1,6 +1,6 @@
 """What makes a GPU fast, counted on a CPU: waits for the device, distinct shapes and graph breaks."""
 
-from functools import partialmethod
+from functools import partial
 
 import pytest
 import torch
@@ -94,7 +94,7 @@ def test_no_new_shape_arrives_after_the_first_epoch(tmp_path, monkeypatch, voice
 def test_compiled_networks_have_no_graph_break_and_are_not_compiled_again(monkeypatch, kind):
     graphs = []
     backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
-    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend=backend))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     torch.compiler.reset(), counters.clear()
     few = "discriminators.mpd.periods=[2]", "discriminators.msd=null", "train.micro_batch=2"
     gan, eager = (
@@ -108,3 +108,13 @@ def test_compiled_networks_have_no_graph_break_and_are_not_compiled_again(monkey
     gan(batch, 1, 1e-3)
     assert (len(graphs), dict(counters["graph_break"])) == (first, {})
     assert first >= 4
+
+
+def test_a_generator_with_losses_of_its_own_is_compiled_too(monkeypatch):
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    torch.compiler.reset()
+    gan = tiny(*GENERATORS["apnet centered"], "train.compile=true", "train.reconstruction_steps=1").build_step(CPU)
+    gan(crops(), 0, 1e-3)
+    assert any("atan2" in graph.code for graph in graphs)
