@@ -46,9 +46,10 @@ def set_checkpointing(model: nn.Module, enabled: bool) -> None:
             module.checkpointing = enabled
 
 
-def stored_buffers(network: nn.Module) -> list[Tensor]:
-    """The buffers that checkpoints hold, such as batch norm's statistics. The others are constants."""
-    return [each for each in network.state_dict(keep_vars=True).values() if not isinstance(each, nn.Parameter)]
+def stored_buffers(network: nn.Module) -> list[str]:
+    """The names of the buffers that checkpoints hold, such as batch norm's statistics. The others are constants."""
+    stored = network.state_dict()
+    return [name for name, _ in network.named_buffers() if name in stored]
 
 
 @contextmanager

@@ -1,12 +1,12 @@
 """Everything around `train_step`: its phase, its seeds, the dry run, and retrying when memory runs out."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tenuto.gan.optimizer import Metrics, all_finite
 from tenuto.gan.state import GAN
@@ -39,11 +39,16 @@ class StepRunner(GAN):
         """Take a normal step on this batch without changing any weight, to find out early whether it fits."""
         self.set_trainable(warming_up=False)
         scale = self.scaler.state_dict()
-        restore_buffers = _snapshot([*stored_buffers(self.task), *stored_buffers(self.discriminators)])
+        restore_buffers = _snapshot(self._stored_buffers)
         with self._updates_disabled():
             self._run(batch, 0, Phase(bool(self.discriminators), bool(self.discriminators)))
         self.scaler.load_state_dict(scale)
         restore_buffers()
+
+    @cached_property
+    def _stored_buffers(self) -> list[tuple[nn.Module, str]]:
+        """What a step changes besides the weights: the state of spectral norm and of batch norm."""
+        return [(network, name) for network in (self.task, self.discriminators) for name in stored_buffers(network)]
 
     @contextmanager
     def _updates_disabled(self) -> Iterator[None]:
@@ -63,7 +68,7 @@ class StepRunner(GAN):
         totals = self.task.totals(batch)
         self.ranks.all_reduce([totals])
         metrics: Metrics = {}
-        restore_buffers = _snapshot(stored_buffers(self.discriminators))  # spectral norm's power iteration
+        restore_buffers = _snapshot(self._stored_buffers)
         while not self._try(self._micro_batches(batch, totals, step), phase, metrics):
             if metrics:  # the discriminators' update is complete, and must not be applied twice
                 phase = phase._replace(train_discriminators=False)
@@ -111,12 +116,12 @@ def _seeded(micro_batch: MicroBatch, seed: int, with_losses: bool) -> Output:
     return micro_batch(with_losses=with_losses)
 
 
-def _snapshot(tensors: Iterable[Tensor]) -> Callable[[], None]:
-    """Return a function that gives the tensors their present values again."""
-    saved = [(tensor, tensor.clone()) for tensor in tensors]
+def _snapshot(buffers: list[tuple[nn.Module, str]]) -> Callable[[], None]:
+    """Return a function that gives the buffers their present values again."""
+    values = [network.get_buffer(name).clone() for network, name in buffers]
 
     def restore() -> None:
-        for tensor, value in saved:
-            tensor.copy_(value)
+        for (network, name), value in zip(buffers, values, strict=True):
+            network.get_buffer(name).copy_(value)
 
     return restore

@@ -14,7 +14,7 @@ from tenuto.gan.optimizer import Fraction, Optimizer, OptimizerConfig
 from tenuto.gan.plan import Plan
 from tenuto.gan.tasks import Task
 from tenuto.losses import LossConfig
-from tenuto.models.base import Generator
+from tenuto.models.base import Generator, stored_buffers
 from tenuto.models.discriminators.base import Discriminator, Discriminators
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.devices import HALVES, Precision, pick_precision
@@ -55,6 +55,7 @@ class GAN:
         if device.type != "cpu":
             nn.ModuleList([task, self.discriminators]).to(device)
         self.ema_generator = copy.deepcopy(task.generator).requires_grad_(False).eval() if config.ema else None
+        self._buffers = stored_buffers(task.generator)
 
         self.precision = pick_precision(config.precision, device)
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
@@ -99,6 +100,8 @@ class GAN:
             return
         decay = min(self.config.ema, (step + 1) / (step + 10))  # low at first, to forget the random initial weights
         get_ema_multi_avg_fn(decay)(list(self.ema_generator.parameters()), self.generator_optimizer.parameters, None)
+        for name in self._buffers:  # such as batch norm's statistics, which are running averages already
+            self.ema_generator.get_buffer(name).copy_(self.task.generator.get_buffer(name))
 
     @property
     def eval_generator(self) -> Generator | VITS:
