@@ -15,7 +15,7 @@ from tenuto.gan.tasks import MicroBatch, Output
 from tenuto.models.base import set_checkpointing, stored_buffers
 from tenuto.runtime.devices import is_out_of_memory, tuned
 from tenuto.runtime.distributed import SINGLE_PROCESS
-from tenuto.runtime.messages import RunError, warn
+from tenuto.runtime.messages import IncompleteStepError, RunError, warn
 
 OUT_OF_MEMORY = "Stop whatever else is using it, or lower data.segment or data.max_seconds, and repeat the command."
 
@@ -75,7 +75,8 @@ class StepRunner(GAN):
             else:
                 restore_buffers()
             if not (smaller := self.plan.smaller(self.task.batch_size(batch))):
-                raise RunError(f"Memory ran out even for one clip at a time. {OUT_OF_MEMORY}")
+                error = IncompleteStepError if metrics else RunError
+                raise error(f"Memory ran out even for one clip at a time. {OUT_OF_MEMORY}")
             self.plan = smaller
             warn(f"memory ran out in step {step + 1:,}, which is taken again with {smaller}.")
         metrics["skipped"] = (~all_finite(metrics)).float()
@@ -92,7 +93,7 @@ class StepRunner(GAN):
             if not is_out_of_memory(error):
                 raise
             if any(optimizer.is_updating for optimizer in self.optimizers):
-                raise RunError(f"Memory ran out while the weights were being updated. {OUT_OF_MEMORY}") from None
+                raise IncompleteStepError(f"Memory ran out while updating the weights. {OUT_OF_MEMORY}") from None
             for optimizer in self.optimizers:
                 optimizer.adamw.zero_grad()
             return False

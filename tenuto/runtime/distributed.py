@@ -9,14 +9,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor, distributed
 
-from tenuto.runtime.messages import RunError, TenutoError, stdout
+from tenuto.runtime.messages import IncompleteStepError, TenutoError, stdout
 
 BUCKET = 2**23  # numbers sent at once
 Value = TypeVar("Value")
-
-
-class RankLostError(RunError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -102,4 +98,6 @@ def _together() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
-        raise RankLostError("Another rank has stopped. Repeat the command to go on from the last checkpoint.") from None
+        raise IncompleteStepError(
+            "Another rank has stopped. Repeat the command to go on from the last checkpoint."
+        ) from None

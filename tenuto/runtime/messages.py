@@ -26,6 +26,10 @@ class RunError(TenutoError):
     exit_status = 1
 
 
+class IncompleteStepError(RunError):
+    """The run stopped in the middle of a step, so its weights must not be saved."""
+
+
 class _PlainConsole(Console):
     def on_broken_pipe(self) -> None:
         self.quiet = True  # a closed pipe must not end a run

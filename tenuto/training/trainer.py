@@ -13,8 +13,7 @@ from tenuto.data.loader import Batch
 from tenuto.data.text import Vocabulary
 from tenuto.gan.runner import StepRunner
 from tenuto.runtime.devices import send
-from tenuto.runtime.distributed import RankLostError
-from tenuto.runtime.messages import RunError, note
+from tenuto.runtime.messages import IncompleteStepError, RunError, note
 from tenuto.training.monitor import Monitor
 from tenuto.training.run_folder import RunFolder
 from tenuto.training.signals import StopRequest
@@ -49,7 +48,7 @@ class Trainer:
                 batch, loader_seconds = next(batches), monotonic() - start
                 metrics = self.gan(send(batch.arrays, self.gan.device), progress.step, lr)  # see gan/step.py
             except RunError as error:
-                if not isinstance(error, RankLostError):  # half a step would spoil an exact resume
+                if not isinstance(error, IncompleteStepError):  # the weights are still those of the last step
                     self._save()
                 raise
             progress.advance(steps_per_epoch)
