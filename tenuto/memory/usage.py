@@ -1,4 +1,4 @@
-"""Measuring memory: what the process and the device hold, and the bytes of live tensors."""
+"""Measuring memory: that of the process, of the device, and of live tensors."""
 
 import weakref
 from collections.abc import Callable
@@ -16,14 +16,14 @@ def resident() -> int:
 
 
 def held(device: torch.device) -> int:
-    """What a budget bounds."""
+    """The bytes that --memory limits: reserved memory on a GPU, and resident memory on a CPU."""
     if device.type == "cuda":
         return torch.cuda.memory_reserved(device)
     return torch.mps.driver_allocated_memory() if device.type == "mps" else resident()
 
 
 def memory_metrics(device: torch.device) -> dict[str, float]:
-    """In MiB. A CUDA card's peak is that since the last call."""
+    """Memory in MiB, for the log. On CUDA, the peak is the highest value since the last call."""
     metrics = {"resident": resident()}
     if device.type != "cpu":
         metrics["device_reserved"] = held(device)
@@ -31,6 +31,12 @@ def memory_metrics(device: torch.device) -> dict[str, float]:
         metrics["device_peak"] = torch.cuda.max_memory_allocated(device)
         torch.cuda.reset_peak_memory_stats(device)
     return {f"memory/{name}_mib": size / MIB for name, size in metrics.items()}
+
+
+def tensors_in(values: list[Any]) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments or results, some of which may be lists."""
+    lists = (value if isinstance(value, list | tuple) else [value] for value in values)
+    return [each for several in lists for each in several if isinstance(each, torch.Tensor)]
 
 
 class LiveTensors(TorchDispatchMode):
@@ -46,8 +52,7 @@ class LiveTensors(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = self.run(func, args, kwargs or {})
-        values = (each if isinstance(each, list | tuple) else [each] for each in (*args, result))
-        tensors = [each for several in values for each in several if isinstance(each, torch.Tensor)]
+        tensors = tensors_in([*args, result])
         for storage in map(torch.Tensor.untyped_storage, tensors):
             if id(storage) not in self._sizes:
                 weakref.finalize(storage, self._release, id(storage))

@@ -14,8 +14,10 @@ from tenuto.checkpoints.upstream.source import HUB
 from tenuto.config import plugins
 from tenuto.config.schema import Config
 from tenuto.data.text import Vocabulary
+from tenuto.gan.plan import Plan
 from tenuto.gan.runner import StepRunner
 from tenuto.memory import budget
+from tenuto.memory.estimate import UntraceableError
 from tenuto.memory.planner import WORKER, Planner
 from tenuto.memory.usage import resident
 from tenuto.runtime import units
@@ -106,7 +108,7 @@ class Launch:
         expected, others = self._plan(training_data, workers), WORKER * workers * (self.device.type == "cpu")
         fresh, gan = self.base is not None, self._networks(vocabulary)
 
-        with budget.held(self.device, expected - others, self.limit - others):
+        with budget.held(self.device, (expected or self.limit) - others, self.limit - others):
             validator = Validator(gan, config, split.validation, vocabulary, mels)
             summarise(config, training_data, gan, workers, seconds, expected, self.limit)
             if fresh:
@@ -124,21 +126,36 @@ class Launch:
                 trainer = Trainer(config, vocabulary, progress, gan, validator, self.run, monitor, stop)
                 return trainer.fit(batches, loader.steps_per_epoch)
 
-    def _plan(self, training_data: TrainingData, workers: int) -> float:
-        """Settle the plan, and return its peak.
+    def _plan(self, training_data: TrainingData, workers: int) -> float | None:
+        """Choose the memory plan, and return its estimated peak.
 
-        A resumed run keeps its own, and so its rounding, while that fits and nothing that chose it has changed.
+        Without an estimate, the plan is what the recipe sets, and the dry run shrinks it if memory runs out.
         """
-        train, progress, count = self.config.train, self.progress, self.ranks.world_size
+        train, progress = self.config.train, self.progress
+        if train.estimate_memory:
+            try:
+                return self._plan_by_estimate(training_data, workers)
+            except UntraceableError as error:
+                warn(
+                    f"{error} Only the dry run before the first step will check that a batch fits. If it does not, "
+                    "set train.micro_batch. Set train.estimate_memory=false to skip the estimate."
+                )
+        progress.plan = Plan(train.micro_batch, train.micro_batch_frames, bool(train.checkpointing))
+        progress.planned_for = ""
+        return None
+
+    def _plan_by_estimate(self, training_data: TrainingData, workers: int) -> float:
+        """A resumed run keeps its plan while that fits and the settings are the same, so that it stays exact."""
+        train, progress, world_size = self.config.train, self.progress, self.ranks.world_size
         process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
         shapes, needs_distillation = training_data.loader.shapes, finetune.needs_distillation(self.base)
         planner = Planner(
-            self.config, training_data.vocabulary, shapes, self.half, process, workers, count, needs_distillation
+            self.config, training_data.vocabulary, shapes, self.half, process, workers, world_size, needs_distillation
         )
-        setting = f"{self.asked} {count} {self.device.type} {self.half}"
-        setting += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
-        if setting != progress.planned_for or planner.peak(progress.plan) > self.limit:
-            progress.plan, progress.planned_for = planner.choose(self.limit), setting
+        settings = f"{self.asked} {world_size} {self.device.type} {self.half}"
+        settings += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
+        if settings != progress.planned_for or planner.peak(progress.plan) > self.limit:
+            progress.plan, progress.planned_for = planner.choose(self.limit), settings
         return planner.peak(progress.plan)
 
     def _networks(self, vocabulary: Vocabulary | None) -> StepRunner:

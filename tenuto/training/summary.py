@@ -21,7 +21,7 @@ def summarise(
     gan: StepRunner,
     workers: int,
     limit: float,
-    expected: float,
+    expected: float | None,
     budget: float,
 ) -> None:
     split, loader, steps_per_epoch = training_data.split, training_data.loader, training_data.loader.steps_per_epoch
@@ -44,7 +44,7 @@ def summarise(
         "batch": f"{plural(train.batch_size, 'clip')}, {config.data.segment:,} samples of each"
         + (f", shared by {gan.ranks.world_size} ranks" if gan.ranks.world_size > 1 else "")
         + f"; {plural(steps_per_epoch, 'step')} an epoch",
-        "memory": f"{gib(expected)} of {gib(budget)}: {gan.plan}",
+        "memory": f"{gib(expected) if expected else 'an unknown part'} of {gib(budget)}: {gan.plan}",
         "rate": f"{optimizer.learning_rate:g}"
         + (f", halving every {half_life:,.0f} steps" if math.isfinite(half_life) else "")
         + (f", along a cosine to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),

@@ -13,6 +13,7 @@ from helpers import (
     TINY,
     TINY_VOICE,
     VOCABULARY,
+    assert_identical,
     crops,
     distance,
     gradients_of,
@@ -25,12 +26,14 @@ from tenuto.cli import main
 from tenuto.config.recipes import load_recipe
 from tenuto.data.buckets import Shape
 from tenuto.gan.plan import Plan
+from tenuto.gan.runner import StepRunner
 from tenuto.memory import budget
 from tenuto.memory.estimate import estimate_memory
 from tenuto.memory.planner import Planner
 from tenuto.memory.usage import LiveTensors
 from tenuto.models.discriminators.base import Discriminator
 from tenuto.models.hifigan import HiFiGAN
+from tenuto.models.vits import alignment, model
 from tenuto.runtime import units
 from tenuto.runtime.messages import RunError, TenutoError
 from tenuto.runtime.units import GIB, MIB
@@ -147,6 +150,35 @@ def test_when_no_plan_is_lean_enough_the_run_saves_and_stops(corpus, tmp_path, m
     with pytest.raises(RunError, match="even for one clip"):
         train(corpus, tmp_path / "run", "train.reconstruction_steps=3")
     assert (tmp_path / "run/checkpoints/step_00000003.pt").exists()
+
+
+def test_half_a_step_is_never_saved(corpus, tmp_path, monkeypatch):
+    saved = train(corpus, tmp_path / "run", steps=2).with_name("step_00000002.pt")
+    before, forward, dry_run = stored(saved)["state"], Discriminator.forward, StepRunner.dry_run
+
+    def full_in_the_generators_update(discriminator, wave):
+        if wave.requires_grad:
+            raise torch.OutOfMemoryError
+        return forward(discriminator, wave)
+
+    def fill_memory_afterwards(gan, batch):
+        dry_run(gan, batch)
+        monkeypatch.setattr(Discriminator, "forward", full_in_the_generators_update)
+
+    monkeypatch.setattr(StepRunner, "dry_run", fill_memory_afterwards)
+    with pytest.raises(RunError, match="even for one clip"):
+        train(corpus, tmp_path / "run", steps=3)
+    assert_identical(stored(saved)["state"], before)
+
+
+def test_the_estimate_counts_the_alignment_search(monkeypatch):
+    """With these small networks, the search takes more memory than anything else."""
+    config, (frames, tokens) = load_recipe(TINY_VOICE), (3000, 150)
+    estimate = estimate_memory(config, VOCABULARY, False)
+    expected = sum(estimate.step(Shape(2, frames + 2, tokens), True, True)) + estimate.moments
+    monkeypatch.setattr(model, "search", alignment.best_paths)  # so that its own tensors are counted
+    real = real_peak(config, VOCABULARY, lambda: [speech([frames] * 2, [tokens] * 2)], Plan(None, None, True))
+    assert expected == pytest.approx(real, rel=0.1)
 
 
 @pytest.mark.parametrize("growth", [0, 100])
