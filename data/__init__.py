@@ -1,1 +1,4 @@
-"""From users' files to batches. Nothing here imports torch, so a loader worker starts quickly and stays small."""
+"""The data pipeline, from users' files to batches.
+
+Nothing here imports torch, so that loader workers start quickly and use little memory.
+"""

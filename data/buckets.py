@@ -1,8 +1,9 @@
-"""Batches of whole clips in few shapes with little padding.
+"""Length bucketing: batches of whole clips with few distinct shapes and little padding.
 
-An epoch is a row of slots, sorted from the longest clip to the shortest and cut into batches. Runs of slots form
-buckets, each with one padded shape. Where a bucket ends inside a batch, that batch holds groups of several shapes, so
-a rare long clip pads nothing but its own group. None of this depends on how much goes into memory at once.
+An epoch has one slot for every clip that it draws. The slots are sorted from the longest clip to the shortest and cut
+into batches. Consecutive slots form a bucket, whose clips are padded to one shape. Where a bucket ends inside a batch,
+that batch consists of several groups with different shapes. A rare long clip therefore adds padding only to its own
+group. The batches do not depend on the micro-batch size.
 """
 
 import math
@@ -14,41 +15,47 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_SHAPES = 16
-GROUP_COST = 200  # frames of padding that are worth one more group
-TOKEN_PAIRS_PER_FRAME = 1500  # of attention, that take as much memory as a frame does
-Integers = NDArray[np.int64]
+GROUP_COST = 200  # the overhead of one more group in a batch, in frames of padding
+TOKEN_PAIRS_PER_FRAME = 1500  # this many entries of an attention matrix take as much memory as one frame
+IntArray = NDArray[np.int64]
 
 
 class Shape(NamedTuple):
+    """The padded size of a group of clips. `rows` is the number of clips."""
+
     rows: int
     frames: int
     tokens: int
 
     @property
     def size(self) -> int:
-        """The memory that it takes, in frames."""
+        """The group's memory cost, in frames."""
         return self.rows * (self.frames + self.tokens**2 // TOKEN_PAIRS_PER_FRAME)
 
     def micro_batch(self, max_rows: int | None, max_frames: int | None) -> "Shape":
-        """The largest parts within both limits, or else single clips. They are equal where that costs little."""
-        most = max(1, min(self.rows, max_rows or self.rows, (max_frames or self.size) * self.rows // self.size))
-        equal = max(rows for rows in range(1, most + 1) if self.rows % rows == 0)
-        return self._replace(rows=equal if 3 * equal >= 2 * most else -(-self.rows // -(-self.rows // most)))
+        """The largest micro-batch within both limits, with at least one clip.
+
+        A size that divides the group evenly is preferred, unless it is under two thirds of the largest.
+        """
+        limit = max(1, min(self.rows, max_rows or self.rows, (max_frames or self.size) * self.rows // self.size))
+        equal = max(rows for rows in range(1, limit + 1) if self.rows % rows == 0)
+        return self._replace(rows=equal if 3 * equal >= 2 * limit else -(-self.rows // -(-self.rows // limit)))
 
 
 class Group(NamedTuple):
     shape: Shape
     clips: list[int]
-    positions: list[float]  # of the segments to decode, in [0, 1)
+    positions: list[float]  # where each clip's decoder segment starts, in [0, 1)
 
 
 class Buckets:
-    def __init__(self, frames: Integers, tokens: Integers, weights: NDArray[np.float64], batch_size: int) -> None:
-        """Clips are drawn in proportion to `weights`. If those are equal, each comes at least once an epoch."""
+    def __init__(self, frames: IntArray, tokens: IntArray, weights: NDArray[np.float64], batch_size: int) -> None:
+        """Clips are drawn in proportion to `weights`. With equal weights, every epoch has each clip at least once."""
         self.batch_size, self.steps_per_epoch = batch_size, -(-len(frames) // batch_size)
         slots = self.steps_per_epoch * batch_size
         self._order = np.argsort(-frames, kind="stable")
-        # Each clip owns a stretch of [0, slots) as long as its weight, and slot k takes the owner of k + an offset.
+        # Systematic sampling: each clip gets an interval of [0, slots) in proportion to its weight, and slot k
+        # takes the clip whose interval contains k + offset. The offset is drawn once per epoch.
         self._ends = np.cumsum(weights[self._order] * (slots / weights.sum())).round(6)[:-1]
         frames, tokens = frames[self._order], tokens[self._order]
         first = np.searchsorted(self._ends, np.arange(slots), "right")
@@ -66,7 +73,7 @@ class Buckets:
         self.padding = float(1 - np.average(frames, weights=weights[self._order]) * slots / padded)
 
     def batches(self, seed: int, first_epoch: int, first_batch: int) -> Iterator[list[Group]]:
-        """All batches from that position on, without end: a function of the seed and the position alone."""
+        """Yield batches endlessly from the given position. They depend only on the seed and the position."""
         for epoch in count(first_epoch):
             random = np.random.default_rng([seed, epoch])
             slots = np.arange(self._edges[-1])
@@ -83,8 +90,8 @@ class Buckets:
                 yield groups
 
 
-def dealt(groups: list[Group], share: slice) -> Iterator[Group]:
-    """One rank's rows of a batch. They are dealt in turn, so that all ranks get the same mix of lengths."""
+def shard(groups: list[Group], share: slice) -> Iterator[Group]:
+    """Select one rank's clips of a batch. Ranks take clips in turn, so that all get the same mix of lengths."""
     first = share.start
     for shape, clips, positions in groups:
         if own := clips[first :: share.step]:
@@ -92,23 +99,26 @@ def dealt(groups: list[Group], share: slice) -> Iterator[Group]:
         first = (first - shape.rows) % share.step
 
 
-def _choose_edges(lengths: Integers, batch_size: int) -> list[int]:
-    """Cut the falling `lengths` where padding and small groups cost least: a shortest path over likely places."""
+def _choose_edges(lengths: IntArray, batch_size: int) -> list[int]:
+    """Choose the bucket boundaries for `lengths`, which are sorted in descending order.
+
+    Dynamic programming over a grid of candidate boundaries minimises the padding plus the overhead of small groups.
+    """
     slots = len(lengths)
     by_length = np.searchsorted(-lengths, -np.geomspace(lengths[0], lengths[-1], 64))
-    near = np.concatenate([np.arange(min(slots, 64)), np.linspace(0, slots, 64).astype(int), by_length])
+    likely = np.concatenate([np.arange(min(slots, 64)), np.linspace(0, slots, 64).astype(int), by_length])
     units = {1, *(batch_size // parts for parts in (1, 2, 3, 4, 8) if batch_size % parts == 0)}
-    places = np.unique([near // unit * unit for unit in units])
-    start, end = places[:-1, None], places[None]
+    candidates = np.unique([likely // unit * unit for unit in units])
+    start, end = candidates[:-1, None], candidates[None]
     per_slot = lengths[start] + GROUP_COST / np.gcd(np.gcd(start, end), batch_size)
     costs = np.where(end > start, (end - start) * per_slot, np.inf)
 
-    best, choices = np.where(places == 0, 0, np.inf), []
-    for _ in range(MAX_SHAPES):  # best[i]: the least cost of covering the slots up to places[i]
+    best, choices = np.where(candidates == 0, 0, np.inf), []
+    for _ in range(MAX_SHAPES):  # best[i]: the least cost of covering the slots up to candidates[i]
         options = best[:-1, None] + costs
-        choices.append(np.where(options.min(0) < best - 1e-3, options.argmin(0), np.arange(len(places))))
+        choices.append(np.where(options.min(0) < best - 1e-3, options.argmin(0), np.arange(len(candidates))))
         best = np.minimum(best, options.min(0))
-    path = [len(places) - 1]
+    path = [len(candidates) - 1]
     for choice in reversed(choices):
         path.append(choice[path[-1]])
-    return sorted({int(places[index]) for index in path})
+    return sorted({int(candidates[index]) for index in path})

@@ -1,4 +1,4 @@
-"""Results that are slow to make, remembered in the user's cache folder. A failure costs only time."""
+"""A cache of slow results, in an SQLite file in the user's cache folder. If it fails, they are recomputed."""
 
 import os
 import sqlite3
@@ -11,7 +11,7 @@ SAVE_EVERY = 5000
 
 
 class Cache:
-    """Text by key. The key must hold everything that the text depends on."""
+    """Maps text keys to text values. A key must include everything that its value depends on."""
 
     def __init__(self, name: str) -> None:
         self.path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tenuto", f"{name}.sqlite")
@@ -24,7 +24,7 @@ class Cache:
             self._database = sqlite3.connect(self.path, timeout=30)
             self._database.execute("CREATE TABLE IF NOT EXISTS texts (key BLOB PRIMARY KEY, text TEXT) WITHOUT ROWID")
         except (OSError, sqlite3.Error) as error:
-            self._give_up(error)
+            self._disable(error)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -39,7 +39,7 @@ class Cache:
             if self._database and (rows := self._database.execute(query, [stored]).fetchall()):
                 return str(rows[0][0])
         except sqlite3.Error as error:
-            self._give_up(error)
+            self._disable(error)
         return self._new.get(stored)
 
     def put(self, key: str, text: str) -> None:
@@ -50,13 +50,13 @@ class Cache:
     def _save(self) -> None:
         try:
             if self._database:
-                with self._database:  # one short transaction: a kill or a second process finds all of it or none
+                with self._database:  # one transaction, so that a kill cannot leave a partial write
                     self._database.executemany("INSERT OR IGNORE INTO texts VALUES (?, ?)", sorted(self._new.items()))
         except sqlite3.Error as error:
-            self._give_up(error)
+            self._disable(error)
         self._new.clear()
 
-    def _give_up(self, error: Exception) -> None:
+    def _disable(self, error: Exception) -> None:
         warn(f"going on without the cache {self.path}: {error}. It is safe to delete.")
         if self._database:
             self._database.close()
@@ -64,5 +64,5 @@ class Cache:
 
 
 def _encoded(key: str) -> bytes:
-    """Not hashed: the files of a folder then share pages, and a large cache is as quick as a small one."""
+    """Keys are not hashed. The files of one folder then share database pages, which keeps a large cache fast."""
     return key.encode(errors="surrogatepass")

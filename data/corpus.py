@@ -1,4 +1,4 @@
-"""The index of usable recordings, and its split into training and held-out clips."""
+"""The index of usable clips, and its split into training and validation sets."""
 
 import hashlib
 import os
@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenuto.data.audio import AudioError, Wave, read_crop, read_pieces
-from tenuto.data.inspection import AudioStats, inspected
+from tenuto.data.inspection import AudioStats, inspect_all
 from tenuto.data.lists import Entry, find_recordings
 from tenuto.runtime.messages import TenutoError, counted, warn
 
 MAX_HELD_OUT = 100  # keeps validation short on a large corpus
-MAX_NAMED = 200  # clips that are left out of one source
+MAX_WARNINGS = 200  # about skipped clips, for each source
 REPEATED = "it was already named once"
 
 
@@ -24,7 +24,7 @@ class Clip(NamedTuple):
     name: str
     samples: int
     sample_rate: int
-    text: str = ""  # these four are a voice's
+    text: str = ""  # this field and the next three are used only by voices
     speaker: str = ""
     language: str = ""
     symbols: str = ""
@@ -46,7 +46,10 @@ class Clip(NamedTuple):
 
 
 class Corpus:
-    """Clips packed into arrays: no Python object per clip outlives the scan."""
+    """A sequence of clips, packed into flat arrays so that a large corpus needs no Python object per clip.
+
+    `fingerprint` is a hash of the clips. A resumed run uses it to notice that its data changed.
+    """
 
     def __init__(self, clips: Iterable[Clip]) -> None:
         self._text = bytearray()
@@ -66,15 +69,15 @@ class Corpus:
 
     def __getitem__(self, index: int) -> Clip:
         packed = self._text[self._ends[index] : self._ends[index + 1]]
-        path, name, *said = packed.decode(errors="surrogatepass").split("\0")
-        return Clip(Path(path), name, self.samples[index], self.sample_rates[index], *said)
+        path, name, *annotations = packed.decode(errors="surrogatepass").split("\0")
+        return Clip(Path(path), name, self.samples[index], self.sample_rates[index], *annotations)
 
     def __iter__(self) -> Iterator[Clip]:
         return (self[index] for index in range(len(self)))
 
     @property
     def seconds(self) -> float:
-        return sum(samples / rate for samples, rate in zip(self.samples, self.sample_rates, strict=True))
+        return sum(samples / sample_rate for samples, sample_rate in zip(self.samples, self.sample_rates, strict=True))
 
 
 def _pack(*fields: object) -> bytes:
@@ -82,6 +85,8 @@ def _pack(*fields: object) -> bytes:
 
 
 class Listing(NamedTuple):
+    """A folder or a list that the user named, with the entries found in it."""
+
     source: Path
     entries: Iterable[Entry]
 
@@ -91,6 +96,8 @@ def recordings(source: Path) -> Listing:
 
 
 class Skipped(NamedTuple):
+    """A clip that is left out, with the list and the line that named it."""
+
     path: Path
     list: str | None
     line: int | None
@@ -104,30 +111,31 @@ class Skipped(NamedTuple):
 def scan_clips(
     listings: Sequence[Listing],
     exclude: Iterable[Path],
-    admit: Callable[[Clip], Clip] | None,
+    accept: Callable[[Clip], Clip] | None,
     seen: set[int] | None = None,
 ) -> Iterator[tuple[Clip, AudioStats] | Skipped]:
-    """The one admission check. `admit` may complete a clip, or refuse it with an AudioError.
+    """Decode and filter the entries. Training and `tenuto check` both use this, so they agree on what is usable.
 
-    Nothing in `exclude`, a file or a folder, is looked at.
+    `accept` may add to a clip, or reject it by raising AudioError. Files and folders in `exclude` are ignored. `seen`
+    collects the clips accepted so far, so that repeats are found across calls.
     """
     real_folder, seen = lru_cache(1024)(os.path.realpath), set() if seen is None else seen
     excluded = {os.path.realpath(path) for path in exclude}
-    below = tuple(path + os.sep for path in excluded if Path(path).is_dir())
+    folders = tuple(path + os.sep for path in excluded if Path(path).is_dir())
 
-    def real(path: Path) -> str:
+    def resolve(path: Path) -> str:
         folder, name = os.path.split(path)
         return os.path.realpath(path) if os.path.islink(path) else real_folder(folder) + os.sep + name  # noqa: PTH114
 
     entries = (entry for listing in listings for entry in listing.entries)
-    wanted = (entry for entry in entries if not ((path := real(entry.path)) in excluded or path.startswith(below)))
-    for entry, stats in counted(inspected(wanted if excluded else entries), "Reading recordings"):
+    wanted = (entry for entry in entries if not ((path := resolve(entry.path)) in excluded or path.startswith(folders)))
+    for entry, stats in counted(inspect_all(wanted if excluded else entries), "Reading recordings"):
         try:
-            if stats.problem or (identity := hash(real(entry.path))) in seen:
+            if stats.problem or (identity := hash(resolve(entry.path))) in seen:
                 raise AudioError(entry.path, stats.problem or REPEATED)
-            said = entry.text, entry.speaker, entry.language
-            clip = Clip(entry.path, entry.name, stats.samples, stats.sample_rate, *said)
-            yield admit(clip) if admit else clip, stats
+            annotations = entry.text, entry.speaker, entry.language
+            clip = Clip(entry.path, entry.name, stats.samples, stats.sample_rate, *annotations)
+            yield accept(clip) if accept else clip, stats
             seen.add(identity)
         except AudioError as error:
             source, line = entry.origin or (None, None)
@@ -135,68 +143,69 @@ def scan_clips(
 
 
 def scan(
-    listings: Sequence[Listing], exclude: Iterable[Path] = (), admit: Callable[[Clip], Clip] | None = None
+    listings: Sequence[Listing], exclude: Iterable[Path] = (), accept: Callable[[Clip], Clip] | None = None
 ) -> Corpus:
-    """Index the clips that pass `survey`, and name those that do not."""
+    """Index the clips that `scan_clips` accepts, and warn about the others."""
     exclude, seen = list(exclude), set[int]()
 
     def clips(listing: Listing) -> Iterator[Clip]:
         problems, count, usable, entries = list[Skipped](), 0, False, iter(listing.entries)
         first = list(islice(entries, 1))
-        for found in scan_clips([listing._replace(entries=chain(first, entries))], exclude, admit, seen):
+        for found in scan_clips([listing._replace(entries=chain(first, entries))], exclude, accept, seen):
             usable |= not isinstance(found, Skipped) or found.reason == REPEATED
             if not isinstance(found, Skipped):
                 yield found[0]
-            elif (count := count + 1) <= MAX_NAMED:
+            elif (count := count + 1) <= MAX_WARNINGS:
                 problems.append(found)
         if not usable and (problems or not first):
             detail = f" The first problem of {count:,}: {problems[0]}." if problems else ""
             raise TenutoError(f"{listing.source} holds no usable WAV, FLAC, MP3 or Ogg recording.{detail}")
         for problem in problems:
             warn(f"left out {problem}.")
-        if count > MAX_NAMED:
-            warn(f"left out {count - MAX_NAMED:,} more. `tenuto check {listing.source}` names them all.")
+        if count > MAX_WARNINGS:
+            warn(f"left out {count - MAX_WARNINGS:,} more. `tenuto check {listing.source}` names them all.")
 
     return Corpus(clip for listing in listings for clip in clips(listing))
 
 
 def choose_held_out(corpus: Corpus, fraction: float) -> set[str]:
-    """The names whose hash falls in the lowest `fraction`: at least one, and at most MAX_HELD_OUT.
+    """Choose the validation clips: the names whose hash is in the lowest `fraction` of the range.
 
-    A name's hash depends on nothing else, so adding files never moves a training clip into the held-out set.
+    There is at least one, and at most MAX_HELD_OUT. A hash depends only on the name, so adding files never moves a
+    training clip into the validation set.
     """
-    ranked = sorted({clip.name for clip in corpus}, key=_draw)
-    spare = ranked[1:-1][: MAX_HELD_OUT - 1]  # the last name is always left to train on
-    return {ranked[0], *(name for name in spare if _draw(name) < fraction)}
+    ranked = sorted({clip.name for clip in corpus}, key=_unit_hash)
+    eligible = ranked[1:-1][: MAX_HELD_OUT - 1]  # the last name is always left to train on
+    return {ranked[0], *(name for name in eligible if _unit_hash(name) < fraction)}
 
 
 class Split(NamedTuple):
     training: Corpus
     validation: Corpus
-    held_out: list[str]  # the names drawn from the training sources; none when validation has its own source
+    held_out: list[str]  # the names of the validation clips; empty if they came from --validation
 
 
 def load_split(
     sources: Sequence[Listing],
     validation: Listing | None,
     fraction: float,
-    pinned: Sequence[str],
+    previous: Sequence[str],
     run_folder: Path | None,
-    admit: Callable[[Clip], Clip] | None = None,
+    accept: Callable[[Clip], Clip] | None = None,
 ) -> Split:
-    """Scan and split. `pinned` are the names that this run held out before: they stay its held-out set."""
+    """Scan the sources and split them. A resumed run keeps its `previous` validation clips, given by name."""
     if validation is not None:
-        chosen = scan([validation])
-        training = scan(sources, [*filter(None, [run_folder]), *(clip.path for clip in chosen)], admit)
+        validation_clips = scan([validation])
+        training = scan(sources, [*filter(None, [run_folder]), *(clip.path for clip in validation_clips)], accept)
         if not training:
             raise TenutoError(f"--validation {validation.source} takes every clip of --data. Leave some to train on.")
-        return Split(training, chosen, [])
-    corpus = scan(sources, filter(None, [run_folder]), admit)
+        return Split(training, validation_clips, [])
+    corpus = scan(sources, filter(None, [run_folder]), accept)
     if not corpus:
         raise TenutoError(f"--data lies inside --out {run_folder}. Give the run a folder of its own.")
-    names = set(pinned).intersection(clip.name for clip in corpus)
-    for name in sorted(set(pinned) - names):
-        warn(f"the held-out clip {name} is no longer in --data.")
+    names = set(previous).intersection(clip.name for clip in corpus)
+    for name in sorted(set(previous) - names):
+        warn(f"the validation clip {name} is no longer in --data.")
     names = names or choose_held_out(corpus, fraction)
     training = Corpus(clip for clip in corpus if clip.name not in names)
     if not training:
@@ -204,5 +213,5 @@ def load_split(
     return Split(training or corpus, Corpus(clip for clip in corpus if clip.name in names), sorted(names))
 
 
-def _draw(name: str) -> float:
+def _unit_hash(name: str) -> float:
     return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:8]) / 2**64

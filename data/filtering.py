@@ -1,4 +1,4 @@
-"""Which clips a voice can learn from. Each is fitted, or left out by name."""
+"""Convert transcripts to symbols, and reject the clips that a voice cannot learn from."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -21,15 +21,15 @@ class ClipFilter:
     max_seconds: float
     sample_rate: int
     hop: int
-    known: Vocabulary | None = None  # that of the run so far, or of the model that it starts from
+    known: Vocabulary | None = None  # the vocabulary of the resumed run or of the pretrained model
 
     @contextmanager
     def transcribing(self) -> Iterator[Callable[[Clip], Clip]]:
-        """Yields the function that gives a training clip its symbols, or raises AudioError."""
+        """Yield a function that fills in a clip's symbols, or raises AudioError if the clip is unusable."""
         with Cache("phonemes") if self.config.symbols == "espeak" else nullcontext() as cache:
             table, phonemise = (piper_table(), remembering(cache)) if cache else ({}, None)
 
-            def admit(clip: Clip) -> Clip:
+            def accept(clip: Clip) -> Clip:
                 if clip.seconds > self.max_seconds:
                     limit = f"data.max_seconds is {self.max_seconds:g}"
                     raise AudioError(clip.path, f"it lasts {clip.seconds:.1f} s and {limit}; split it or raise that")
@@ -37,11 +37,12 @@ class ClipFilter:
                 if cache and (unknown := set(symbols) - table.keys() - {"\n"}):
                     warn(f"{clip.path}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
                     symbols = "".join(symbol for symbol in symbols if symbol not in unknown)
-                return self._fitted(clip._replace(symbols=symbols))
+                return self._check_alignable(clip._replace(symbols=symbols))
 
-            yield admit
+            yield accept
 
-    def _fitted(self, clip: Clip) -> Clip:
+    def _check_alignable(self, clip: Clip) -> Clip:
+        """Monotonic alignment search needs at least one frame for each token."""
         if not any(map(str.isalnum, clip.symbols)):
             raise AudioError(clip.path, "its transcript has no words")
         tokens = count_tokens(clip.symbols, self.known.frame if self.known else PIPER_SPECIAL_TOKENS)
@@ -60,29 +61,29 @@ class ClipFilter:
             yield entry._replace(text=tidy(entry.text), speaker=tidy(entry.speaker), language=language)
 
     def vocabulary(self, training: Corpus, resuming: bool) -> Vocabulary:
-        """That of the training clips, or the one that a resumed run began with."""
+        """Build the vocabulary of the training clips. A resumed run keeps the one that it started with."""
         found = Vocabulary.of(training, *((piper_table(), PIPER_ROWS) if self.config.symbols == "espeak" else ()))
-        for kind, names, cure in (
+        for kind, names, remedy in (
             ("speaker", found.speakers, "--data PATH,speaker=NAME"),
             ("language", found.languages, "--data PATH,language=CODE or text.language=CODE"),
         ):
             if "" in names and len(names) > 1:
                 path = next(clip.path for clip in training if not getattr(clip, kind))
                 raise TenutoError(
-                    f"{path} has no {kind}, though other clips do. Give it one in its list, or by {cure}."
+                    f"{path} has no {kind}, though other clips do. Give it one in its list, or by {remedy}."
                 )
         if not self.known or not resuming:
             return found.upon(self.known) if self.known else found
         if new := self.known.lacks(found):
             raise TenutoError(
-                f"The run cannot resume on these clips, since its voice has no place for their {new}. Take them out "
-                "again, or name a new --out."
+                f"The run cannot resume on these clips, since its voice has no place for their {new}. Remove those "
+                "clips, or name a new --out."
             )
         return self.known
 
 
 def with_known_speakers(split: Split, speakers: Sequence[str]) -> Split:
-    """Keep the validation clips whose speaker is trained. A voice with one speaker takes them all as that one."""
+    """Drop validation clips whose speaker has no training clips. A single-speaker voice keeps them all."""
     if len(speakers) == 1:
         return split._replace(validation=Corpus(clip._replace(speaker=speakers[0]) for clip in split.validation))
     known = set(speakers)

@@ -1,4 +1,4 @@
-"""Decoding each recording once, to learn what it really holds. Headers and byte sizes are not trusted."""
+"""Decode each recording once to measure it. Headers and file sizes are often wrong, so they are not trusted."""
 
 import hashlib
 import json
@@ -16,17 +16,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenuto.data.audio import AudioError, opened, pieces_of
+from tenuto.data.audio import AudioError, decode_pieces, open_audio
 from tenuto.data.cache import Cache
 from tenuto.data.lists import Entry
 from tenuto.runtime import limits
 
-VERSION = 1  # of the findings: raise it when they would change
-SILENCE = 1e-4  # a peak below it is dither at most
+VERSION = 1  # part of the cache key: increase it whenever `inspect` would give different results
+SILENCE = 1e-4  # a recording that peaks below this holds at most dither
 FULL_SCALE = 0.999
-UNKNOWN_SIZE = 0x7FFF0000  # or more: what a WAV states that was written to a pipe
-CHUNK, THREADS = 16, 8
-SETTLED_SECONDS = 2  # a younger file could still change within one tick of a coarse clock
+UNKNOWN_SIZE = 0x7FFF0000  # a WAV that was written to a pipe states at least this size
+FILES_PER_TASK, THREADS = 16, 8
+SETTLED_SECONDS = 2  # a newer file is not cached: it could change again without getting a new timestamp
 
 
 class AudioStats(NamedTuple):
@@ -36,15 +36,15 @@ class AudioStats(NamedTuple):
     channels: int = 0
     peak: float = 0
     rms: float = 0
-    clipped: int = 0  # samples at full scale beside another such
-    digest: str = ""  # of the sound
+    clipped: int = 0  # the number of full-scale samples that follow another one
+    digest: str = ""  # a hash of the decoded samples
 
 
 def inspect(path: Path) -> AudioStats:
     samples, peak, energy, clipped, digest = 0, 0.0, 0.0, 0, hashlib.sha1(usedforsecurity=False)
     try:
-        with opened(path) as file:
-            for wave in pieces_of(file, path):
+        with open_audio(path) as file:
+            for wave in decode_pieces(file, path):
                 if (samples := samples + len(wave)) > limits.HOURS * 3600 * file.samplerate:
                     return AudioStats(f"it lasts over {limits.HOURS} hours; split it")
                 level = np.abs(wave)
@@ -53,8 +53,8 @@ def inspect(path: Path) -> AudioStats:
                     clipped += int(((level[1:] >= FULL_SCALE) & (level[:-1] >= FULL_SCALE)).sum())
                 digest.update(wave.data)
             stated = re.search(r"^\s*data\s*: (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-            share = 0.9 * _states_its_length(path) if file.format == "MP3" else 1
-            if samples < share * file.frames or (stated and int(stated[2]) + 2 < int(stated[1]) < UNKNOWN_SIZE):
+            min_fraction = 0.9 * _states_its_length(path) if file.format == "MP3" else 1
+            if samples < min_fraction * file.frames or (stated and int(stated[2]) + 2 < int(stated[1]) < UNKNOWN_SIZE):
                 return AudioStats("it is truncated: it ends before its header says it does")
             if peak < SILENCE:
                 return AudioStats("it is silent" if samples else "it holds no samples")
@@ -69,34 +69,34 @@ def _states_its_length(mp3: Path) -> bool:
         return re.search(rb"\0\0(Xing|Info)\0\0\0", file.read(2**16)) is not None
 
 
-def inspected(entries: Iterable[Entry]) -> Iterator[tuple[Entry, AudioStats]]:
-    """In order, by several threads. What an unchanged file held last time is remembered."""
+def inspect_all(entries: Iterable[Entry]) -> Iterator[tuple[Entry, AudioStats]]:
+    """Inspect the entries in a thread pool and yield them in order. The results for unchanged files are cached."""
     threads, waiting = min(THREADS, os.cpu_count() or 1), iter(entries)
-    ahead: deque[tuple[list[tuple[Entry, str, AudioStats | None]], Future[list[AudioStats]]]] = deque()
+    submitted: deque[tuple[list[tuple[Entry, str, AudioStats | None]], Future[list[AudioStats]]]] = deque()
     with Cache("recordings") as cache, ThreadPoolExecutor(threads) as pool:
-        while (chunk := [_recall(entry, cache) for entry in islice(waiting, CHUNK)]) or ahead:
+        while (chunk := [_look_up(entry, cache) for entry in islice(waiting, FILES_PER_TASK)]) or submitted:
             if chunk:
-                new = [entry.path for entry, _, known in chunk if not known]
-                ahead.append((chunk, pool.submit(list, map(inspect, new))))
-            if not chunk or len(ahead) > 2 * threads:
-                oldest, future = ahead.popleft()
+                new = [entry.path for entry, _, cached in chunk if not cached]
+                submitted.append((chunk, pool.submit(list, map(inspect, new))))
+            if not chunk or len(submitted) > 2 * threads:
+                oldest, future = submitted.popleft()
                 all_stats = iter(future.result())
-                for entry, key, known in oldest:
-                    stats = known or next(all_stats)
-                    if key and not known and not stats.problem:  # a problem may have been the disk's
+                for entry, key, cached in oldest:
+                    stats = cached or next(all_stats)
+                    if key and not cached and not stats.problem:  # a read error may be temporary
                         cache.put(key, json.dumps(stats))
                     yield entry, stats
 
 
-def _recall(entry: Entry, cache: Cache) -> tuple[Entry, str, AudioStats | None]:
-    """The entry, its key if it may be remembered, and its finding if that needs no decoding."""
+def _look_up(entry: Entry, cache: Cache) -> tuple[Entry, str, AudioStats | None]:
+    """Return the entry, its cache key (empty if it must not be cached), and its stats if they are already known."""
     if entry.problem:
         return entry, "", AudioStats(entry.problem)
     with suppress(OSError, ValueError):
         status = entry.path.stat()
         if stat.S_ISREG(status.st_mode):
             key = f"{VERSION} {entry.path.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-            known = cache.get(key)
+            cached = cache.get(key)
             settled = time.time() > status.st_mtime + SETTLED_SECONDS
-            return entry, key * settled, AudioStats(*json.loads(known)) if known else None
+            return entry, key * settled, AudioStats(*json.loads(cached)) if cached else None
     return entry, "", AudioStats("there is no such file")

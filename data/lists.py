@@ -1,4 +1,4 @@
-"""Finding the recordings that a folder or a list names."""
+"""Find the recordings in a folder or in a list file."""
 
 import csv
 import os
@@ -13,26 +13,28 @@ from tenuto.data.tables import Record, Table
 from tenuto.runtime.messages import TenutoError, plural, warn
 
 OTHER_AUDIO = {".aac", ".aif", ".aiff", ".m4a", ".mp4", ".sph", ".webm", ".wma"}
-AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips")  # beside a list
+AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips")  # where recordings are looked for, next to a list
 
 
 class Entry(NamedTuple):
+    """A clip as a folder or a list describes it, before its audio is opened."""
+
     path: Path
-    name: str  # the path below the folder or beside the list, which moving the corpus does not change
+    name: str  # the path relative to the folder or the list, so it survives moving the corpus
     origin: tuple[Path, int] | None = None  # the list, and the line
-    problem: str = ""  # why it is left out, where that is known already
+    problem: str = ""  # why the clip must be skipped, if that is already known
     text: str = ""
     speaker: str = ""
     language: str = ""
 
 
 def find_recordings(source: Path) -> Iterator[Entry]:
-    """The entries of a folder at any depth, of a list, or of one audio file. They may prove unreadable."""
+    """List the recordings in a folder and its subfolders, in a list file, or a single audio file."""
     if source.is_dir():
-        return map(_if_readable, walk(source, SUFFIXES | OTHER_AUDIO))
+        return map(_check_format, walk(source, SUFFIXES | OTHER_AUDIO))
     if not source.exists():
         raise TenutoError(f"{source} does not exist. Give a folder of recordings or a list of files.")
-    return _read_list(source) if is_list(source) else iter([_if_readable(_entry(source, source.parent))])
+    return _read_list(source) if is_list(source) else iter([_check_format(_entry(source, source.parent))])
 
 
 def is_list(source: Path) -> bool:
@@ -44,7 +46,7 @@ def _entry(path: Path, root: Path, origin: tuple[Path, int] | None = None) -> En
     return Entry(path, unicodedata.normalize("NFC", name), origin)
 
 
-def _if_readable(entry: Entry) -> Entry:
+def _check_format(entry: Entry) -> Entry:
     if entry.path.suffix.lower() in OTHER_AUDIO:
         return entry._replace(problem="its format is not supported; convert it to WAV, FLAC, MP3 or Ogg")
     return entry
@@ -58,7 +60,7 @@ def walk(root: Path, suffixes: set[str]) -> Iterator[Entry]:
         root, followlinks=True, onerror=lambda error: warn(f"left out {error.filename}: {error.strerror}.")
     ):
         real = Path(folder).resolve()
-        if real in visited:  # a link back to where we have been
+        if real in visited:  # a symbolic link to a folder that was already searched
             subfolders.clear()
             continue
         visited.add(real)
@@ -73,46 +75,53 @@ def walk(root: Path, suffixes: set[str]) -> Iterator[Entry]:
 
 
 def _read_list(source: Path) -> Iterator[Entry]:
-    """The recording is in the column that a header or a key names, or else in the first."""
+    """Read the recordings' names from the column that a header or JSON key names, or else from the first column."""
     table, finder = Table(source), Finder(source)
     if (records := table.named_records()) is not None:
-        yield from (finder.listed(number, record) for number, record in records)
+        yield from (finder.from_record(number, record) for number, record in records)
         return
     for number, line in table.lines.items():
-        # A name may itself hold a comma, so the whole line comes before any first column.
-        columns = [next(csv.reader([line.strip()[:4096]], delimiter=mark))[0] for mark in "|\t,;" if mark in line]
+        # A file name may contain a comma, so the whole line is tried before its first column.
+        columns = [
+            next(csv.reader([line.strip()[:4096]], delimiter=delimiter))[0]
+            for delimiter in "|\t,;"
+            if delimiter in line
+        ]
         yield finder.locate(number, [line, *columns, line.strip().strip('"')])
 
 
 class Finder:
-    """Finds the files that a list's lines name. An id may lack its suffix and its folder, as in LJSpeech's list."""
+    """Resolves the names in a list to files. A name may lack its suffix and its folder, as LJSpeech's ids do."""
 
     def __init__(self, source: Path) -> None:
         self.source, self.root = source, source.parent.resolve()
         folders = (self.root, *(self.root / folder for folder in AUDIO_FOLDERS), Path.cwd())
         suffixes = ("", *sorted(SUFFIXES, reverse=True), *sorted(suffix.upper() for suffix in SUFFIXES))
-        self._ways = [(str(folder), suffix) for suffix in suffixes for folder in folders if folder.is_dir()]
+        self._folders_and_suffixes = [
+            (str(folder), suffix) for suffix in suffixes for folder in folders if folder.is_dir()
+        ]
         self._folders: dict[str, dict[str, str | None]] = {}
 
-    def listed(self, number: int, record: Record) -> Entry:
+    def from_record(self, number: int, record: Record) -> Entry:
         if not record.get("audio"):
             return Entry(self.source, "", (self.source, number), record.get("problem", "it names no recording"))
         entry = self.locate(number, [record["audio"]])
         return entry._replace(problem=record["problem"]) if "problem" in record else entry
 
-    def locate(self, number: int, spellings: list[str]) -> Entry:
-        """The first of the spellings that is a file, or else that is one in another letter case."""
-        names = [name.strip().replace("\\", "/") for name in dict.fromkeys(spellings)]
+    def locate(self, number: int, candidates: list[str]) -> Entry:
+        """Find the first candidate that names a file. If none does, try again ignoring letter case."""
+        names = [name.strip().replace("\\", "/") for name in dict.fromkeys(candidates)]
 
-        def paths() -> Iterator[str]:  # as text: pathlib is slower, and raises on a long name
-            return (os.path.join(folder, name + suffix) for folder, suffix in self._ways for name in names)  # noqa: PTH118
+        def paths() -> Iterator[str]:  # pathlib is slower, and raises on a long name
+            for folder, suffix in self._folders_and_suffixes:
+                yield from (os.path.join(folder, name + suffix) for name in names)  # noqa: PTH118
 
-        found = next(filter(os.path.isfile, paths()), None) or next(filter(None, map(self._namesake, paths())), None)
+        found = next(filter(os.path.isfile, paths()), None) or next(filter(None, map(self._in_any_case, paths())), None)
         path = Path(found) if found else self.root / min(names, key=len)[:200]
-        return _if_readable(_entry(path, self.root, (self.source, number)))
+        return _check_format(_entry(path, self.root, (self.source, number)))
 
-    def _namesake(self, path: str) -> str | None:
-        """The one file that Windows or macOS would have opened by that name."""
+    def _in_any_case(self, path: str) -> str | None:
+        """Find the file that Windows or macOS would open under this name, if there is exactly one."""
         folder, name = os.path.split(path)
         if folder not in self._folders:
             files = self._folders[folder] = {}

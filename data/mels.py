@@ -1,4 +1,4 @@
-"""Mels from an acoustic model, as .npy files: reading them, and pairing them with the recordings by name."""
+"""Read mel spectrograms that an acoustic model saved as .npy files, and pair them with recordings by name."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,13 +13,13 @@ from tenuto.data.corpus import Clip
 from tenuto.data.lists import walk
 from tenuto.runtime.messages import TenutoError, warn
 
-PIECE = 1024  # frames read at a time
+CHUNK_FRAMES = 1024  # frames read at a time
 
 
 def open_mel(path: Path, bands: int, frames_first: bool = False) -> Wave:
-    """A map (bands, F) of an array that is bands by frames or frames by bands, with or without a batch axis.
+    """Memory-map a mel as (bands, frames). The file may be transposed, and may have a batch axis of size one.
 
-    `frames_first` says which of the two a square one is.
+    `frames_first` gives the orientation of a square array.
     """
     try:
         mel: Wave = np.lib.format.open_memmap(path, "r")
@@ -34,7 +34,7 @@ def open_mel(path: Path, bands: int, frames_first: bool = False) -> Wave:
 
 
 def read_frames(path: Path, bands: int, start: int, count: int, frames_first: bool = False) -> Wave:
-    # Mapped anew each time, since the pages of a lasting map would stay resident.
+    # Map the file again for each read. The pages of a long-lived map would stay resident.
     frames = np.array(open_mel(path, bands, frames_first)[:, start : start + count], np.float32)
     if not np.isfinite(frames).all():
         raise AudioError(path, "it holds values that are NaN or infinite")
@@ -45,11 +45,13 @@ def read_mel_pieces(path: Path, bands: int, frames_first: bool | None = None) ->
     frames = open_mel(path, bands).shape[1]
     if frames == bands and frames_first is None:
         warn(f"{path} has as many frames as bands, and is taken as bands by frames.")
-    return (read_frames(path, bands, start, PIECE, bool(frames_first)) for start in range(0, frames, PIECE))
+    return (
+        read_frames(path, bands, start, CHUNK_FRAMES, bool(frames_first)) for start in range(0, frames, CHUNK_FRAMES)
+    )
 
 
 class MelFolder:
-    """A clip's mel has its name with .npy, in any subfolder. Among namesakes, the folders' names decide."""
+    """Finds NAME.npy for the clip NAME.wav, in any subfolder. If several match, the parent folders must match too."""
 
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
@@ -69,22 +71,22 @@ class MelFolder:
 
 @dataclass(frozen=True)
 class Pairing:
-    """Frame f of a given mel belongs to the samples from f x hop + shift on."""
+    """How external mels line up with the audio: frame f starts at sample f * hop + shift."""
 
     sample_rate: int
     hop: int
     bands: int
-    extra_frames: int  # that the model needs beyond a crop's hops: one with centred framing
+    extra_frames: int  # frames that the model needs beyond samples // hop: 1 with centred framing, else 0
     shift: int
     frames_first: bool
 
     def aligned(self, pieces: Iterator[Wave]) -> Iterator[Wave]:
-        """A recording, moved to where its mel puts it."""
+        """Shift a recording so that it lines up with its mel."""
         yield np.pad(next(pieces), (max(-self.shift, 0), 0))[max(self.shift, 0) :]
         yield from pieces
 
     def read(self, audio: Path, mel: Path, samples: int, position: float) -> tuple[Wave, Wave]:
-        """A crop (T,) with its frames (bands, F). A short clip is completed with silence."""
+        """Read a waveform crop (T,) and its mel frames (bands, F). A short clip is padded with silence."""
         frames, length = samples // self.hop + self.extra_frames, open_mel(mel, self.bands).shape[1]
         first = int(self.shift < 0 < length - 1)
         start = first + int(position * (max(length - first - frames, 0) + 1))

@@ -11,7 +11,7 @@ FORMANT_WIDTHS = (90, 120, 170)
 
 
 def babble(seed: int, seconds: float, sample_rate: int = 22050) -> Wave:
-    """Syllables of a hiss and a vowel, on a wandering pitch, over faint room noise."""
+    """Synthesise syllables of a fricative and a vowel, with a drifting pitch and faint background noise."""
     random = np.random.default_rng(seed)
     time = np.arange(round(seconds * sample_rate)) / sample_rate
     onsets = np.cumsum([0, *random.uniform(0.16, 0.34, int(seconds / 0.16) + 1)])

@@ -1,4 +1,4 @@
-"""A list file as rows and columns. One line is always one record, whatever quotes it opens."""
+"""Parse a list file into rows and columns. Each line is one record, even if it has an unclosed quote."""
 
 import csv
 import json
@@ -11,7 +11,7 @@ from tenuto.runtime import limits
 from tenuto.runtime.files import read_text
 from tenuto.runtime.messages import TenutoError, note
 
-NAMES = {  # what a header or a JSON key may call each role; of two that are present, the earlier is taken
+NAMES = {  # the column names and JSON keys for each role, in order of preference
     "audio": "audio_filepath audio_file audio_path file_path filepath file_name filename path audio wav wav_path "
     "wav_filename file id utt_id clip",
     "text": "normalized_text normalised_text text_normalized normalized_transcription normalized normalised text "
@@ -22,11 +22,11 @@ NAMES = {  # what a header or a JSON key may call each role; of two that are pre
 }
 MAX_TITLE_LINES = 5
 Record = dict[str, str]
-"""A row by role. The key "problem" says why it cannot be used."""
+"""One row, as a mapping from role to cell. If the row is unusable, the key "problem" says why."""
 
 
 class Table:
-    """Blank lines and comments, which start with #, are passed over."""
+    """The lines of a list, by line number, without blank lines and comments, which start with #."""
 
     def __init__(self, path: Path) -> None:
         text = read_text(path, limits.LIST, limits.LINE)
@@ -38,59 +38,59 @@ class Table:
             for number, line in enumerate(re.split(r"\r\n|\r|\n", text), 1)
             if line.strip(' \t,;|"')
         }
-        hashed = {
+        comments = {
             number: self.lines.pop(number) for number, line in list(self.lines.items()) if line.lstrip()[:1] == "#"
         }
         self.is_json = 2 * sum(bool(re.match(r'\s*\{\s*"', line)) for line in self.lines.values()) > len(self.lines)
-        self.mark = self._find_mark()
+        self.delimiter = self._find_delimiter()
         self.header = None if self.is_json else self._take_header()
         if self.header and find_roles(self.header)["audio"] > 0:
-            # A text may then open the line, as with "#1", so a line that has all its columns is no comment.
-            for number, line in hashed.items():
+            # A line may then begin with a text such as "#1". If it has all its columns, it is not a comment.
+            for number, line in comments.items():
                 if number > self._header_line and len(self.cells(line)) >= len(self.header):
                     self.lines[number] = line
             self.lines = dict(sorted(self.lines.items()))
 
-    def _find_mark(self) -> str:
-        """Pipes and tabs are rare in sentences, so they come before commas and semicolons."""
-        for marks in ("[|\t]", "[,;]"):
-            first = Counter(found[0] for line in self.lines.values() if (found := re.search(marks, line)))
+    def _find_delimiter(self) -> str:
+        """Pipes and tabs are rare in sentences, so they are tried before commas and semicolons."""
+        for delimiters in ("[|\t]", "[,;]"):
+            first = Counter(found[0] for line in self.lines.values() if (found := re.search(delimiters, line)))
             if 2 * first.total() >= len(self.lines) > 0:
                 return first.most_common(1)[0][0]
         return "|"
 
     def _take_header(self) -> list[str] | None:
         opening = list(self.lines)[: MAX_TITLE_LINES + 1]
-        for place, number in enumerate(opening):
+        for index, number in enumerate(opening):
             cells = self.cells(self.lines[number])
             roles = find_roles(cells)
-            # A lone "audio" or "id" is the name of a clip if other columns stand beside it and name no role.
-            if "audio" in roles and (len(roles) > 1 or (place == 0 and all(map(_could_be_a_name, cells)))):
-                for title in opening[:place]:
-                    note(f"{self.path}:{title}: passed over, since it stands above the header.")
+            # A clip may itself be called "audio" or "id", so the other cells must look like column names too.
+            if "audio" in roles and (len(roles) > 1 or (index == 0 and all(map(_could_be_a_name, cells)))):
+                for title in opening[:index]:
+                    note(f"{self.path}:{title}: ignored, since it is above the header.")
                 self.lines = {later: line for later, line in self.lines.items() if later > number}
                 self._header_line = number
                 return cells
         return None
 
     def cells(self, line: str) -> list[str]:
-        """Without the empty ones at the end. Quotes mean something only where a spreadsheet would have put them."""
-        cells = line.split(self.mark)
-        if '"' in line and self.mark in ",;" and len(line) < csv.field_size_limit():
-            cells = next(csv.reader([line], delimiter=self.mark, skipinitialspace=True))
+        """Split a line, dropping empty cells at the end. Quotes are removed only where a spreadsheet would add them."""
+        cells = line.split(self.delimiter)
+        if '"' in line and self.delimiter in ",;" and len(line) < csv.field_size_limit():
+            cells = next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True))
         elif '"' in line:
-            spreadsheet = self.mark == "\t" or line.startswith('"')
+            spreadsheet = self.delimiter == "\t" or line.startswith('"')
             cells = [_unquote(cell) if spreadsheet or '""' in cell else cell for cell in cells]
         while cells and not cells[-1].strip():
             cells.pop()
         return cells
 
     def records(self, roles: dict[str, int], width: int) -> Iterator[tuple[int, Record]]:
-        """Each line by role. Cells beyond `width` come from marks inside the text, and go back into it."""
+        """Yield each line's record. Cells beyond `width` come from delimiters inside the text, and are rejoined."""
         for number, line in self.lines.items():
             cells = self.cells(line)
             if (surplus := len(cells) - width) > 0 and (at := roles.get("text")) is not None:
-                cells[at : at + surplus + 1] = [self.mark.join(cells[at : at + surplus + 1])]
+                cells[at : at + surplus + 1] = [self.delimiter.join(cells[at : at + surplus + 1])]
             yield number, {role: cells[column].strip() for role, column in roles.items() if column < len(cells)}
 
     def named_records(self) -> Iterator[tuple[int, Record]] | None:

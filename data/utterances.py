@@ -1,4 +1,4 @@
-"""A voice's batches: whole clips with their tokens, in the shapes that the buckets give."""
+"""Batches for a voice: whole clips with their token ids, padded to the shapes of the length buckets."""
 
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tenuto.data.audio import AudioError, Wave, read_whole
-from tenuto.data.buckets import Buckets, Group, Shape, dealt
+from tenuto.data.buckets import Buckets, Group, Shape, shard
 from tenuto.data.corpus import Clip, Corpus
 from tenuto.data.loader import EVERY_ROW, Batch, DataConfig, load_batches
 from tenuto.data.text import Vocabulary, count_tokens
@@ -18,11 +18,11 @@ Array = TypeVar("Array")
 
 
 class TTSBatch(NamedTuple, Generic[Array]):
-    """Clips padded to one shape. All fields but the first two are (B,)."""
+    """A group of clips padded to one shape. All fields but the first two have shape (B,)."""
 
     audio: Array  # (B, F x hop)
     ids: Array  # (B, L)
-    frames: Array
+    frames: Array  # each clip's length before padding
     tokens: Array
     speakers: Array
     languages: Array
@@ -30,6 +30,8 @@ class TTSBatch(NamedTuple, Generic[Array]):
 
 
 class Utterance(NamedTuple):
+    """What a loader worker needs to read one clip."""
+
     path: Path
     ids: list[int]
     speaker: int
@@ -41,7 +43,7 @@ BatchSpec = list[tuple[Shape, list[Utterance]]]
 
 
 def count_frames(clip: Clip, sample_rate: int, hop: int) -> int:
-    """Zeros complete the last hop."""
+    """The clip's length in frames, rounded up. The last hop is padded with zeros."""
     return -(-clip.samples * sample_rate // (clip.sample_rate * hop))
 
 
@@ -53,15 +55,15 @@ class UtteranceLoader:
         data: DataConfig,
         batch_size: int,
         seed: int,
-        rate: int,
+        sample_rate: int,
         hop: int,
         share: slice = EVERY_ROW,
     ) -> None:
-        """`share` picks this rank's rows of each batch."""
+        """`share` selects this rank's clips of each batch."""
         self.corpus, self.vocabulary, self.seed, self.hop = corpus, vocabulary, seed, hop
-        self._read = partial(read_utterances, sample_rate=rate, hop=hop, segment=data.segment // hop)
+        self._read = partial(read_utterances, sample_rate=sample_rate, hop=hop, segment=data.segment // hop)
         self._speakers = {name: row for row, name in enumerate(vocabulary.speakers)}
-        frames = np.array([max(count_frames(clip, rate, hop), data.segment // hop) for clip in corpus])
+        frames = np.array([max(count_frames(clip, sample_rate, hop), data.segment // hop) for clip in corpus])
         tokens = np.array([count_tokens(clip.symbols, vocabulary.frame) for clip in corpus])
         self.buckets = Buckets(frames, tokens, np.array(_weights(corpus, data.balance)), batch_size)
         self.steps_per_epoch = self.buckets.steps_per_epoch
@@ -71,7 +73,7 @@ class UtteranceLoader:
 
     def plans(self, first_epoch: int, first_batch: int) -> Iterator[BatchSpec]:
         for groups in self.buckets.batches(self.seed, first_epoch, first_batch):
-            yield [(group.shape, list(self._utterances(group))) for group in dealt(groups, self.share)]
+            yield [(group.shape, list(self._utterances(group))) for group in shard(groups, self.share)]
 
     def _utterances(self, group: Group) -> Iterator[Utterance]:
         for index, position in zip(group.clips, group.positions, strict=True):
@@ -82,25 +84,29 @@ class UtteranceLoader:
     def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
         return load_batches(self._read, self.plans(first_epoch, first_batch), workers)
 
-    def worst_batches(self, part_of: Callable[[Shape], Shape]) -> Iterator[Batch]:
-        """Stand-ins for each micro-batch that no other exceeds both in rows and in size."""
-        shapes = set(map(part_of, self.shapes))
+    def worst_batches(self, micro_batch_of: Callable[[Shape], Shape]) -> Iterator[Batch]:
+        """Dummy batches for the dry run, with each micro-batch shape that could set the peak of memory.
+
+        A shape is left out if another has at least as many clips and at least the same memory cost.
+        """
+        shapes = set(map(micro_batch_of, self.shapes))
         worst: list[Shape] = []
         for shape in sorted(shapes, key=lambda shape: (shape.size, shape), reverse=True):
             if not worst or shape.rows > worst[-1].rows:
                 worst.append(shape)
-        if worst[-1].rows >= self.buckets.batch_size // self.share.step:  # its graph lives through the critics' update
-            yield Batch([self._silence(worst.pop())], [], {})
-        if worst:  # the first comes again, to meet the gradients of those before it
-            yield Batch([self._silence(shape) for shape in (*worst, worst[0])], [], {})
+        # A batch that is not split keeps the generator's graph in memory during the discriminator update.
+        if worst[-1].rows >= self.buckets.batch_size // self.share.step:
+            yield Batch([self._dummy_group(worst.pop())], [], {})
+        if worst:  # the largest is repeated, so that it also runs while accumulated gradients take up memory
+            yield Batch([self._dummy_group(shape) for shape in (*worst, worst[0])], [], {})
 
-    def _silence(self, shape: Shape) -> TTSBatch[np.ndarray]:
+    def _dummy_group(self, shape: Shape) -> TTSBatch[np.ndarray]:
         row = Utterance(Path(), [0] * shape.tokens, 0, 0, 0), np.zeros(shape.frames * self.hop, np.float32)
         return _collate([row] * shape.rows, shape, self.hop, 1)
 
 
 def _weights(corpus: Corpus, balance: str | None) -> list[float]:
-    """Equal shares for languages, or for speakers, or for languages and within each for its speakers."""
+    """Sampling weights that balance languages, speakers, or languages and then the speakers within each."""
     by_language, by_speaker = balance in ("language", "both"), balance in ("speaker", "both")
     groups = [(clip.language * by_language, clip.speaker * by_speaker) for clip in corpus]
     clips = Counter(groups)
@@ -109,10 +115,10 @@ def _weights(corpus: Corpus, balance: str | None) -> list[float]:
 
 
 def read_utterances(plan: BatchSpec, sample_rate: int, hop: int, segment: int) -> Batch:
-    """One Speech per group. A clip that cannot be used is replaced by one of its batch that fits its place."""
+    """Read one TTSBatch per group. An unusable clip is replaced by another of the batch that fits the same shape."""
     problems: dict[Path, str] = {}
-    readings: list[list[tuple[Utterance, Wave]]] = [[] for _ in plan]
-    for (shape, utterances), rows in zip(plan, readings, strict=True):
+    decoded: list[list[tuple[Utterance, Wave]]] = [[] for _ in plan]
+    for (shape, utterances), rows in zip(plan, decoded, strict=True):
         for utterance in utterances:
             try:
                 rows.append((utterance, _read(utterance, sample_rate, hop, shape.frames)))
@@ -120,10 +126,10 @@ def read_utterances(plan: BatchSpec, sample_rate: int, hop: int, segment: int) -
                 problems[utterance.path] = str(error)
 
     groups, paths = [], []
-    for (shape, utterances), rows in zip(plan, readings, strict=True):
-        others = (row for other in readings for row in other)
+    for (shape, utterances), rows in zip(plan, decoded, strict=True):
+        others = (row for other in decoded for row in other)
         rows = rows or [row for row in others if len(row[0].ids) <= shape.tokens and len(row[1]) <= shape.frames * hop]
-        # With nothing to read, NaN makes the step skip this batch, and stops the run if it goes on.
+        # If nothing could be read, NaN makes the trainer skip this step. Many such steps in a row end the run.
         rows = rows or [(utterance, np.full(shape.frames * hop, np.nan, np.float32)) for utterance in utterances]
         rows = [rows[row % len(rows)] for row in range(shape.rows)]
         groups.append(_collate(rows, shape, hop, segment))
@@ -131,8 +137,8 @@ def read_utterances(plan: BatchSpec, sample_rate: int, hop: int, segment: int) -
     return Batch(groups, paths, problems)
 
 
-def _read(utterance: Utterance, sample_rate: int, hop: int, room: int) -> Wave:
-    wave = read_whole(utterance.path, sample_rate, room * hop / sample_rate + 1)[: room * hop]
+def _read(utterance: Utterance, sample_rate: int, hop: int, max_frames: int) -> Wave:
+    wave = read_whole(utterance.path, sample_rate, max_frames * hop / sample_rate + 1)[: max_frames * hop]
     if not wave.any():
         raise AudioError(utterance.path, "it is silent")
     if (frames := -(-len(wave) // hop)) < len(utterance.ids):

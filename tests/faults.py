@@ -1,7 +1,7 @@
-"""Faults, inflicted on real training processes. Each function raises unless the run meets its fault as it should.
+"""Fault injection into real training processes. Each function in FAULTS asserts that the run handles its fault.
 
-The tests try each once, and benchmarks/fault_table.py many times. The processes are forked from a server that has
-imported torch, which saves each of them seconds.
+The tests try each fault once, and the benchmarks many times. The processes are forked from a server that has already
+imported torch, which saves seconds on each.
 """
 
 import errno
@@ -45,27 +45,27 @@ class Job:
     def step(self):
         return max((line["step"] for line in read_metrics(self.run)), default=-1)
 
-    def reach(self, step):
+    def wait_for_step(self, step):
         deadline = time.monotonic() + 300
         while self.step() < step:
-            assert (self.process.is_alive() or self.step() >= step) and time.monotonic() < deadline, self.said()
+            assert (self.process.is_alive() or self.step() >= step) and time.monotonic() < deadline, self.output()
             time.sleep(0.01)
 
-    def said(self):
+    def output(self):
         return self.log.read_text(encoding="utf-8")
 
-    def ends(self, status, *words):
+    def expect_exit(self, status, *words):
         self.process.join(300)
         self.process.kill()
-        assert self.process.exitcode == status, self.said()
-        assert all(word in self.said() for word in words) and "Traceback" not in self.said(), self.said()
+        assert self.process.exitcode == status, self.output()
+        assert all(word in self.output() for word in words) and "Traceback" not in self.output(), self.output()
 
 
 @contextmanager
 def running(corpus, run, *options):
     job = Job(corpus, run, *options, steps=ENDLESS)
     try:
-        job.reach(6)
+        job.wait_for_step(6)
         yield job
     finally:
         job.process.kill()
@@ -73,82 +73,82 @@ def running(corpus, run, *options):
 
 def resumes_exactly(corpus, run, steps=None):
     steps = steps or max(checkpoint.numbered(run)) + 2
-    unbroken = run.with_name(f"unbroken_{steps}")
-    for folder in [run] if unbroken.exists() else [run, unbroken]:
-        Job(corpus, folder, steps=steps).ends(0, "Finished")
-    assert_identical(*(stored(folder / "checkpoints/final.pt")["state"] for folder in (run, unbroken)))
+    uninterrupted = run.with_name(f"unbroken_{steps}")
+    for folder in [run] if uninterrupted.exists() else [run, uninterrupted]:
+        Job(corpus, folder, steps=steps).expect_exit(0, "Finished")
+    assert_identical(*(stored(folder / "checkpoints/final.pt")["state"] for folder in (run, uninterrupted)))
 
 
 def killed(corpus, run, random):
-    """Resumes, and ends bit-identical to an unbroken run."""
+    """SIGKILL at a random moment: the resumed run is bit-identical to an uninterrupted one."""
     job, step = Job(corpus, run, "train.save_every=1", steps=ENDLESS), random.randrange(-2, STEPS - 4, 2)
-    job.reach(step)
+    job.wait_for_step(step)
     time.sleep(random.uniform(0, 0.2 if step >= 0 else 2))
     job.process.kill()
-    job.ends(-signal.SIGKILL)
+    job.expect_exit(-signal.SIGKILL)
     resumes_exactly(corpus, run, max([STEPS, *checkpoint.numbered(run)]))
 
 
 def stopped(corpus, run, random):
-    """SIGINT or SIGTERM, to the workers too: saves the step that it has reached, and resumes exactly."""
+    """SIGINT or SIGTERM to the run and its workers: it saves the current step and resumes exactly."""
     for number in (signal.SIGINT, signal.SIGTERM):
         with running(corpus, run, "data.workers=1", f"train.save_every={ENDLESS}") as job:
-            job.reach(max(checkpoint.numbered(run)) + 2)
+            job.wait_for_step(max(checkpoint.numbered(run)) + 2)
             os.killpg(job.process.pid, number)
-            job.ends(128 + number, "Stopped")
+            job.expect_exit(128 + number, "Stopped")
         assert max(checkpoint.numbered(run)) == job.step()
     assert not (run / "checkpoints/final.pt").exists()
     resumes_exactly(corpus, run)
 
 
 def full_disk(corpus, run, random):
-    """Status 1, naming the file; resumes exactly once there is room."""
+    """A full disk: the run exits with status 1, and resumes exactly once there is room."""
     with running(corpus, run) as job:
         resource.prlimit(job.process.pid, resource.RLIMIT_FSIZE, (limit := random.randrange(20_000, 200_000), limit))
-        job.ends(1, "Could not save", "Earlier checkpoints are intact")
+        job.expect_exit(1, "Could not save", "Earlier checkpoints are intact")
     resumes_exactly(corpus, run)
 
 
 def truncated_checkpoint(corpus, run, random):
-    """Says so, goes back one, and ends bit-identical."""
-    Job(corpus, run, steps=8).ends(0)
+    """A truncated checkpoint: the run warns, resumes from the previous one and ends bit-identical."""
+    Job(corpus, run, steps=8).expect_exit(0)
     newest = checkpoint.numbered(run)[8]
     os.truncate(newest, random.randrange(newest.stat().st_size))
-    Job(corpus, run, steps=9).ends(0, "is damaged; going back to step_00000004.pt")
+    Job(corpus, run, steps=9).expect_exit(0, "is damaged; going back to step_00000004.pt")
     resumes_exactly(corpus, run, STEPS)
 
 
 def lost_clips(corpus, run, random):
-    """One deleted and one overwritten: each is named, and the run goes on."""
+    """One clip is deleted and one overwritten: both are reported, and the run goes on."""
     clips = shutil.copytree(corpus, run.with_name(f"{run.name}_clips"))
     with running(clips, run) as job:
         gone, damaged = random.sample(sorted(clips.iterdir()), 2)
         gone.unlink(), damaged.write_bytes(random.randbytes(500))
-        job.reach(job.step() + 10)
+        job.wait_for_step(job.step() + 10)
         job.process.terminate()
-        job.ends(143, gone.name, damaged.name)
+        job.expect_exit(143, gone.name, damaged.name)
 
 
 def killed_worker(corpus, run, random):
-    """Says so and starts another; stays bit-identical."""
+    """A loader worker is killed: the run warns, starts another and stays bit-identical."""
     with running(corpus, run, "data.workers=1") as job:
         (worker,) = (each for each in psutil.Process(job.process.pid).children() if "spawn_main" in str(each.cmdline()))
         worker.kill()
-        job.reach(job.step() + 8)
+        job.wait_for_step(job.step() + 8)
         job.process.terminate()
-        job.ends(143, "a loader worker died")
+        job.expect_exit(143, "a loader worker died")
     resumes_exactly(corpus, run)
 
 
 def nan_streak(corpus, run, random):
-    """Status 1 with the cure; the last good checkpoint resumes exactly."""
-    Job(corpus, run, steps=4).ends(0)
-    job = Job(corpus, run, "train.max_skipped_steps=3", "train.save_every=1", steps=ENDLESS, prepare=_poison)
-    job.ends(1, "3 steps in a row were not finite")
+    """Several NaN steps in a row: the run exits with status 1, and its last good checkpoint resumes exactly."""
+    Job(corpus, run, steps=4).expect_exit(0)
+    job = Job(corpus, run, "train.max_skipped_steps=3", "train.save_every=1", steps=ENDLESS, prepare=_make_crops_nan)
+    job.expect_exit(1, "3 steps in a row were not finite")
     resumes_exactly(corpus, run, STEPS)
 
 
-def _poison():
+def _make_crops_nan():
     from tenuto.data import crops
 
     read = crops.read_crop
@@ -156,9 +156,9 @@ def _poison():
 
 
 def failing_logger(corpus, run, random):
-    """TensorBoard's file cannot be written: one warning, and the run ends bit-identical."""
-    (job := Job(corpus, run, prepare=_break_the_log)).ends(0)
-    assert job.said().count("could not write to TensorBoard") == 1
+    """TensorBoard's file cannot be written: one warning, and the run expect_exit bit-identical."""
+    (job := Job(corpus, run, prepare=_break_the_log)).expect_exit(0)
+    assert job.output().count("could not write to TensorBoard") == 1
     resumes_exactly(corpus, run, STEPS)
 
 
@@ -173,23 +173,23 @@ def _break_the_log():
 
 
 def second_run(corpus, run, random):
-    """The second is refused with status 2; the first stays bit-identical."""
+    """A second run in the same folder is refused with status 2, and the first stays bit-identical."""
     with running(corpus, run) as job:
         os.kill(job.process.pid, signal.SIGSTOP)  # so that it does not get far meanwhile
-        Job(corpus, run).ends(2, "Another process is training")
+        Job(corpus, run).expect_exit(2, "Another process is training")
         job.process.terminate()
         os.kill(job.process.pid, signal.SIGCONT)
-        job.ends(143)
+        job.expect_exit(143)
     resumes_exactly(corpus, run)
 
 
 def foreign_folder(corpus, run, random):
-    """Refused with status 2, and nothing in it is touched."""
+    """An output folder that holds other files is refused with status 2, and nothing in it changes."""
     for name in ("config.yaml", "notes/thesis.docx", "checkpoints/step_100.pt"):
         folder = run.with_name(f"{run.name}_{name[:5]}")
         (folder / name).parent.mkdir(parents=True)
         (folder / name).write_bytes(content := random.randbytes(100))
-        Job(corpus, folder).ends(2, "error: ")
+        Job(corpus, folder).expect_exit(2, "error: ")
         assert {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()} == {folder / name: content}
 
 

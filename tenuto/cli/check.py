@@ -1,4 +1,4 @@
-"""`tenuto check`: what tenuto makes of a corpus, by the code that admits clips to training."""
+"""`tenuto check`: describe a corpus, using the same code that selects the clips for training."""
 
 import argparse
 import math
@@ -19,12 +19,12 @@ from tenuto.data.text import TextConfig, list_symbols
 from tenuto.data.transcripts import Source, has_transcripts
 from tenuto.runtime.messages import TenutoError, duration, plural, row, shorten
 
-EDGES = (0, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60, math.inf)  # seconds
-BAR = 40
-RARE = 5  # a symbol that occurs less often is hardly learnt
-PACE = 2.5  # times more or fewer symbols a second than the median is suspect
-PACE_SLACK = 10  # symbols, so that a word or two is never suspect
-QUIET_DB, CLIPPED_SHARE = -45, 1e-3
+BINS = (0, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60, math.inf)  # the edges of the histogram of lengths, in seconds
+BAR_WIDTH = 40  # characters
+RARE_COUNT = 5  # a symbol that occurs less often than this is hardly learnt
+SPEED_RATIO = 2.5  # a clip is suspect if its symbols per second differ from the median by this factor
+SPEED_SLACK = 10  # a tolerance in symbols, so that a clip of one or two words is never suspect
+QUIET_DB, CLIPPED_FRACTION = -45, 1e-3
 Item = dict[str, Any]
 
 
@@ -51,24 +51,24 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def check(paths: Sequence[str], recipe: str | None, overrides: Sequence[str]) -> dict[str, list[Item]]:
-    """What --json prints."""
+    """Build the report that --json prints."""
     sources = [Source.parse(path) for path in paths]
     clip_filter: ClipFilter | None = None
     if recipe:
-        from tenuto.config.recipes import load_recipe  # it brings in torch
+        from tenuto.config.recipes import load_recipe  # imports torch
 
         config = load_recipe(recipe, overrides)
         if config.is_voice:
             clip_filter = ClipFilter(config.text, config.data.max_seconds, config.audio.sample_rate, config.audio.hop)
     elif any(map(has_transcripts, sources)):
-        clip_filter = ClipFilter(TextConfig(), math.inf, 48_000, 1)  # which no length rules out
+        clip_filter = ClipFilter(TextConfig(), math.inf, 48_000, 1)  # these settings reject no clip for its length
 
     listings = [
         Listing(each.path, clip_filter.entries(each)) if clip_filter else recordings(each.path) for each in sources
     ]
     items, skipped = [], []
-    with clip_filter.transcribing() if clip_filter else nullcontext() as admit:
-        for found in scan_clips(listings, (), admit):
+    with clip_filter.transcribing() if clip_filter else nullcontext() as accept:
+        for found in scan_clips(listings, (), accept):
             if isinstance(found, Skipped):
                 skipped.append(
                     {"path": str(found.path), "list": found.list, "line": found.line, "reason": found.reason}
@@ -76,7 +76,7 @@ def check(paths: Sequence[str], recipe: str | None, overrides: Sequence[str]) ->
             else:
                 items.append(_item(*found))
     layouts = [{"path": str(each.path), "layout": _layout(each, bool(clip_filter))} for each in sources]
-    return {"sources": layouts, "items": items, "skipped": skipped, "doubts": list(_doubts(items))}
+    return {"sources": layouts, "items": items, "skipped": skipped, "doubts": list(_warnings(items))}
 
 
 def _layout(source: Source, voice: bool) -> str:
@@ -101,20 +101,20 @@ def _item(clip: Clip, stats: AudioStats) -> Item:
     }
 
 
-def _doubts(items: list[Item]) -> Iterator[Item]:
-    """Clips that will be trained on, though they look wrong."""
-    paces = [len(item["symbols"]) / item["seconds"] for item in items if item["symbols"]]
-    usual, first = float(np.median(paces or [0])), dict[str, str]()
+def _warnings(items: list[Item]) -> Iterator[Item]:
+    """Find clips that look wrong but will still be trained on. The JSON report calls them `doubts`."""
+    speeds = [len(item["symbols"]) / item["seconds"] for item in items if item["symbols"]]
+    usual, first = float(np.median(speeds or [0])), dict[str, str]()
     for item in items:
-        symbols, due = len(item["symbols"] or ""), usual * item["seconds"]
-        pace = f"{symbols:,} symbols in {item['seconds']:.1f} s, where {due:,.0f} are usual"
+        symbols, expected = len(item["symbols"] or ""), usual * item["seconds"]
+        detail = f"{symbols:,} symbols in {item['seconds']:.1f} s, where {expected:,.0f} are usual"
         original = first.setdefault(item["digest"], item["path"])
         reasons = {
-            f"the same sound as {original}": original != item["path"],
-            f"clipped: {item['clipped']:.1%} of its samples are at full scale": item["clipped"] > CLIPPED_SHARE,
+            f"the same audio as {original}": original != item["path"],
+            f"clipped: {item['clipped']:.1%} of its samples are at full scale": item["clipped"] > CLIPPED_FRACTION,
             f"very quiet: {item['loudness_db']:.0f} dB": item["loudness_db"] < QUIET_DB,
-            f"its transcript looks too long: {pace}": symbols > PACE * due + PACE_SLACK,
-            f"its transcript looks too short: {pace}": symbols + PACE_SLACK < due / PACE,
+            f"its transcript looks too long: {detail}": symbols > SPEED_RATIO * expected + SPEED_SLACK,
+            f"its transcript looks too short: {detail}": symbols + SPEED_SLACK < expected / SPEED_RATIO,
         }
         yield from ({"path": item["path"], "reason": reason} for reason, holds in reasons.items() if holds)
 
@@ -126,23 +126,23 @@ def print_report(report: dict[str, list[Item]]) -> None:
     seconds = np.array([item["seconds"] for item in items])
     row("usable", f"{plural(len(items), 'clip')}, {duration(seconds.sum())}")
     if items:
-        row("rates", _shares(items, lambda item: f"{item['sample_rate']:,} Hz"))
-        row("channels", _shares(items, lambda item: str(item["channels"])))
+        row("rates", _breakdown(items, lambda item: f"{item['sample_rate']:,} Hz"))
+        row("channels", _breakdown(items, lambda item: str(item["channels"])))
         row("lengths", f"{seconds.min():.1f} to {seconds.max():.1f} s, median {np.median(seconds):.1f}")
-        counts = np.histogram(seconds, EDGES)[0]
-        for place in range(counts.nonzero()[0][0], counts.nonzero()[0][-1] + 1):
-            span = f"{EDGES[place]} to {EDGES[place + 1]} s" if place < len(EDGES) - 2 else f"over {EDGES[place]} s"
-            row("", f"{span:>10} {counts[place]:7,} {'#' * math.ceil(BAR * counts[place] / counts.max())}")
+        counts = np.histogram(seconds, BINS)[0]
+        for index in range(counts.nonzero()[0][0], counts.nonzero()[0][-1] + 1):
+            span = f"{BINS[index]} to {BINS[index + 1]} s" if index < len(BINS) - 2 else f"over {BINS[index]} s"
+            row("", f"{span:>10} {counts[index]:7,} {'#' * math.ceil(BAR_WIDTH * counts[index] / counts.max())}")
         low, middle, high = np.quantile([item["loudness_db"] for item in items], (0, 0.5, 1))
         row("loudness", f"RMS {low:.0f} to {high:.0f} dB below full scale, median {middle:.0f}".replace("-", ""))
         clipped = sum(item["clipped"] > 0 for item in items)
         row("clipping", f"in {plural(clipped, 'clip')}; the highest peak is {max(item['peak'] for item in items):.2f}")
     if symbols := Counter(symbol for item in items for symbol in item["symbols"] or ""):
-        row("speakers", _shares(items, lambda item: item["speaker"] or "unnamed"))
-        row("languages", _shares(items, lambda item: item["language"] or "unnamed"))
+        row("speakers", _breakdown(items, lambda item: item["speaker"] or "unnamed"))
+        row("languages", _breakdown(items, lambda item: item["language"] or "unnamed"))
         row("symbols", f"{len(symbols):,}: {''.join(sorted(symbols))[:300]}")
-        row("rare", list_symbols(symbol for symbol, count in symbols.items() if count < RARE) or "none")
-    row("doubtful", f"{len(report['doubts']):,}, which will be trained on" if report["doubts"] else "none")
+        row("rare", list_symbols(symbol for symbol, count in symbols.items() if count < RARE_COUNT) or "none")
+    row("warnings", f"{len(report['doubts']):,}; these clips are still trained on" if report["doubts"] else "none")
     for each in report["doubts"]:
         row("", f"{each['path']}: {each['reason']}")
     row("skipped", f"{len(report['skipped']) or 'none'}")
@@ -150,7 +150,7 @@ def print_report(report: dict[str, list[Item]]) -> None:
         row("", str(Skipped(**each)))
 
 
-def _shares(items: list[Item], name_of: Callable[[Item], str]) -> str:
+def _breakdown(items: list[Item], name_of: Callable[[Item], str]) -> str:
     groups = defaultdict(list)
     for item in items:
         groups[name_of(item)].append(item["seconds"])

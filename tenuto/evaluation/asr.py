@@ -1,4 +1,4 @@
-"""Word and character error rates, as Whisper hears a voice."""
+"""Speech recognition with Whisper (Radford et al., 2022, arXiv:2212.04356), and word and character error rates."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -9,8 +9,8 @@ from tenuto.data.audio import Wave, in_blocks, resampled
 from tenuto.evaluation.metrics import MetricError
 from tenuto.runtime.messages import TenutoError
 
-RATE = 16000
-SECONDS = 30  # that Whisper hears at once
+SAMPLE_RATE = 16000
+WINDOW_SECONDS = 30  # the length of Whisper's input
 
 
 class Transcriber:
@@ -31,28 +31,31 @@ class Transcriber:
             ) from None
         self.model, self.device = model.float().to(device), device
 
-    def transcribe(self, pieces: Iterable[Wave], rate: int, language: str) -> str:
-        """With no language, Whisper guesses it."""
-        told = {"language": language.split("-")[0] or None, "task": "transcribe"}
-        options = told if self.model.generation_config.is_multilingual else {}
-        heard = []
-        for block in in_blocks(resampled(pieces, rate, RATE), SECONDS * RATE):
-            features = self.processor(block, sampling_rate=RATE, return_tensors="pt").input_features
+    def transcribe(self, pieces: Iterable[Wave], sample_rate: int, language: str) -> str:
+        """Transcribe a stream of audio chunks. If `language` is empty, Whisper detects it."""
+        prompt = {"language": language.split("-")[0] or None, "task": "transcribe"}
+        options = prompt if self.model.generation_config.is_multilingual else {}
+        texts = []
+        for block in in_blocks(resampled(pieces, sample_rate, SAMPLE_RATE), WINDOW_SECONDS * SAMPLE_RATE):
+            features = self.processor(block, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
             try:
                 ids = self.model.generate(features.to(self.device), **options)
-            except ValueError as error:  # a language that it lacks
+            except ValueError as error:  # Whisper does not know this language
                 raise MetricError(str(error).split(".")[0]) from None
-            heard.append(self.processor.batch_decode(ids, skip_special_tokens=True)[0].strip())
-        return " ".join(heard)
+            texts.append(self.processor.batch_decode(ids, skip_special_tokens=True)[0].strip())
+        return " ".join(texts)
 
-    def error_rates(self, text: str, heard: str, language: str) -> dict[str, tuple[float, float]]:
-        """Each rate with its number of words or characters, after Whisper's own normalisation of both texts."""
+    def error_rates(self, text: str, hypothesis: str, language: str) -> dict[str, tuple[float, float]]:
+        """Return WER and CER, each with the reference's length. Both texts are normalised first."""
         import jiwer
 
         tokenizer = self.processor.tokenizer
-        english = language.startswith("en") or (not language and text.isascii())  # its rules also spell numbers alike
+        english = language.startswith("en") or (not language and text.isascii())  # the English rules also unify numbers
         normalise = tokenizer.normalize if english else tokenizer.basic_normalize
-        text, heard = (" ".join(normalise(each).split()) for each in (text, heard))
+        text, hypothesis = (" ".join(normalise(each).split()) for each in (text, hypothesis))
         if not text:
             raise MetricError("the transcript has no words")
-        return {"wer": (jiwer.wer(text, heard), len(text.split())), "cer": (jiwer.cer(text, heard), len(text))}
+        return {
+            "wer": (jiwer.wer(text, hypothesis), len(text.split())),
+            "cer": (jiwer.cer(text, hypothesis), len(text)),
+        }

@@ -1,4 +1,4 @@
-"""Reading text as people save it, and writing files whole or not at all."""
+"""Read text files within size limits, and write files atomically."""
 
 import codecs
 import os
@@ -21,7 +21,7 @@ def read_text(path: Path, limit: int, line_limit: int | None = None) -> str:
 
 
 def read_within(file: BinaryIO, name: str, limit: int, line_limit: int | None = None) -> bytes:
-    """Both limits are in bytes. The reading stops at the first block that passes one."""
+    """Read a file, and raise as soon as it or one of its lines exceeds its limit. Both limits are in bytes."""
     raw, line_start = bytearray(), 0
     size = os.fstat(file.fileno()).st_size if isinstance(file, BufferedReader) else 0
     while size <= limit and (block := file.read(BLOCK)):
@@ -53,13 +53,13 @@ def decode(raw: bytes) -> str:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that replaces `path` once the block has succeeded and the bytes are on disk."""
-    scratch = path.with_name(f".{path.name}{PARTIAL}")
-    scratch.unlink(missing_ok=True)  # a leftover may be a hard link to a file that is in use
+    """Yield a temporary path. If the block succeeds, that file is flushed to disk and renamed to `path`."""
+    temporary = path.with_name(f".{path.name}{PARTIAL}")
+    temporary.unlink(missing_ok=True)  # a leftover may be a hard link to a file that is in use
     try:
-        yield scratch
-        with scratch.open("rb+") as file:
+        yield temporary
+        with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        scratch.replace(path)
+        temporary.replace(path)
     finally:
-        scratch.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

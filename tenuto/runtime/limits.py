@@ -1,4 +1,4 @@
-"""Bounds on what a file may ask for, far above what users bring. docs/data.md lists them."""
+"""Upper limits on the size of inputs, far above normal use. docs/data.md lists them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,42 +6,42 @@ from typing import Any
 import yaml
 
 LINE = 100_000  # bytes in a line of a list, or in a transcript's own file
-LIST = 2**31
-TEXT = 2**24  # to speak
-RECIPE = 2**20
-SETTINGS = 2**29  # another trainer's JSON, which may hold speaker vectors
-DEPTH, VALUES = 20, 100_000  # of a recipe, with every alias written out
-HOURS, CHANNELS, RATES = 24, 64, range(1000, 768_001)  # of a recording
-CONTEXT = 2048  # frames on each side that a generator may need
+LIST = 2**31  # bytes in a list
+TEXT = 2**24  # bytes of text for `tenuto say`
+RECIPE = 2**20  # bytes in a recipe
+SETTINGS = 2**29  # bytes in another trainer's JSON config, which may hold speaker embeddings
+DEPTH, VALUES = 20, 100_000  # nesting depth and number of values in a recipe, with aliases expanded
+HOURS, CHANNELS, SAMPLE_RATES = 24, 64, range(1000, 768_001)  # of a recording
+CONTEXT = 2048  # a generator's one-sided receptive field, in frames
 
-ITEMS, SIZE = 64, 16_384  # in a list, and of a number, in the sections that size the networks
-SIZES = {"sample_rate": RATES[-1], "n_fft": 32_768, "window": 32_768, "bands": 1024, "width": 16.0} | dict.fromkeys(
-    ("blocks", "refinements", "scales", "text_layers", "posterior_layers", "couplings", "coupling_layers"), 64
-)
+ITEMS, SIZE = 64, 16_384  # the length of a list and the value of a number, in NETWORK_SECTIONS
+LAYER_COUNTS = ("blocks", "refinements", "scales", "text_layers", "posterior_layers", "couplings", "coupling_layers")
+SIZES = {"sample_rate": SAMPLE_RATES[-1], "n_fft": 32_768, "window": 32_768, "bands": 1024, "width": 16.0}
+SIZES |= dict.fromkeys(LAYER_COUNTS, 64)
 COUNTS = {"data.segment": 2**22, "data.workers": 256, "train.batch_size": 2**16}
-SIZED = ("audio.", "model.", "discriminators.")
+NETWORK_SECTIONS = ("audio.", "model.", "discriminators.")
 
 
 def check_yaml(text: str) -> None:
-    """Raise a YAML error at the line where it grows too deep or too large, before anything is built."""
+    """Raise a YAML error at the line where the document gets too deep or too large. No values are constructed."""
     sizes: dict[str | None, int] = {}  # by anchor
-    opened: list[tuple[str | None, int]] = []
+    unclosed: list[tuple[str | None, int]] = []
     count = 0
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionEndEvent):
-            anchor, before = opened.pop()
+            anchor, before = unclosed.pop()
             sizes[anchor] = count - before
         elif isinstance(event, yaml.CollectionStartEvent):
-            opened.append((event.anchor, count))
-            sizes[event.anchor] = VALUES  # until it ends: an alias to it from within has no end
+            unclosed.append((event.anchor, count))
+            sizes[event.anchor] = VALUES  # an alias inside its own anchor would expand forever
         count += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if count > VALUES or len(opened) > DEPTH:
+        if count > VALUES or len(unclosed) > DEPTH:
             problem = f"it holds over {VALUES:,} values, or nests them over {DEPTH} deep"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
 
 
 def check_values(values: Any) -> None:
-    """The same for values that are already built, and may share their parts."""
+    """Apply the limits of `check_yaml` to values that are already constructed, and may share their parts."""
     waiting, count = [(values, 0)], 0
     while waiting:
         value, depth = waiting.pop()
@@ -52,8 +52,9 @@ def check_values(values: Any) -> None:
 
 
 def check_size(key: str, value: Any) -> None:
+    """Raise ValueError if a config value would make the networks or the batches absurdly large."""
     name = key.split(".")[-1]
-    limit = COUNTS.get(key) or (SIZES.get(name, SIZE) if key.startswith(SIZED) else None)
+    limit = COUNTS.get(key) or (SIZES.get(name, SIZE) if key.startswith(NETWORK_SECTIONS) else None)
     if limit and isinstance(value, list):
         if len(value) > ITEMS:
             raise ValueError(f"{key} has {len(value):,} items, and the limit is {ITEMS}")

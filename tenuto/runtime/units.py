@@ -1,4 +1,4 @@
-"""Durations and amounts of memory, as people write them."""
+"""Parse and format durations and amounts of memory."""
 
 import math
 import re
@@ -10,7 +10,7 @@ NUMBER = r"\s*(\d+(?:\.\d*)?|\.\d+)\s*"
 
 
 def seconds(time: str | float | None) -> float:
-    """A number of seconds, or text such as 90s, 10m, 1h30m or 2 days."""
+    """Parse a number of seconds, or text such as 90s, 10m, 1h30m or 2 days. None means no limit."""
     if time is None:
         return math.inf
     if isinstance(time, str):
@@ -26,7 +26,7 @@ def seconds(time: str | float | None) -> float:
 
 
 def size(memory: str | float | None) -> float | None:
-    """A number of bytes, or text such as 16GB or 3,5 GiB. As on a card's box, a GB is a GiB."""
+    """Parse a number of bytes, or text such as 16GB or 3,5 GiB. GB means GiB, as it does in GPU specifications."""
     total = memory
     if isinstance(memory, str):
         text = re.sub(r"(?<=\d),(?=\d{3}\s*m)", "", memory.lower()).replace(",", ".")

@@ -1,4 +1,4 @@
-"""From the paths that a user names to what a run trains on."""
+"""Build a run's training and validation sets, its loader and its vocabulary from the paths that the user gave."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +34,11 @@ def load_data(
     resuming: bool = False,
     ranks: Ranks = SINGLE_PROCESS,
 ) -> TrainingData:
-    """A resumed run gives the `held_out` names and the `vocabulary` that it began with; a new one, its base's."""
+    """Scan and split the data, and build the loader.
+
+    A resumed run passes its validation clips' names (`held_out`) and its `vocabulary`. A fine-tuning run passes the
+    pretrained model's vocabulary.
+    """
     audio, batch_size, seed = config.audio, config.train.batch_size, config.train.seed
     if batch_size < ranks.world_size:
         raise TenutoError(f"A batch of {batch_size} is too few clips for {ranks.world_size} ranks. Raise --batch-size.")
@@ -49,15 +53,15 @@ def load_data(
             raise TenutoError(f"{argument}: a vocoder knows no speakers or languages. Give the path alone.")
         return recordings(source.path)
 
-    sources, chosen = [listing(argument) for argument in data], listing(validation) if validation else None
+    sources, validation_source = [listing(argument) for argument in data], listing(validation) if validation else None
     if not config.is_voice:
-        split = load_split(sources, chosen, config.data.held_out, held_out, run_folder)
+        split = load_split(sources, validation_source, config.data.held_out, held_out, run_folder)
         mels = pair(split, MelFolder(Path(config.data.mels).expanduser()), audio) if config.data.mels else None
         crops = CropLoader(split.training, batch_size, seed, audio.sample_rate, config.data.segment, mels, share)
         return TrainingData(split, crops, None, mels)
 
-    with clip_filter.transcribing() as admit:
-        split = load_split(sources, chosen, config.data.held_out, held_out, run_folder, admit)
+    with clip_filter.transcribing() as accept:
+        split = load_split(sources, validation_source, config.data.held_out, held_out, run_folder, accept)
     vocabulary = clip_filter.vocabulary(split.training, resuming)
     loader = UtteranceLoader(
         split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop, share

@@ -1,4 +1,4 @@
-"""Checking before step 1 that an acoustic model's mels belong to the recordings, and have the vocoder's scale."""
+"""Check before training that an acoustic model's mels match the recordings and have the vocoder's scale."""
 
 import math
 from dataclasses import replace
@@ -13,20 +13,21 @@ from tenuto.data.mels import GivenMels, MelFolder, Pairing, open_mel, read_frame
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.runtime.messages import TenutoError, plural, row, shorten
 
-SLACK = 2  # frames by which a mel's length may differ from its recording's
-CLIPS, FRAMES = 16, 400  # that are compared
+LENGTH_TOLERANCE = 2  # frames by which a mel's length may differ from its recording's
+CLIPS, FRAMES = 16, 400  # how many clips, and how many frames of each, are compared with mels computed here
 SCALES = {"base-10 logarithms": math.log(10), "decibels": math.log(10) / 20, "logarithms of power": 0.5}
 
 
 def pair(split: Split, mels: MelFolder, audio: AudioSpec) -> GivenMels:
+    """Check the mels' lengths and scale, and detect their framing by correlation with the recordings' own mels."""
     problems, frames_first = [], False
     for clip in chain(split.training, split.validation):
         try:
             frames = open_mel(mels.of(clip), audio.bands).shape[1]
             if frames != audio.bands:
                 frames_first = np.load(mels.of(clip), "r").shape[-1] == audio.bands
-            if abs(frames - (due := clip.seconds * audio.sample_rate / audio.hop)) > SLACK:
-                raise AudioError(mels.of(clip), f"it has {frames:,} frames, and its recording makes {due:,.0f}")
+            if abs(frames - (expected := clip.seconds * audio.sample_rate / audio.hop)) > LENGTH_TOLERANCE:
+                raise AudioError(mels.of(clip), f"it has {frames:,} frames, and its recording makes {expected:,.0f}")
         except AudioError as error:
             problems.append(str(error))
     if problems:
@@ -36,48 +37,54 @@ def pair(split: Split, mels: MelFolder, audio: AudioSpec) -> GivenMels:
         )
 
     clips = [split.training[index] for index in range(0, len(split.training), -(-len(split.training) // CLIPS))]
-    both = {kind: _beside(clips, mels, replace(audio, framing=kind), frames_first) for kind in ("same", "centered")}
-    likeness = {kind: float(np.nan_to_num(np.asarray(np.corrcoef(values))[0, 1])) for kind, values in both.items()}
-    framing = max(likeness, key=lambda kind: likeness[kind])
-    _check_scale(both[framing][0], both[framing][1], likeness[framing], mels, audio)
-    # A centred frame sits half a hop before the other kind's.
+    by_framing = {
+        kind: _given_and_computed(clips, mels, replace(audio, framing=kind), frames_first)
+        for kind in ("same", "centered")
+    }
+    correlation = {
+        kind: float(np.nan_to_num(np.asarray(np.corrcoef(values))[0, 1])) for kind, values in by_framing.items()
+    }
+    framing = max(correlation, key=lambda kind: correlation[kind])
+    _check_scale(by_framing[framing][0], by_framing[framing][1], correlation[framing], mels, audio)
+    # A centred frame starts half a hop earlier than a frame with "same" padding.
     shift = audio.hop // 2 * ((audio.framing == "centered") - (framing == "centered"))
     remark = f"; their framing is {framing}, so the audio is shifted by half a hop" if shift else ""
-    row("mels", f"{mels.folder}, correlating {likeness[framing]:.3f} with the recordings' own{remark}")
+    row("mels", f"{mels.folder}, correlating {correlation[framing]:.3f} with the recordings' own{remark}")
     return GivenMels(
         mels, Pairing(audio.sample_rate, audio.hop, audio.bands, int(audio.framing == "centered"), shift, frames_first)
     )
 
 
-def _beside(clips: list[Clip], mels: MelFolder, audio: AudioSpec, frames_first: bool) -> Wave:
-    """(2, any): the given values over our own, for the opening of each clip."""
-    analyse, pairs = LogMel(audio), []
+def _given_and_computed(clips: list[Clip], mels: MelFolder, audio: AudioSpec, frames_first: bool) -> Wave:
+    """Return (2, N): the given mel values, and those computed from the audio, for the start of each clip."""
+    log_mel, pairs = LogMel(audio), []
     for clip in clips:
         given = read_frames(mels.of(clip), audio.bands, 0, FRAMES, frames_first)
         wave = clip.read_start(audio.sample_rate, given.shape[1] * audio.hop)
-        pairs.append(np.stack([given, analyse(torch.from_numpy(wave)[None])[0, :, : given.shape[1]].numpy()]))
+        pairs.append(np.stack([given, log_mel(torch.from_numpy(wave)[None])[0, :, : given.shape[1]].numpy()]))
     return np.concatenate(pairs, -1).reshape(2, -1)
 
 
-def _check_scale(given: Wave, own: Wave, likeness: float, mels: MelFolder, audio: AudioSpec) -> None:
+def _check_scale(given: Wave, computed: Wave, correlation: float, mels: MelFolder, audio: AudioSpec) -> None:
     def fits(factor: float) -> bool:
-        """Loosely: predicted mels are smoother than real ones, and may come from audio at another level."""
-        spread, level = factor * given.std() / own.std(), (factor * given.mean() - own.mean()) / audio.mel_gain
+        """The test is loose: predicted mels are smoother than real ones, and may differ in loudness."""
+        spread = factor * given.std() / computed.std()
+        level = (factor * given.mean() - computed.mean()) / audio.mel_gain
         return bool(0.75 < spread < 1.25 and abs(level) < 1)
 
-    if likeness < 0.7:
+    if correlation < 0.7:
         raise TenutoError(
-            f"The mels in {mels.folder} correlate only {likeness:.2f} with the recordings' own. They must be "
+            f"The mels in {mels.folder} correlate only {correlation:.2f} with the recordings' own. They must be "
             "logarithmic, teacher-forced, and made with the model's audio.fmin and audio.fmax."
         )
     if not fits(1):
-        known = [f"They look like {name}: multiply them by {by:.6g}." for name, by in SCALES.items() if fits(by)]
+        hints = [f"They look like {name}: multiply them by {by:.6g}." for name, by in SCALES.items() if fits(by)]
         raise TenutoError(
             f"The mels in {mels.folder} have another scale than the model's: mean {given.mean():.2f} and deviation "
-            f"{given.std():.2f}, where the recordings give {own.mean():.2f} and {own.std():.2f}. "
+            f"{given.std():.2f}, where the recordings give {computed.mean():.2f} and {computed.std():.2f}. "
             + (
-                known[0]
-                if known
+                hints[0]
+                if hints
                 else "Undo their normalisation, or describe it by audio.mel_gain and audio.mel_offset."
             )
         )

@@ -1,4 +1,4 @@
-"""`tenuto check`, and the audio files that it and training admit."""
+"""`tenuto check`, and which audio files it and training accept."""
 
 import json
 import os
@@ -56,14 +56,14 @@ def test_every_unusable_file_is_named_with_its_reason_and_training_agrees(corpus
     assert [(item["seconds"], item["text"]) for item in report["items"]] == [(0.5, None)] * 11
 
 
-def test_a_wav_that_was_written_to_a_pipe_is_whole(corpus, capsys):
+def test_a_wav_that_was_written_to_a_pipe_is_not_called_truncated(corpus, capsys):
     raw = bytearray((corpus / "babble_000.wav").read_bytes())
     raw[4:8] = raw[40:44] = b"\xff" * 4
     (corpus / "babble_000.wav").write_bytes(raw)
     assert checked(capsys, corpus)["skipped"] == []
 
 
-def test_a_list_is_reported_by_line_and_a_recipe_admits_as_training_does(voices, tmp_path, capsys):
+def test_a_list_is_reported_by_line_and_a_recipe_filters_as_training_does(voices, tmp_path, capsys):
     listing = voices / "metadata.csv"
     lines = listing.read_text(encoding="utf-8").split("\n")
     lines[1] = "0|anna|en-us|" + "much too long " * 9
@@ -78,18 +78,18 @@ def test_a_list_is_reported_by_line_and_a_recipe_admits_as_training_does(voices,
     assert all(f"metadata.csv:{row['line']}: {row['path']}: {row['reason']}" in warnings for row in strict["skipped"])
 
 
-def test_doubtful_clips_and_the_report(voices, capsys):
+def test_warnings_and_the_printed_report(voices, capsys):
     wave = babble(3, 1, 8000)
-    for name, sound in {
+    for name, waveform in {
         "3": wave,
         "4": wave,
         "5": (30 * wave).clip(-1, 1),
         "6": wave / 200,
         "7": np.tile(wave, 40),
     }.items():
-        soundfile.write(voices / f"wavs/{name}.wav", sound, 8000)
+        soundfile.write(voices / f"wavs/{name}.wav", waveform, 8000)
     doubts = reasons(checked(capsys, voices)["doubts"])
-    expected = {"4.wav": "same sound", "5.wav": "clipped", "6.wav": "quiet", "7.wav": "too short"}
+    expected = {"4.wav": "same audio", "5.wav": "clipped", "6.wav": "quiet", "7.wav": "too short"}
     assert all(word in doubts[name] for name, word in expected.items()), doubts
     assert main(["check", str(voices)]) == 0
     printed = capsys.readouterr().out

@@ -1,4 +1,4 @@
-"""Which clips make up a voice's batches, and in which shapes."""
+"""Length bucketing and balanced sampling of a voice's batches."""
 
 from collections import Counter
 from itertools import islice
@@ -37,9 +37,9 @@ def test_few_shapes_little_padding_and_every_clip_in_full_batches(spread, batch_
     assert {clip for group in groups for clip in group.clips} == set(range(len(frames)))
     assert all(max(frames[clips]) <= shape.frames and max(tokens[clips]) <= shape.tokens for shape, clips, _ in groups)
 
-    pieces = {group.shape.micro_batch(16, 8192) for group in groups}
-    assert len(pieces) <= 16
-    assert all(piece.rows == 1 or piece.rows * piece.frames <= 8192 for piece in pieces)
+    micro_batches = {group.shape.micro_batch(16, 8192) for group in groups}
+    assert len(micro_batches) <= 16
+    assert all(micro_batch.rows == 1 or micro_batch.rows * micro_batch.frames <= 8192 for micro_batch in micro_batches)
     padding = 1 - sum(frames[group.clips].sum() for group in groups) / sum(s.rows * s.frames for s, _, _ in groups)
     assert padding <= 0.15
     assert buckets.padding == pytest.approx(padding, abs=0.01)
@@ -52,7 +52,7 @@ def test_fewer_clips_than_a_batch(seconds):
     assert (len(clips), set(clips)) == (8, set(range(len(seconds))))
 
 
-def test_batches_follow_from_the_seed_and_the_position():
+def test_batches_depend_only_on_the_seed_and_the_position():
     buckets = buckets_of(SECONDS["1 to 25 s"][:100], 10)[0]
     whole = list(islice(buckets.batches(0, 0, 0), 30))
     assert list(islice(buckets.batches(0, 1, 3), 17)) == whole[13:]

@@ -1,4 +1,4 @@
-"""From files to batches."""
+"""Decoding audio, scanning a corpus, splitting it, and loading a vocoder's batches."""
 
 from collections import Counter
 from contextlib import closing
@@ -17,8 +17,8 @@ from tenuto.data.loader import load_batches
 from tenuto.runtime.messages import TenutoError
 
 
-def chord(rate, seconds=4.0, start=0.0):
-    time = start + np.arange(round(rate * seconds)) / rate
+def chord(sample_rate, seconds=4.0, start=0.0):
+    time = start + np.arange(round(sample_rate * seconds)) / sample_rate
     return 0.3 * np.sin(2 * np.pi * (220 * time + 9 * time**2)) + 0.2 * np.sin(2 * np.pi * 331 * time)
 
 
@@ -31,7 +31,7 @@ def names(corpus):
 
 
 @pytest.mark.parametrize(
-    ("name", "subtype", "rate", "channels", "tolerance"),
+    ("name", "subtype", "sample_rate", "channels", "tolerance"),
     [
         ("a.wav", "PCM_16", 22050, 1, 1e-4),
         ("a.WAV", "PCM_U8", 22050, 2, 1e-2),
@@ -44,15 +44,15 @@ def names(corpus):
         ("a.ogg", "VORBIS", 32000, 1, 0.04),
     ],
 )
-def test_every_format_gives_the_same_sound(tmp_path, capfd, name, subtype, rate, channels, tolerance):
-    """At another rate, a crop may start a fraction of a sample off the model's grid: hence the wider tolerances."""
+def test_every_format_gives_the_same_waveform(tmp_path, capfd, name, subtype, sample_rate, channels, tolerance):
+    """A resampled crop may start a fraction of a sample early or late, so those cases have wider tolerances."""
     path = tmp_path / name
-    soundfile.write(path, np.tile(chord(rate)[:, None], channels), rate, subtype)
+    soundfile.write(path, np.tile(chord(sample_rate)[:, None], channels), sample_rate, subtype)
     whole = np.concatenate(list(read_pieces(path, 22050)))
     assert len(whole) == 4 * 22050
     np.testing.assert_allclose(whole[1000:-1000], chord(22050)[1000:-1000], atol=tolerance)
     for position in (0.1, 0.37, 0.9):
-        start = int(position * (4 * rate - np.ceil(4096 * rate / 22050) + 1)) / rate
+        start = int(position * (4 * sample_rate - np.ceil(4096 * sample_rate / 22050) + 1)) / sample_rate
         expected = chord(22050, 4096 / 22050, start)
         np.testing.assert_allclose(read_crop(path, 22050, 4096, position), expected, atol=tolerance)
     assert read_crop(path, 22050, 4096, 0.999999).shape == (4096,)
@@ -84,7 +84,7 @@ def test_the_writer_clips_and_does_not_wrap(tmp_path):
     np.testing.assert_allclose(soundfile.read(tmp_path / "a.wav")[0], [1, 1, -1, 0.25], atol=1e-4)
 
 
-def test_what_is_left_out_is_named(corpus, capsys):
+def test_skipped_files_are_reported_once(corpus, capsys):
     (corpus / "empty.wav").touch()
     (corpus / "._babble_000.wav").write_bytes(b"\0\5\26\7" * 100)
     (corpus / "talk.m4a").write_bytes(b"....")
@@ -106,7 +106,7 @@ def test_what_is_left_out_is_named(corpus, capsys):
         ("{root}/wavs/a.wav\t3.1\n{root}/wavs/b, é.wav\t2.0\n", "utf-8"),
     ],
 )
-def test_lists_as_people_write_them(tmp_path, capsys, text, encoding):
+def test_lists_in_various_encodings_and_styles(tmp_path, capsys, text, encoding):
     (tmp_path / "wavs").mkdir()
     for name in ("a.wav", "b, é.wav", "unlisted.wav"):
         soundfile.write(tmp_path / "wavs" / name, chord(8000, 0.1), 8000)
@@ -138,7 +138,7 @@ def test_added_files_move_no_clip_across_the_split():
 
 
 @pytest.mark.parametrize("counts", [range(2, 40), (1000, 3000, 5000)])
-def test_at_the_limits_a_training_clip_still_never_becomes_held_out(counts):
+def test_added_files_move_no_training_clip_in_tiny_or_large_corpora(counts):
     trained = set()
     for count in counts:
         held_out = choose_held_out(index(count), 0.05)

@@ -12,7 +12,7 @@ import torch
 from torch.nn.functional import conv1d, pad
 
 from tenuto.chunking import apply_in_chunks
-from tenuto.data.buckets import MAX_SHAPES, Buckets, Shape, dealt
+from tenuto.data.buckets import MAX_SHAPES, Buckets, Shape, shard
 from tenuto.data.transcripts import Source, find_utterances
 from tenuto.runtime.messages import TenutoError
 
@@ -31,17 +31,21 @@ def test_a_saved_list_reads_back_the_same(tmp_path, seed):
             }
             for n in range(draw.randint(1, 8))
         ]
-        mark, ending, names = draw.choice(",;\t|"), draw.choice(["\n", "\r\n", "\r"]), draw.sample(list(rows[0]), 3)
+        delimiter, ending, names = (
+            draw.choice(",;\t|"),
+            draw.choice(["\n", "\r\n", "\r"]),
+            draw.sample(list(rows[0]), 3),
+        )
         lines = [[draw.choice([str.upper, str.title, str])(name) for name in names]]
         for row in rows:
             lines += [[row[name] for name in names]] + [["", "", ""]] * (draw.random() < 0.2)
         file = io.StringIO(newline="")
         file.write(f"My recordings{ending}" * draw.randint(0, 1))
-        if mark == "|":
-            file.write(ending.join(map(mark.join, lines)))
+        if delimiter == "|":
+            file.write(ending.join(map(delimiter.join, lines)))
         else:
             quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-            csv.writer(file, delimiter=mark, lineterminator=ending, quoting=quoting).writerows(lines)
+            csv.writer(file, delimiter=delimiter, lineterminator=ending, quoting=quoting).writerows(lines)
         (tmp_path / "list.csv").write_bytes(
             file.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
         )
@@ -50,7 +54,7 @@ def test_a_saved_list_reads_back_the_same(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_any_text_is_read_a_line_to_a_record_or_refused_with_a_message(tmp_path, seed):
+def test_random_text_is_parsed_or_refused_with_a_message(tmp_path, seed):
     draw = random.Random(seed)
     for _ in range(100):
         text = "".join(
@@ -66,7 +70,7 @@ def test_any_text_is_read_a_line_to_a_record_or_refused_with_a_message(tmp_path,
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_buckets_give_every_clip_a_place_that_holds_it(seed):
+def test_every_clip_fits_the_shape_of_its_bucket(seed):
     draw = np.random.default_rng(seed)
     count, rows, ranks = int(draw.integers(1, 300)), int(draw.integers(3, 40)), int(draw.integers(1, 4))
     frames, tokens = draw.lognormal(5, 1, (2, count)).astype(int) + 1
@@ -76,19 +80,19 @@ def test_buckets_give_every_clip_a_place_that_holds_it(seed):
     assert len({group.shape for batch in epoch for group in batch}) <= MAX_SHAPES
     assert next(buckets.batches(seed, 3, len(epoch) - 1)) == epoch[-1]
     for batch in epoch:
-        shares = [group for index in range(ranks) for group in dealt(batch, slice(index, None, ranks))]
-        clips = Counter(clip for group in shares for clip in group.clips)
+        shards = [group for index in range(ranks) for group in shard(batch, slice(index, None, ranks))]
+        clips = Counter(clip for group in shards for clip in group.clips)
         assert clips == Counter(clip for group in batch for clip in group.clips)
         assert clips.total() == rows
-        assert all(frames[own].max() <= shape.frames and tokens[own].max() <= shape.tokens for shape, own, _ in shares)
+        assert all(frames[own].max() <= shape.frames and tokens[own].max() <= shape.tokens for shape, own, _ in shards)
     for _ in range(50):
-        shape, most = Shape(*draw.integers(1, (70, 900, 400)).tolist()), draw.integers(1, (40, 9000)).tolist()
-        part = shape.micro_batch(*most)
-        assert part.rows == 1 or (part.rows <= most[0] and part.size <= most[1])
+        shape, limits = Shape(*draw.integers(1, (70, 900, 400)).tolist()), draw.integers(1, (40, 9000)).tolist()
+        part = shape.micro_batch(*limits)
+        assert part.rows == 1 or (part.rows <= limits[0] and part.size <= limits[1])
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_windows_give_the_whole_however_the_input_is_cut(seed):
+def test_chunked_output_equals_the_whole_however_the_input_is_split(seed):
     draw = random.Random(seed)
     for _ in range(30):
         context, takes, gives, window = (draw.randint(*span) for span in ((0, 9), (1, 4), (1, 3), (1, 70)))

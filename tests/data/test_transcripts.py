@@ -1,4 +1,4 @@
-"""Corpora with transcripts, as users have them."""
+"""Reading transcripts, speakers and languages from lists and folders."""
 
 import json
 
@@ -83,7 +83,7 @@ def test_a_column_after_ljspeechs_is_not_taken_for_text(folder):
     assert ["4 columns" in entry.problem for entry in read(folder)] == [True, False, False, False]
 
 
-def test_columns_that_could_be_two_things_are_refused(folder):
+def test_ambiguous_columns_are_refused(folder):
     path = listing(folder, ["a|It was late.|Es war spät.", "b|We went home.|Wir gingen heim."])
     with pytest.raises(TenutoError, match=r"metadata\.csv:1: it is not clear .* header"):
         read(path)
@@ -113,7 +113,7 @@ def test_each_source_has_its_own_speaker_and_language(folder):
         training_data([f"{first},voice=Ann"])
 
 
-def test_whatever_is_left_out_is_named_with_its_line_and_reason(tmp_path, capsys):
+def test_skipped_clips_are_reported_with_line_and_reason(tmp_path, capsys):
     folder = write_voices(tmp_path, clips=12, speakers=["anna"], seconds=(0.3, 3))
     lines = (folder / "metadata.csv").read_text(encoding="utf-8").split("\n")
     lines[1], lines[2] = "0|anna|en-us|" + "far too many words " * 5, "1|anna|en-us|..."
