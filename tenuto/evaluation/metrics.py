@@ -1,4 +1,4 @@
-"""How far a copy is from its recording. Both are at one rate, and nothing here depends on the model that made it."""
+"""Metrics that compare a recording with its copy synthesis. The functions' names are the keys of `eval --json`."""
 
 import math
 import warnings
@@ -17,7 +17,7 @@ from tenuto.data.audio import Wave
 from tenuto.dsp import STFT, AudioSpec, LogMel
 from tenuto.runtime.messages import warn
 
-RESOLUTIONS = ((1024, 600, 120), (2048, 1200, 240), (512, 240, 50))  # n_fft, window, hop: Parallel WaveGAN's
+RESOLUTIONS = ((1024, 600, 120), (2048, 1200, 240), (512, 240, 50))  # n_fft, win_length, hop_length
 CEPSTRA = 13
 SPEECH_RATE = 16000  # for pitch and PESQ
 
@@ -27,28 +27,32 @@ class MetricError(Exception):
 
 
 def measuring_spec(sample_rate: int) -> AudioSpec:
+    """The one mel convention in which all models are scored, whatever their own."""
     return AudioSpec(sample_rate, fmax=None)
 
 
 @dataclass
 class Pair:
-    waves: Wave  # (2, T): the recording, then the copy
-    rate: int
+    waves: Wave  # (2, T): the recording, then the generated waveform
+    sample_rate: int
 
     @cached_property
     def mels(self) -> Wave:
-        audio = measuring_spec(self.rate)
+        audio = measuring_spec(self.sample_rate)
         whole_hops = np.pad(self.waves, [(0, 0), (0, -self.waves.shape[1] % audio.hop)])
         mels: Wave = LogMel(audio)(torch.from_numpy(whole_hops)).numpy()
         return mels
 
     @cached_property
     def pitches(self) -> NDArray[np.float64]:
-        """(2, F) in Hz, and NaN where unvoiced."""
+        """(2, F) in Hz, and NaN where unvoiced, by pYIN (Mauch and Dixon, 2014)."""
         return librosa.pyin(np.stack(self.at(SPEECH_RATE)), fmin=60, fmax=600, sr=SPEECH_RATE, frame_length=1024)[0]
 
-    def at(self, rate: int) -> list[Wave]:
-        return [wave if rate == self.rate else soxr.resample(wave, self.rate, rate) for wave in self.waves]
+    def at(self, sample_rate: int) -> list[Wave]:
+        return [
+            wave if sample_rate == self.sample_rate else soxr.resample(wave, self.sample_rate, sample_rate)
+            for wave in self.waves
+        ]
 
 
 def mel_l1(pair: Pair) -> float:
@@ -56,23 +60,23 @@ def mel_l1(pair: Pair) -> float:
 
 
 def stft_error(pair: Pair) -> float:
-    """Spectral convergence plus the L1 of log-magnitudes, averaged over three resolutions."""
+    """The multi-resolution STFT distance of Parallel WaveGAN (Yamamoto et al., 2019; arXiv 1910.11480)."""
     total = 0.0
     for sizes in RESOLUTIONS:
-        stft = STFT(AudioSpec(pair.rate, *sizes, fmax=None, framing="centered"))
+        stft = STFT(AudioSpec(pair.sample_rate, *sizes, fmax=None, framing="centered"))
         real, fake = stft(torch.from_numpy(pair.waves)).abs().clamp(min=1e-4)
         total += float((real - fake).norm() / real.norm() + (real / fake).log().abs().mean())
     return total / len(RESOLUTIONS)
 
 
 def mcd(pair: Pair) -> float:
-    """In dB. The level, coefficient 0, is left out."""
+    """Mel-cepstral distortion in dB (Kubichek, 1993), without coefficient 0, which is the level."""
     cepstra = librosa.feature.mfcc(S=20 / math.log(10) * (pair.mels[0] - pair.mels[1]), n_mfcc=1 + CEPSTRA)[1:]
     return float(np.linalg.norm(cepstra, axis=0).mean() / math.sqrt(AudioSpec.bands))
 
 
 def pitch_error(pair: Pair) -> float:
-    """The root mean square in cents, over the frames that are voiced in both."""
+    """The RMS pitch difference in cents, over the frames that are voiced in both."""
     cents = 1200 * np.log2(pair.pitches[1] / pair.pitches[0])
     if np.isnan(cents).all():
         raise MetricError("no frame is voiced in both")
@@ -87,24 +91,25 @@ def voicing_f1(pair: Pair) -> float:
 
 
 def stoi(pair: Pair) -> float:
+    """Short-time objective intelligibility (Taal et al., 2011)."""
     import pystoi
 
     try:
-        with warnings.catch_warnings(action="error", category=RuntimeWarning):  # it would warn, and return 1e-5
-            return float(pystoi.stoi(*pair.waves, pair.rate))
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):  # pystoi would return 1e-5
+            return float(pystoi.stoi(*pair.waves, pair.sample_rate))
     except (RuntimeWarning, ValueError):
-        raise MetricError("there is less than 0.4 s of sound") from None
+        raise MetricError("there is less than 0.4 s of audio above silence") from None
 
 
 def pesq(pair: Pair) -> float:
-    """Wide-band, unless the rate is too low for it."""
+    """PESQ (ITU-T P.862). It is wide-band, or narrow-band if the sample rate is below 16 kHz."""
     import pesq as library
 
-    rate, band = (SPEECH_RATE, "wb") if pair.rate >= SPEECH_RATE else (8000, "nb")
+    sample_rate, band = (SPEECH_RATE, "wb") if pair.sample_rate >= SPEECH_RATE else (8000, "nb")
     if not pair.waves.any(1).all():
-        raise MetricError("the sound is silent")
+        raise MetricError("the audio is silent")
     try:
-        return float(library.pesq(rate, *pair.at(rate), band))
+        return float(library.pesq(sample_rate, *pair.at(sample_rate), band))
     except (library.PesqError, ValueError) as error:
         reason = error.args[0]
         raise MetricError(reason.decode() if isinstance(reason, bytes) else reason) from None

@@ -1,4 +1,4 @@
-"""An evaluation's results as a table in the terminal, and as one page that needs no other file."""
+"""An evaluation's results as a table in the terminal, and as a self-contained HTML page."""
 
 import io
 from base64 import b64encode
@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import soundfile
-from matplotlib import colormaps
 from matplotlib.image import imsave
 from rich import box
 from rich.table import Table
 
 from tenuto.evaluation.metrics import Pair
-from tenuto.evaluation.results import Results, Sound
+from tenuto.evaluation.results import Excerpt, Results
+from tenuto.pictures import spectrogram_picture
 from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import TenutoError, duration, note, plural, stdout
 
@@ -30,7 +30,7 @@ METRICS = {  # heading and decimals
     "cer": ("character errors, lower", 3),
 }
 COSTS = {
-    "sample_rate": ("rate in Hz", "{:,}"),
+    "sample_rate": ("sample rate in Hz", "{:,}"),
     "parameters": ("parameters", "{:,}"),
     "speed": ("times real time", "{:,.1f}"),
     "peak_mib": ("peak tensors in MiB", "{:,.0f}"),
@@ -48,20 +48,20 @@ figure { flex: 0 0 320px; margin: 0; overflow-wrap: anywhere }
 img, audio { display: block; width: 320px } img { height: 160px }
 </style>
 """
-PICTURE_RANGE = 12.0  # nats below full scale
+FULL_SCALE = 2.0  # about the largest log-mel value of speech at full scale
 
 
-def _caption(found: dict[str, Any]) -> str:
-    heard = f" Error rates by {found['whisper']}." if found["whisper"] else ""
+def _caption(summary: dict[str, Any]) -> str:
+    whisper = f" Error rates by {summary['whisper']}." if summary["whisper"] else ""
     return (
-        f"{plural(found['clips'], 'clip')}, {duration(found['seconds'])}, scored at {found['sample_rate']:,} Hz. "
-        f"Means, with 95% intervals over clips. Speed on {found['device']}.{heard}"
+        f"{plural(summary['clips'], 'clip')}, {duration(summary['seconds'])}, scored at {summary['sample_rate']:,} Hz. "
+        f"Means, with 95% intervals over clips. Speed on {summary['device']}.{whisper}"
     )
 
 
-def _cells(found: dict[str, Any]) -> list[list[str]]:
-    """A column for each model, under a row of their names."""
-    models = found["models"]
+def _cells(summary: dict[str, Any]) -> list[list[str]]:
+    """The table's text: a header of names, then a line for each metric, with a column for each model."""
+    models = summary["models"]
     rows = [["which is better", *(model["name"] for model in models)]]
     for name, (heading, decimals) in METRICS.items():
         if any(name in model["metrics"] for model in models):
@@ -83,19 +83,19 @@ def _cell(scores: dict[str, Any] | None, decimals: int) -> str:
 
 
 def print_table(results: Results) -> None:
-    found = results.to_dict()
-    names, *rows = _cells(found)
+    summary = results.to_dict()
+    names, *rows = _cells(summary)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for name in names:
         table.add_column(name, overflow="fold")
     for row in rows:
         table.add_row(*row)
-    note(_caption(found) + "\n")
+    note(_caption(summary) + "\n")
     stdout.print(table)
 
 
 def page_in(folder: Path) -> Path:
-    """Where the page will go. Only an earlier page of ours is replaced."""
+    """The path of the page. An existing file is replaced only if it is an earlier report."""
     path = folder / "index.html"
     if folder.is_file() or (path.exists() and b"<title>tenuto eval</title>" not in path.read_bytes()[:200]):
         raise TenutoError(f"--report {folder} would overwrite something else. Name a new folder.")
@@ -109,9 +109,9 @@ def write_page(results: Results, path: Path) -> None:
 
 
 def _page(results: Results) -> Iterator[str]:
-    found = results.to_dict()
-    yield f"{HEAD}<h1>tenuto eval</h1><p>{escape(_caption(found))}</p><table>"
-    for number, cells in enumerate(_cells(found)):
+    summary = results.to_dict()
+    yield f"{HEAD}<h1>tenuto eval</h1><p>{escape(_caption(summary))}</p><table>"
+    for number, cells in enumerate(_cells(summary)):
         tag = "td" if number else "th"
         yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
     yield "</table><ul>"
@@ -120,20 +120,21 @@ def _page(results: Results) -> Iterator[str]:
             for clip, reason in scores.failed.items():
                 yield f"<li>{escape(f'{row.name} has no {metric} for {clip}: {reason}.')}</li>\n"
     yield "</ul>"
-    for index in sorted({sound.clip for row in results.rows for sound in row.sounds}):
+    for index in sorted({excerpt.clip for row in results.rows for excerpt in row.excerpts}):
         shown = results.clips[index]
         yield f'<section><h2>{escape(shown.name)}</h2><p dir="auto">{escape(shown.text)}</p><div>'
         for row in results.rows:
-            yield from (_figure(row.name, sound, results.rate) for sound in row.sounds if sound.clip == index)
+            yield from (
+                _figure(row.name, excerpt, results.sample_rate) for excerpt in row.excerpts if excerpt.clip == index
+            )
         yield "</div></section>\n"
 
 
-def _figure(name: str, sound: Sound, rate: int) -> str:
-    wave, audio, picture = sound.wave.clip(-1, 1), io.BytesIO(), io.BytesIO()
-    soundfile.write(audio, wave, rate, format="WAV")
-    levels = 1 + (Pair(wave[None], rate).mels[0, ::-1] - 2) / PICTURE_RANGE
-    imsave(picture, colormaps["magma"](levels, bytes=True), format="png")
-    label = escape(name + ", from the text" * (sound.kind == "spoken"))
+def _figure(name: str, excerpt: Excerpt, sample_rate: int) -> str:
+    wave, audio, picture = excerpt.wave.clip(-1, 1), io.BytesIO(), io.BytesIO()
+    soundfile.write(audio, wave, sample_rate, format="WAV")
+    imsave(picture, spectrogram_picture(Pair(wave[None], sample_rate).mels[0], FULL_SCALE), format="png")
+    label = escape(name + ", from the text" * (excerpt.kind == "text-to-speech"))
     return (
         f'<figure><img alt="log-mel spectrogram" src="data:image/png;base64,{b64encode(picture.getvalue()).decode()}">'
         f'<audio controls src="data:audio/wav;base64,{b64encode(audio.getvalue()).decode()}"></audio>'

@@ -1,4 +1,4 @@
-"""What an evaluation finds: each model's scores by clip, and their means with confidence intervals."""
+"""The results of an evaluation: each model's scores by clip, and their means with confidence intervals."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -12,27 +12,27 @@ from tenuto.data.corpus import Clip, Corpus
 from tenuto.evaluation.metrics import MetricError
 from tenuto.runtime.messages import TenutoError, warn
 
-RESAMPLES = 2000
+RESAMPLES = 2000  # of the bootstrap
 
 
-class Sound(NamedTuple):
+class Excerpt(NamedTuple):
     """The start of a clip, for the report."""
 
     clip: int
-    kind: str
+    kind: str  # "copy synthesis" or "text-to-speech"
     wave: Wave
 
 
 @dataclass
 class Scores:
-    """Of one metric. Error rates weigh each clip by its words or characters, and the others weigh all alike."""
+    """One metric, by clip. Error rates weight a clip by its words or characters. The others weight clips equally."""
 
     values: dict[str, float] = field(default_factory=dict)
     weights: list[float] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
 
     def summary(self) -> dict[str, Any]:
-        """The interval holds 95% of the means of clips drawn with replacement. One clip has none."""
+        """The mean and its 95% bootstrap interval over clips. A single clip gives no interval."""
         values, weights, random = np.array([*self.values.values()]), np.array(self.weights), np.random.default_rng(0)
         mean, interval = float(np.average(values, weights=weights)) if len(values) else None, None
         if len(values) > 1:
@@ -44,13 +44,15 @@ class Scores:
 
 @dataclass
 class Row:
+    """The results of one model, of the Griffin-Lim baseline or of the recordings themselves."""
+
     name: str
-    rate: int = 0
+    sample_rate: int = 0
     parameters: int | None = None
     peak_mib: float | None = None
-    speed: float | None = None  # seconds of sound a second
+    speed: float | None = None  # seconds of audio generated per second
     scores: dict[str, Scores] = field(default_factory=dict)
-    sounds: list[Sound] = field(default_factory=list)
+    excerpts: list[Excerpt] = field(default_factory=list)
 
     def add(self, metric: str, clip: Clip, value: float, weight: float = 1) -> None:
         if not np.isfinite(value):
@@ -61,12 +63,13 @@ class Row:
 
     def fail(self, metrics: Iterable[str], clip: Clip, reason: str) -> None:
         reason = reason.removeprefix(f"{clip.path}: ").rstrip(".")
-        warn(f"{self.name} has no {', '.join(metrics) or 'sound'} for {clip.label}: {reason}.")
+        warn(f"{self.name} has no {', '.join(metrics) or 'audio'} for {clip.label}: {reason}.")
         for metric in metrics:
             self.scores.setdefault(metric, Scores()).failed[clip.label] = reason
 
     @contextmanager
     def trying(self, clip: Clip, metrics: Iterable[str]) -> Iterator[None]:
+        """Record an error in the block as a failure of these metrics on this clip, and go on."""
         try:
             yield
         except (MetricError, TenutoError) as error:
@@ -76,7 +79,7 @@ class Row:
 class Results(NamedTuple):
     rows: list[Row]
     clips: Corpus
-    rate: int
+    sample_rate: int
     device: str
     whisper: str | None
 
@@ -84,7 +87,7 @@ class Results(NamedTuple):
         models = [
             {
                 "name": row.name,
-                "sample_rate": row.rate or None,
+                "sample_rate": row.sample_rate or None,
                 "parameters": row.parameters,
                 "speed": row.speed,
                 "peak_mib": row.peak_mib,
@@ -93,5 +96,5 @@ class Results(NamedTuple):
             for row in self.rows
             if row.scores
         ]
-        facts = {"clips": len(self.clips), "seconds": self.clips.seconds, "sample_rate": self.rate}
+        facts = {"clips": len(self.clips), "seconds": self.clips.seconds, "sample_rate": self.sample_rate}
         return {**facts, "device": self.device, "whisper": self.whisper, "models": models}

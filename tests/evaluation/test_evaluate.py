@@ -40,7 +40,7 @@ def whisper():
         pytest.skip("needs the Hugging Face Hub")
 
 
-def test_models_of_other_rates_and_conventions_meet_one_measure(model, tmp_path, capsys, monkeypatch):
+def test_models_of_any_sample_rate_and_mel_convention_are_scored_alike(model, tmp_path, capsys, monkeypatch):
     write_corpus(tmp_path / "clips", clips=3, seconds=1, sample_rate=22050)
     options = *GENERATORS["vocos centered"], "audio.sample_rate=12000"
     other = train(tmp_path / "clips", tmp_path / "run", *options, steps=1)
@@ -80,13 +80,13 @@ def test_a_long_clip_takes_no_more_memory(model, tmp_path, monkeypatch):
     for seconds in (1, 40, 120):  # the first does the imports, and the second fills every buffer
         soundfile.write(tmp_path / "clip.wav", babble(0, seconds, 8000), 8000)
         tracemalloc.start()
-        evaluate.evaluate([str(model)], [str(tmp_path)], None, "none", "cpu", keep_sounds=True)
+        evaluate.evaluate([str(model)], [str(tmp_path)], None, "none", "cpu", keep_audio=True)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.1 * peaks[1]
 
 
-def test_intervals_cover_the_true_mean_and_weights_pool():
+def test_the_bootstrap_interval_and_the_weighted_mean():
     samples = np.random.default_rng(1).normal(5, 2, 400)
     low, high = Scores(dict(enumerate(samples)), [1] * 400).summary()["interval"]
     assert (high - low, (high + low) / 2) == pytest.approx((2 * 1.96 * samples.std() / 20, samples.mean()), rel=0.08)
@@ -94,7 +94,7 @@ def test_intervals_cover_the_true_mean_and_weights_pool():
     assert Scores({"a": 1}, [1]).summary()["interval"] is None
 
 
-def test_whisper_hears_speech_and_errors_are_counted_after_normalising(whisper, tmp_path):
+def test_whisper_transcribes_speech_and_errors_are_counted_after_normalising(whisper, tmp_path):
     rates = whisper.error_rates("Twenty cats sat, on the mat.", " 20 cats sat on a mat", "en-us")
     assert rates == {"wer": (pytest.approx(1 / 6), 6), "cer": (pytest.approx(3 / 22), 22)}
     if not shutil.which("espeak-ng"):
@@ -108,7 +108,7 @@ def test_whisper_hears_speech_and_errors_are_counted_after_normalising(whisper, 
     assert right <= 0.6 < 1 <= wrong  # the smallest Whisper hears espeak badly
 
 
-def test_a_voice_is_heard_beside_the_recordings(whisper, voice_run, tmp_path, capsys, monkeypatch):
+def test_a_voice_and_the_recordings_get_error_rates(whisper, voice_run, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(Transcriber, "transcribe", lambda _, pieces, *__: "Hello there." if len(list(pieces)) else "")
     data = write_voices(tmp_path, clips=3, speakers=("anna", "ben", "stranger"))
     rows, _ = scored(capsys, voice_run, "--data", data, "--whisper=openai/whisper-tiny")

@@ -54,7 +54,7 @@ def test_mel_l1_and_mcd_equal_librosas(pairs):
     assert METRICS["mcd"](pairs[2]) == pytest.approx(kubichek.mean(), rel=1e-3)
 
 
-def test_the_stft_error_equals_auralosss(pairs):
+def test_the_stft_error_equals_that_of_auraloss(pairs):
     auraloss = pytest.importorskip("auraloss", reason="needs the dev extra")
     real, fake = torch.from_numpy(pairs[2].waves)[:, None, None]
     assert METRICS["stft_error"](pairs[2]) == pytest.approx(
@@ -62,7 +62,7 @@ def test_the_stft_error_equals_auralosss(pairs):
     )
 
 
-def test_stoi_and_pesq_equal_their_libraries_and_fail_aloud(pairs):
+def test_stoi_and_pesq_equal_their_libraries_and_raise_on_short_audio(pairs):
     pesq, pystoi = (pytest.importorskip(name, reason="needs the metrics extra") for name in ("pesq", "pystoi"))
     real, fake = pairs[2].waves
     assert METRICS["stoi"](pairs[2]) == pytest.approx(pystoi.stoi(real, fake, RATE))
