@@ -1,4 +1,5 @@
-# APNet as published (arXiv 2305.07952): 72 M parameters at frame rate, trained as HiFi-GAN is, with three more losses.
+# APNet as published (Ai and Ling, 2023; arXiv 2305.07952): 72 M parameters, all at the frame rate.
+# It trains like HiFi-GAN, with added losses on the amplitude, the phase and the complex spectrum.
 base: hifigan_v1
 
 audio:
@@ -6,7 +7,7 @@ audio:
   n_fft: 1024
   window: 320
   hop: 80
-  fmax: null # 8,000 Hz at this rate
+  fmax: null # 8,000 Hz at this sample rate
   framing: centered
 
 model:

@@ -1,8 +1,8 @@
-# BigVGAN-base as published (arXiv 2206.04658): 14 M parameters at 24 kHz.
+# BigVGAN-base as published (Lee et al., 2022; arXiv 2206.04658): 14 M parameters at 24 kHz.
 audio:
   sample_rate: 24000
   bands: 100
-  fmax: null # 12,000 Hz at this rate
+  fmax: null # 12,000 Hz at this sample rate
 
 model:
   kind: bigvgan

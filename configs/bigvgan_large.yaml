@@ -1,4 +1,4 @@
-# The large BigVGAN of the same paper: 112 M parameters.
+# The large BigVGAN as published (Lee et al., 2022; arXiv 2206.04658): 112 M parameters.
 base: bigvgan_base
 
 model:

@@ -1,4 +1,5 @@
-# BigVGAN v2 at 24 kHz and the batch of its releases: the large generator, a CQT critic and a multi-scale mel loss.
+# BigVGAN v2 at 24 kHz: the large generator, a CQT discriminator and a multi-scale mel loss.
+# The batch size is that of NVIDIA's released models.
 base: bigvgan_large
 
 model:

@@ -1,4 +1,4 @@
-# HiFi-GAN V1 at 16 kHz against the four discriminators of Amphion's recipe (arXiv 2311.14957).
+# HiFi-GAN V1 at 16 kHz with the four discriminators of Amphion's recipe (Gu et al., 2023; arXiv 2311.14957).
 base: hifigan_v1
 
 audio:

@@ -1,4 +1,4 @@
-# HiFi-GAN V1 as published (arXiv 2010.05646): 13.9 M parameters, the best quality of the three.
+# HiFi-GAN V1 as published (Kong, Kim and Bae, 2020; arXiv 2010.05646): 13.9 M parameters, the best of V1 to V3.
 audio:
   sample_rate: 22050
   n_fft: 1024

@@ -1,4 +1,4 @@
-# HiFi-GAN V3 as published: fewer and lighter blocks, 1.5 M parameters, the fastest of the three.
+# HiFi-GAN V3 as published: fewer and lighter blocks, 1.5 M parameters, the fastest of V1 to V3.
 base: hifigan_v1
 
 model:

@@ -1,4 +1,5 @@
-# VITS as published (arXiv 2106.06103): 36 M parameters. Speakers and languages come from the data.
+# VITS as published (Kim, Kong and Son, 2021; arXiv 2106.06103): 36 M parameters.
+# Speakers and languages come from the data.
 audio:
   sample_rate: 22050
   n_fft: 1024
@@ -24,7 +25,7 @@ model:
     upsample_kernels: [16, 16, 4, 4]
 
 discriminators:
-  light_scale: {}
+  light_scale: {} # DiscriminatorS in the authors' code
   mpd:
     periods: [2, 3, 5, 7, 11]
 

@@ -1,12 +1,12 @@
-# For --from a Piper .onnx, with minutes of speech and a CPU. Only the decoder's last stage learns, so the voice takes
-# on the new speaker's timbre and keeps its own pitch, rhythm and clarity. With a GPU, take vits_medium.
+# Fine-tunes a Piper .onnx (--from) on minutes of speech, on a CPU. Only the decoder's last stage is trained, so the
+# voice takes on the new speaker's timbre and keeps its own pitch, rhythm and clarity. With a GPU, use vits_medium.
 base: vits_medium
 
 discriminators:
   light_scale: {width: 0.25}
   mpd: {width: 0.25}
 
-loss: # nothing that reads text learns, so the text need not be read
+loss: # the text encoder, the flow and the duration predictor are frozen, so their losses are skipped
   kl: 0
   duration: 0
 

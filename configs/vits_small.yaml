@@ -1,4 +1,4 @@
-# Our own recipe, which learns a small vocabulary on a laptop's CPU in minutes.
+# tenuto's own recipe: a small VITS that learns a small vocabulary on a laptop's CPU in minutes.
 audio:
   sample_rate: 16000
   n_fft: 512
@@ -37,7 +37,7 @@ discriminators:
 loss:
   mel: 15
   multiscale_mel: 30
-  kl: 0.2 # at VITS's 1, latents this few carry too little, and the sound blurs
+  kl: 0.2 # with VITS's weight of 1, so few latent channels carry too little information and the speech blurs
 
 optimizer:
   learning_rate: 2e-3
@@ -52,7 +52,7 @@ data:
 train:
   steps: 30000
   batch_size: 16
-  reconstruction_steps: 8000 # any sooner, and the critics cost more than they give
+  reconstruction_steps: 8000 # without discriminators, which before then cost more time than they repay
   ema: 0.995
   validate_every: 500
   save_every: 1000

@@ -1,7 +1,7 @@
-# Our own recipe, which learns on a laptop's CPU in minutes: a narrow Vocos with FreeV's amplitude prior.
+# tenuto's own recipe, which trains on a laptop's CPU in minutes: a narrow Vocos with FreeV's amplitude prior.
 audio:
   sample_rate: 22050
-  fmax: null # the prior can only place sound that the mel has seen
+  fmax: null # the amplitude prior predicts nothing above fmax
 
 model:
   kind: vocos
@@ -26,7 +26,7 @@ optimizer:
   decay_every: 1
 
 data:
-  segment: 16384 # long enough that some frames see no edge, as in real use
+  segment: 16384 # long enough that the receptive field of some frames lies inside the crop, as at inference
 
 train:
   steps: 10000

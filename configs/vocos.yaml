@@ -1,4 +1,4 @@
-# Vocos as published (arXiv 2306.00814): 13.5 M parameters at frame rate, with a mel convention of its own.
+# Vocos as published (Siuzdak, 2023; arXiv 2306.00814): 13.5 M parameters, with its own mel convention.
 audio:
   sample_rate: 24000
   bands: 100

@@ -1,4 +1,4 @@
-"""The BigVGAN generator (Lee et al., 2023; arXiv 2206.04658): HiFi-GAN with periodic, anti-aliased activations."""
+"""The BigVGAN generator (Lee et al., 2022; arXiv 2206.04658): HiFi-GAN with periodic, anti-aliased activations."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +14,9 @@ from tenuto.dsp import AudioSpec
 from tenuto.models.base import Generator
 from tenuto.models.hifigan import EDGE_KERNEL, ResidualBlock, Stage, UpsamplerConfig, context_of, normed_conv
 
-TAPS = 12
+TAPS = 12  # of the Kaiser-windowed sinc low-pass filter
 KAISER_BETA = 4.6638
-SNAKE_RADIUS = 5  # positions on each side, through both filters
+SNAKE_RADIUS = 5  # one-sided receptive field of an activation, in samples, through both of its filters
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ class BigVGANConfig(UpsamplerConfig):
 
 
 class Snake(nn.Module):
-    """x + sin(alpha x)^2 / beta for each channel, taken at twice the rate so that its overtones can be filtered out."""
+    """The Snake activation (Ziyin et al., 2020; arXiv 2006.08195): x + sin(alpha x)^2 / beta for each channel.
+
+    To avoid aliasing, the input is upsampled by 2, and the result is low-pass filtered and downsampled.
+    """
 
     def __init__(self, config: BigVGANConfig, channels: int) -> None:
         super().__init__()
@@ -45,7 +48,7 @@ class Snake(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return self._activate(x)
-        # Always recomputed: autograd would keep eleven times the input's bytes for a few cheap operations.
+        # Always checkpointed: these operations are cheap, and autograd would store eleven times the input for them.
         recomputed: Tensor = checkpoint(self._activate, x, use_reentrant=False, preserve_rng_state=False)
         return recomputed
 
@@ -59,6 +62,8 @@ class Snake(nn.Module):
 
 
 class SnakeBlock(ResidualBlock):
+    """The paper's AMP block: HiFi-GAN's residual block with Snake in place of leaky ReLU."""
+
     def __init__(self, config: BigVGANConfig, channels: int, kernel: int, dilations: tuple[int, ...]) -> None:
         super().__init__(channels, kernel, dilations)
         self.activations = nn.ModuleList(Snake(config, channels) for _ in range(2 * len(dilations)))
@@ -71,11 +76,11 @@ class SnakeBlock(ResidualBlock):
 
 
 class BigVGAN(Generator):
-    def __init__(self, config: BigVGANConfig, bands: int) -> None:
+    def __init__(self, config: BigVGANConfig, n_mels: int) -> None:
         super().__init__()
         stages = [Stage(config, index, partial(SnakeBlock, config)) for index in range(len(config.strides))]
         last = config.channels // 2 ** len(stages)
-        self.input = normed_conv(bands, config.channels, EDGE_KERNEL)
+        self.input = normed_conv(n_mels, config.channels, EDGE_KERNEL)
         self.stages = nn.Sequential(*stages)
         self.activation = Snake(config, last)
         self.output = normed_conv(last, 1, EDGE_KERNEL, bias=config.output_bias)

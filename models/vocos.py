@@ -1,4 +1,4 @@
-"""The Vocos generator (Siuzdak, 2023; arXiv 2306.00814), optionally with FreeV's amplitude prior (arXiv 2406.08196)."""
+"""The Vocos generator (Siuzdak, 2023; arXiv 2306.00814): ConvNeXt blocks at the frame rate, then an inverse STFT."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class VocosConfig:
     refinements: NonNegativeInt = 0
 
     def check(self, audio: AudioSpec) -> None:
-        """The inverse STFT follows the audio specification, so any of them works."""
+        """The network fits any `audio` section, because its inverse STFT is built from that section."""
         if (self.amplitude_prior or self.refinements) and audio != audio.for_errors(audio.fmax):
             raise ValueError("model.amplitude_prior and model.refinements need an unscaled mel, with no audio.mel_gain")
 
@@ -39,7 +39,7 @@ class VocosConfig:
 
 
 class ConvNeXtBlock(CheckpointedBlock):
-    """(B, F, C) -> (B, F, C)."""
+    """A ConvNeXt block (Liu et al., 2022; arXiv 2201.03545) in one dimension. (B, F, C) -> (B, F, C)."""
 
     def __init__(self, channels: int, hidden_channels: int, scale: float) -> None:
         super().__init__()
@@ -56,7 +56,10 @@ class ConvNeXtBlock(CheckpointedBlock):
 
 
 class AmplitudePrior(nn.Module):
-    """Log-mel (B, C, F) -> log-magnitude (B, bins, F) by least squares, leaving the network only a correction."""
+    """Log-mel (B, C, F) -> log-magnitude (B, bins, F), by the pseudo-inverse of the mel filters.
+
+    The network then predicts only a correction to it, as in FreeV (Lv et al., 2024; arXiv 2406.08196).
+    """
 
     def __init__(self, audio: AudioSpec) -> None:
         super().__init__()
@@ -67,22 +70,22 @@ class AmplitudePrior(nn.Module):
 
 
 class Refinement(nn.Module):
-    """Rescale a sound's spectrum, band by band, towards the mel that it was made from. It has no weights.
+    """Post-processing with no weights: rescale the waveform's spectrum, band by band, towards the input mel.
 
-    This is a step of Griffin-Lim that starts from the network's phases and keeps its harmonics.
+    It is like an iteration of Griffin and Lim (1984) that starts from the network's phases and keeps its harmonics.
     """
 
     def __init__(self, audio: AudioSpec) -> None:
         super().__init__()
-        self.stft, self.inverse_stft, self.floor = STFT(audio), InverseSTFT(audio), audio.mel_floor
+        self.stft, self.inverse_stft, self.mel_floor = STFT(audio), InverseSTFT(audio), audio.mel_floor
         bank = mel_bank(audio)
         self.bank = nn.Buffer(bank, persistent=False)
-        self.spread = nn.Buffer(bank.T / bank.sum(0)[:, None].clamp(min=1e-12), persistent=False)
+        self.bands_to_bins = nn.Buffer(bank.T / bank.sum(0)[:, None].clamp(min=1e-12), persistent=False)
 
     def forward(self, wave: Tensor, mel: Tensor) -> Tensor:
         magnitude, phase = self.stft.polar(wave)
-        shortfall = mel - (self.bank @ magnitude).clamp(min=self.floor).log()
-        refined: Tensor = self.inverse_stft(magnitude * (self.spread @ shortfall).exp(), phase)
+        log_gain = mel - (self.bank @ magnitude).clamp(min=self.mel_floor).log()
+        refined: Tensor = self.inverse_stft(magnitude * (self.bands_to_bins @ log_gain).exp(), phase)
         return refined
 
 
@@ -95,19 +98,16 @@ class Vocos(Generator):
             *(ConvNeXtBlock(config.channels, config.hidden_channels, 1 / config.blocks) for _ in range(config.blocks))
         )
         self.output_norm = nn.LayerNorm(config.channels, NORM_EPSILON)
-        for module in self.modules():  # before the head exists: it keeps PyTorch's initialisation
+        for module in self.modules():  # the head is made afterwards, and keeps PyTorch's initialisation
             if isinstance(module, nn.Conv1d | nn.Linear) and module.bias is not None:
-                nn.init.normal_(module.weight, std=0.02)  # upstream truncates it, at a hundred deviations
+                nn.init.normal_(module.weight, std=0.02)  # the original truncates at 100 deviations, to no effect
                 nn.init.zeros_(module.bias)
         self.head = nn.Linear(config.channels, audio.n_fft + 2)
         self.prior = AmplitudePrior(audio) if config.amplitude_prior else None
         self.inverse_stft = InverseSTFT(audio)
         self.refinements, self.refine = config.refinements, Refinement(audio)
-        self.context = (
-            (1 + config.blocks) * (KERNEL // 2)
-            + audio.overlap
-            + config.refinements * (-(-audio.window // audio.hop) - 1)
-        )
+        refinement_context = config.refinements * (math.ceil(audio.window / audio.hop) - 1)
+        self.context = (1 + config.blocks) * (KERNEL // 2) + audio.overlap + refinement_context
 
     def forward(self, mel: Tensor) -> Tensor:
         x = self.output_norm(self.blocks(self.input_norm(self.input(mel).transpose(1, 2))))
@@ -115,7 +115,7 @@ class Vocos(Generator):
             log_magnitude, phase = rearrange(self.head(x.float()), "b f (two c) -> two b c f", two=2)
             if self.prior is not None:
                 log_magnitude = log_magnitude + self.prior(mel)
-            # Capped before the exponential, whose overflow would make the gradient NaN.
+            # Clamp before the exponential, because its overflow would make the gradient NaN.
             wave: Tensor = self.inverse_stft(log_magnitude.clamp(max=math.log(MAX_MAGNITUDE)).exp(), phase)
             for _ in range(self.refinements if self.postprocess else 0):
                 wave = self.refine(wave, mel)

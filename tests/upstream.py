@@ -1,4 +1,4 @@
-"""The cases in tests/reference, rebuilt and renamed for our modules."""
+"""Rebuilds the weights and inputs of the cases in tests/reference, and compares results with them."""
 
 import json
 import zlib
@@ -30,7 +30,7 @@ def tone(samples):
 
 
 def weights(name):
-    """Under upstream's own names."""
+    """A case's weights, under the original implementation's names."""
     return {
         key: normal(key, shape, *values) if len(values) == 2 else torch.tensor(values[0]).view(shape)
         for key, (shape, *values) in case(name)["weights"].items()

@@ -1,7 +1,4 @@
-"""The critics that see a spectrogram.
-
-They come from UnivNet (arXiv 2106.07889), Vocos (2306.00814), EnCodec (2210.13438) and Gu et al. (2311.14957).
-"""
+"""Discriminators whose input is a spectrogram. Each class is one sub-discriminator, and each config builds several."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -22,36 +19,36 @@ from tenuto.models.discriminators.base import (
 )
 from tenuto.models.discriminators.cqt import LOWEST, ConstantQ, most_octaves
 
-BAND_EDGES = (0, 0.1, 0.25, 0.5, 0.75, 1)
-OCTAVES = 9  # as published
-Resolution = tuple[PositiveInt, PositiveInt, PositiveInt]  # n_fft, hop, window
+BAND_EDGES = (0, 0.1, 0.25, 0.5, 0.75, 1)  # as fractions of the Nyquist frequency
+OCTAVES = 9  # of the published CQT discriminator
+Resolution = tuple[PositiveInt, PositiveInt, PositiveInt]  # n_fft, hop_length, win_length
 
 
 def _conv(inputs: int, outputs: int, kernel: int, stride: int = 1, dilation: int = 1) -> nn.Module:
-    """Three taps, dilated, down the first axis; `kernel` taps, strided, along the second."""
+    """A (3, kernel) convolution. The dilation is on the first axis and the stride on the second."""
     return nn.Conv2d(inputs, outputs, (3, kernel), (1, stride), (dilation, kernel // 2), (dilation, 1))
 
 
 def _stack(inputs: int, channels: int, dilated: bool = False) -> list[nn.Module]:
-    """The dilated form leaves its first layer without weight norm."""
+    """The five layers that all these discriminators share. As in EnCodec, the dilated form's first has no norm."""
     first = _conv(inputs, channels, 9)
     strided = [_conv(channels, channels, 9, 2, dilation) for dilation in ((1, 2, 4) if dilated else (1, 1, 1))]
     return [first if dilated else weight_norm(first), *map(weight_norm, [*strided, _conv(channels, channels, 3)])]
 
 
 def _spectrum(wave: Tensor, n_fft: int, hop: int, window: Tensor, padding: int) -> Tensor:
-    """Complex (B, bins, F), in fp32."""
+    """The complex STFT (B, bins, F), in fp32."""
     with torch.autocast(wave.device.type, enabled=False):
         padded = pad(wave.float(), (padding, padding), mode="reflect")
         return torch.stft(padded, n_fft, hop, len(window), window, center=False, return_complex=True)
 
 
-def _parts(spectrum: Tensor) -> Tensor:
+def _real_and_imaginary(spectrum: Tensor) -> Tensor:
     return rearrange(torch.view_as_real(spectrum), "b bins f two -> b two f bins")
 
 
 class ResolutionDiscriminator(Discriminator):
-    """Sees magnitudes under a rectangular window, and strides along time."""
+    """The MRD of UnivNet (Jang et al., 2021; arXiv 2106.07889): STFT magnitudes under a rectangular window."""
 
     def __init__(self, n_fft: int, hop: int, window: int, channels: int) -> None:
         super().__init__(_stack(1, channels), weight_norm(_conv(channels, 1, 3)))
@@ -62,7 +59,10 @@ class ResolutionDiscriminator(Discriminator):
 
 
 class BandDiscriminator(Discriminator):
-    """Sees the complex spectrum of the sound at a set level. Each of five bands has its own layers."""
+    """The multi-band discriminator of DAC (Kumar et al., 2023; arXiv 2306.06546), as Vocos uses it.
+
+    Its input is the complex STFT of the peak-normalised waveform. Each of five frequency bands has its own layers.
+    """
 
     def __init__(self, n_fft: int, channels: int) -> None:
         bands: list[nn.Module] = [nn.ModuleList(_stack(2, channels)) for _ in pairwise(BAND_EDGES)]
@@ -72,7 +72,7 @@ class BandDiscriminator(Discriminator):
     def preprocess(self, wave: Tensor) -> Tensor:
         wave = wave - wave.mean(-1, keepdim=True)
         wave = 0.8 * wave / (wave.abs().amax(-1, keepdim=True) + 1e-9)
-        return _parts(_spectrum(wave, self.n_fft, self.n_fft // 4, self.window, self.n_fft // 2))
+        return _real_and_imaginary(_spectrum(wave, self.n_fft, self.n_fft // 4, self.window, self.n_fft // 2))
 
     def forward(self, wave: Tensor) -> DiscriminatorOutput:
         x = self.preprocess(wave)
@@ -83,7 +83,7 @@ class BandDiscriminator(Discriminator):
 
 
 class STFTDiscriminator(Discriminator):
-    """Sees the complex spectrum of whole frames only."""
+    """The MS-STFT discriminator of EnCodec (Défossez et al., 2022; arXiv 2210.13438): an unpadded complex STFT."""
 
     slope, matched = 0.2, slice(-1)
 
@@ -93,11 +93,11 @@ class STFTDiscriminator(Discriminator):
         self.n_fft, self.hop, self.window = n_fft, hop, nn.Buffer(hann / hann.norm(), persistent=False)
 
     def preprocess(self, wave: Tensor) -> Tensor:
-        return _parts(_spectrum(wave, self.n_fft, self.hop, self.window, padding=0))
+        return _real_and_imaginary(_spectrum(wave, self.n_fft, self.hop, self.window, padding=0))
 
 
 class ConstantQDiscriminator(Discriminator):
-    """Sees a complex constant-Q transform, each octave through a small layer of its own."""
+    """The sub-band CQT discriminator (Gu et al., 2023; arXiv 2311.14957). Each octave has its own first layer."""
 
     matched = slice(-1)
 
@@ -153,7 +153,7 @@ class MultiSTFTConfig(DiscriminatorConfig):
 
 @dataclass(frozen=True)
 class ConstantQConfig(DiscriminatorConfig):
-    resolutions: tuple[tuple[PositiveInt, PositiveInt], ...] = ((512, 24), (256, 36), (256, 48))  # hop, bins an octave
+    resolutions: tuple[tuple[PositiveInt, PositiveInt], ...] = ((512, 24), (256, 36), (256, 48))  # hop, bins per octave
     octaves: PositiveInt | None = None
 
     def count_octaves(self, sample_rate: int) -> int:

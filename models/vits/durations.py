@@ -1,4 +1,8 @@
-"""How many frames each token lasts. Both predictors read a detached encoder state, and run in fp32."""
+"""The duration predictors, which say how many frames each token lasts. They run in fp32.
+
+Both have three methods. `read` encodes the text encoder's state, detached so that the duration loss trains only the
+predictor. Its result goes to `loss` in training and to `log_durations` in synthesis.
+"""
 
 import math
 
@@ -16,7 +20,7 @@ COUPLINGS = 4
 
 
 class Conditioning(nn.Module):
-    """Adds the speaker and the language, where the voice has several."""
+    """Adds projections of the detached speaker and language embeddings, if the voice has them."""
 
     def __init__(self, channels: int, speaker_channels: int, language_channels: int) -> None:
         super().__init__()
@@ -31,6 +35,8 @@ class Conditioning(nn.Module):
 
 
 class DeterministicDurations(nn.Module):
+    """The predictor of Glow-TTS (Kim et al., 2020; arXiv 2005.11129): a squared error on log-durations."""
+
     def __init__(
         self, inputs: int, channels: int, speaker_channels: int, language_channels: int, epsilon: float
     ) -> None:
@@ -45,14 +51,14 @@ class DeterministicDurations(nn.Module):
         x: Tensor = self.conditioning(state.detach(), speaker, language)
         for conv, norm in zip(self.convs, self.norms, strict=True):
             x = self.dropout(norm(conv(x * mask).relu()))
-        log_frames: Tensor = self.output(x) * mask
-        return log_frames
+        log_durations: Tensor = self.output(x) * mask
+        return log_durations
 
-    def loss(self, text: Tensor, mask: Tensor, frames: Tensor) -> Tensor:
-        return (text - (frames + 1e-6).log() * mask).square().sum()
+    def loss(self, predicted: Tensor, mask: Tensor, frames: Tensor) -> Tensor:
+        return (predicted - (frames + 1e-6).log() * mask).square().sum()
 
-    def log_frames(self, text: Tensor, mask: Tensor, noise: Tensor) -> Tensor:
-        return text
+    def log_durations(self, predicted: Tensor, mask: Tensor, noise: Tensor) -> Tensor:
+        return predicted
 
 
 class SeparableLayer(nn.Module):
@@ -71,7 +77,7 @@ class SeparableLayer(nn.Module):
 
 
 class SeparableStack(CheckpointedBlock):
-    """`input`, then whatever the caller adds, then the layers and `output`."""
+    """Dilated depthwise-separable convolutions (the paper's DDSConv) between two pointwise projections."""
 
     def __init__(self, inputs: int, channels: int, output: nn.Conv1d, dropout: float) -> None:
         super().__init__()
@@ -88,7 +94,7 @@ class SeparableStack(CheckpointedBlock):
 
 
 class DurationFlow(nn.Module):
-    """(B, 2, L) <-> (B, 2, L): an affine map, then couplings in which one channel bends the other by a spline."""
+    """An invertible map of (B, 2, L): an elementwise affine layer, then four spline coupling layers."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -99,7 +105,7 @@ class DurationFlow(nn.Module):
         )
 
     def forward(self, x: Tensor, mask: Tensor, condition: Tensor) -> tuple[Tensor, Tensor]:
-        """Also returns the log-determinant, summed over the batch."""
+        """Returns the result and the log-determinant of the Jacobian, summed over the batch."""
         x, log_determinant = (self.shift + self.log_scale.exp() * x) * mask, (self.log_scale * mask).sum()
         for coupling in self.couplings:
             x, log_derivative = self._couple(coupling, x, mask, condition, inverse=False)
@@ -107,20 +113,23 @@ class DurationFlow(nn.Module):
         return x, log_determinant
 
     def first_channel_of_inverse(self, x: Tensor, mask: Tensor, condition: Tensor) -> Tensor:
-        for coupling in reversed(self.couplings[1:]):  # the first would change only the other channel
+        for coupling in reversed(self.couplings[1:]):  # coupling 0 would change only the second channel
             x, _ = self._couple(coupling, x.flip(1), mask, condition, inverse=True)
         return ((x.flip(1) - self.shift) / self.log_scale.exp())[:, :1] * mask
 
     @staticmethod
     def _couple(stack: nn.Module, x: Tensor, mask: Tensor, condition: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
+        """Transform the second channel by a spline whose knots are predicted from the first."""
         kept, moved = x.chunk(2, 1)
         widths, heights, slopes = stack(kept, mask, condition).transpose(1, 2)[:, None].split(BINS, -1)
-        root = math.sqrt(int(condition.shape[1]))
-        moved, log_derivative = spline(moved, widths / root, heights / root, slopes, inverse)
+        scale = math.sqrt(int(condition.shape[1]))
+        moved, log_derivative = spline(moved, widths / scale, heights / scale, slopes, inverse)
         return torch.cat([kept, moved], 1) * mask, log_derivative
 
 
 class StochasticDurations(nn.Module):
+    """The flow-based predictor of VITS (section 2.2.2). `frames` and `posterior_flow` are used only in training."""
+
     def __init__(self, inputs: int, channels: int, speaker_channels: int, language_channels: int) -> None:
         super().__init__()
         self.conditioning = Conditioning(channels, speaker_channels, language_channels)
@@ -134,16 +143,23 @@ class StochasticDurations(nn.Module):
         return text
 
     def loss(self, text: Tensor, mask: Tensor, frames: Tensor) -> Tensor:
-        """The negative variational bound. Whole frames are made continuous by taking a learnt fraction off them."""
+        """The negative variational lower bound on the log-likelihood of the durations d, given as `frames`.
+
+        A flow needs continuous values and two channels. So it models (d - u, nu), where u in (0, 1) dequantises d
+        (Ho et al., 2019; arXiv 1902.00275) and nu augments it (Chen et al., 2020; arXiv 2002.09741).
+        """
+        # Draw (u, nu) from the posterior q(u, nu | d, text).
         noise = torch.randn_like(mask.expand(-1, 2, -1)) * mask
-        drawn, posterior_determinant = self.posterior_flow(noise, mask, text + self.frames(frames, mask, 0.0))
-        logit, extra = drawn.chunk(2, 1)
-        posterior_determinant = posterior_determinant + ((logsigmoid(logit) + logsigmoid(-logit)) * mask).sum()
-        log_frames = (frames - logit.sigmoid()).clamp(min=1e-5).log() * mask
-        normal, determinant = self.flow(torch.cat([log_frames, extra], 1), mask, text)
-        energy = (normal.square() - noise.square()).sum() / 2  # the constants of the two densities cancel
-        bound: Tensor = energy + log_frames.sum() - determinant - posterior_determinant
+        drawn, posterior_log_det = self.posterior_flow(noise, mask, text + self.frames(frames, mask, 0.0))
+        u_logit, nu = drawn.chunk(2, 1)
+        posterior_log_det = posterior_log_det + ((logsigmoid(u_logit) + logsigmoid(-u_logit)) * mask).sum()
+
+        # Map (d - u, nu) to a standard normal, for its density p(d - u, nu | text).
+        log_durations = (frames - u_logit.sigmoid()).clamp(min=1e-5).log() * mask
+        normal, log_det = self.flow(torch.cat([log_durations, nu], 1), mask, text)
+        gaussian_terms = (normal.square() - noise.square()).sum() / 2  # the constants of log q and log p cancel
+        bound: Tensor = gaussian_terms + log_durations.sum() - log_det - posterior_log_det
         return bound
 
-    def log_frames(self, text: Tensor, mask: Tensor, noise: Tensor) -> Tensor:
+    def log_durations(self, text: Tensor, mask: Tensor, noise: Tensor) -> Tensor:
         return self.flow.first_channel_of_inverse(noise, mask, text)

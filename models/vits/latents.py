@@ -1,4 +1,4 @@
-"""The latent frames: read from a spectrogram by the posterior encoder, and tied to the text's prior by the flow."""
+"""The posterior encoder and the prior's normalising flow (VITS, sections 2.5.1 and 2.5.2)."""
 
 import torch
 from torch import Tensor, nn
@@ -7,7 +7,7 @@ from tenuto.models.vits.layers import WaveNet, zero_conv
 
 
 class PosteriorEncoder(nn.Module):
-    """Linear magnitudes (B, bins, F) -> mean and log-scale (B, latent, F)."""
+    """Linear spectrogram (B, bins, F) -> mean and log standard deviation (B, C, F) of the latent z."""
 
     def __init__(self, bins: int, channels: int, latent: int, stack: WaveNet, logarithmic: bool) -> None:
         super().__init__()
@@ -18,14 +18,14 @@ class PosteriorEncoder(nn.Module):
 
     def forward(self, spectrogram: Tensor, mask: Tensor, speaker: Tensor | None) -> tuple[Tensor, Tensor]:
         if self.logarithmic:
-            spectrogram = (spectrogram.clamp(min=1e-5).log() + 3) / 2  # speech then has about zero mean and unit spread
+            spectrogram = (spectrogram.clamp(min=1e-5).log() + 3) / 2  # about zero mean and unit variance for speech
         x = self.stack(self.input(spectrogram), mask, speaker)
         mean, log_scale = (self.output(x).float() * mask).chunk(2, 1)
         return mean, log_scale
 
 
 class ShiftCoupling(nn.Module):
-    """The first half of the channels says how far to shift the second."""
+    """An additive coupling layer (Dinh et al., 2014; arXiv 1410.8516): half of the channels shift the other half."""
 
     def __init__(self, latent: int, channels: int, stack: WaveNet) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class ShiftCoupling(nn.Module):
 
 
 class Flow(nn.Module):
-    """Latent frames <-> the prior's space, (B, latent, F) both ways. It keeps volume, so it has no determinant."""
+    """Latent z <-> f(z), both (B, C, F). The flow preserves volume, so its log-determinant is zero."""
 
     def __init__(self, latent: int, channels: int, stacks: list[WaveNet]) -> None:
         super().__init__()

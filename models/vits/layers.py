@@ -1,4 +1,4 @@
-"""What the parts of VITS share. A mask is (B, 1, F) or (B, 1, L): 1 on the clip and 0 on its padding."""
+"""Layers that the parts of VITS share. A mask is (B, 1, F) or (B, 1, L), with 1 on the clip and 0 on its padding."""
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,7 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
 
 
 def zero_conv(inputs: int, outputs: int) -> nn.Conv1d:
-    """A pointwise layer that starts by giving zeros, so that its coupling starts as the identity."""
+    """A pointwise convolution initialised to zero, as the last layer of a coupling is in Glow (arXiv 1807.03039)."""
     conv = nn.Conv1d(inputs, outputs, 1)
     for weight in conv.parameters():
         nn.init.zeros_(weight)
@@ -23,7 +23,7 @@ def zero_conv(inputs: int, outputs: int) -> nn.Conv1d:
 
 
 class ChannelNorm(nn.LayerNorm):
-    """Layer norm over the C of (B, C, L)."""
+    """Layer norm over the channels of (B, C, L)."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.transpose(1, 2)).transpose(1, 2)
@@ -43,22 +43,25 @@ class GatedLayer(CheckpointedBlock):
 
 
 class WaveNet(nn.Module):
-    """(B, C, F) -> (B, C, F): the sum of the skip outputs of gated, undilated layers."""
+    """Non-causal, undilated WaveNet layers (van den Oord et al., 2016; arXiv 1609.03499).
+
+    (B, C, F) -> the sum of the layers' skip outputs, (B, C, F).
+    """
 
     def __init__(self, channels: int, depth: int, speaker_channels: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(GatedLayer(channels, 2 * channels) for _ in range(depth - 1))
-        self.layers.append(GatedLayer(channels, channels))  # nothing follows it, so it has no residual half
+        self.layers.append(GatedLayer(channels, channels))  # the last layer has only a skip output
         self.speaker = weight_norm(nn.Conv1d(speaker_channels, 2 * channels * depth, 1)) if speaker_channels else None
         self.context = depth * (WAVENET_KERNEL // 2)
 
     def forward(self, x: Tensor, mask: Tensor, speaker: Tensor | None) -> Tensor:
         depth = len(self.layers)
-        shifts = self.speaker(speaker).chunk(depth, 1) if self.speaker else [None] * depth
-        x, total = x * mask, torch.zeros_like(mask)
-        for layer, shift in zip(self.layers, shifts, strict=True):
-            *residual, skip = layer(x, shift).split(x.shape[1], 1)
-            total = total + skip
+        conditions = self.speaker(speaker).chunk(depth, 1) if self.speaker else [None] * depth
+        x, skip_sum = x * mask, torch.zeros_like(mask)
+        for layer, condition in zip(self.layers, conditions, strict=True):
+            *residual, skip = layer(x, condition).split(x.shape[1], 1)
+            skip_sum = skip_sum + skip
             if residual:
                 x = (x + residual[0]) * mask
-        return total * mask
+        return skip_sum * mask

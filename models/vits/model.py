@@ -1,4 +1,16 @@
-"""The parts of VITS put together. Training reads them from sound to text, and speaking from text to sound."""
+"""VITS (Kim, Kong and Son, 2021; arXiv 2106.06103): a conditional VAE whose decoder is a HiFi-GAN generator.
+
+    In the paper                         Here             In the authors' code
+    posterior encoder, q(z | x_lin)      posterior        enc_q
+    text encoder and its projection      text_encoder     enc_p
+    normalising flow, f(z)               flow             flow
+    stochastic duration predictor        durations        dp
+    decoder, G(z)                        decoder          dec
+
+Training (figure 1a, run by `VoiceTask` in gan/tasks.py) draws the latent z from the posterior and decodes a segment
+of it. `prior_losses` then fits the prior and the durations to z. Synthesis (figure 1b, run by inference/voice.py)
+calls `predict`, draws from the prior, inverts the flow and decodes.
+"""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
@@ -18,7 +30,7 @@ from tenuto.models.vits.text_encoder import Encoded, EncoderLayer, TextEncoder
 
 @dataclass(frozen=True)
 class VITSConfig:
-    """The defaults are the published sizes."""
+    """The `model` section of a voice's recipe. The defaults are the published sizes."""
 
     kind: Literal["vits"] = "vits"
     channels: PositiveInt = 192
@@ -53,23 +65,23 @@ class VITSConfig:
 
 
 class Embeddings(NamedTuple):
-    """Embeddings (B, C, 1). A voice with one speaker, or one language, usually has none for it."""
+    """Global conditioning, (B, C, 1) each. It is usually None when the voice has only one speaker or language."""
 
     speaker: Tensor | None
     language: Tensor | None
 
 
 class PriorLosses(NamedTuple):
-    """How well the text explains the latent frames. The losses are sums over the batch."""
+    """L_kl and L_dur of the paper, summed over the batch. The caller divides them by its frames and tokens."""
 
     kl: Tensor
     duration: Tensor
-    frames: Tensor  # (B, 1, L), per token
+    frames: Tensor  # (B, 1, L): each token's duration under the alignment
 
 
 class VITS(nn.Module):
     TRAINING_ONLY = ("posterior.", "durations.frames.", "durations.posterior_flow.", "durations.flow.couplings.0.")
-    """Speaking never runs these, so an ONNX file lacks them."""
+    """Prefixes of the weights that synthesis does not use, and that an ONNX file therefore lacks."""
 
     def __init__(self, config: VITSConfig, audio: AudioSpec, symbols: int, speakers: int, languages: int) -> None:
         super().__init__()
@@ -87,14 +99,13 @@ class VITS(nn.Module):
         self.posterior = PosteriorEncoder(audio.n_fft // 2 + 1, channels, latent, stack, config.log_spectrogram)
         stacks = [WaveNet(channels, config.coupling_layers, speaker_channels) for _ in range(config.couplings)]
         self.flow = Flow(latent, channels, stacks)
-        conditions = speaker_channels, language_channels
-        self.durations = (
-            StochasticDurations(width, config.duration_channels or channels, *conditions)
-            if config.durations == "stochastic"
-            else DeterministicDurations(
-                width, config.duration_channels or channels * 4 // 3, *conditions, config.duration_epsilon
-            )
-        )
+        self.durations: StochasticDurations | DeterministicDurations
+        if config.durations == "stochastic":
+            hidden = config.duration_channels or channels
+            self.durations = StochasticDurations(width, hidden, speaker_channels, language_channels)
+        else:
+            hidden, epsilon = config.duration_channels or channels * 4 // 3, config.duration_epsilon
+            self.durations = DeterministicDurations(width, hidden, speaker_channels, language_channels, epsilon)
         self.decoder = HiFiGAN(config.decoder, latent, plain_ends=True)
         self.decoder_speaker = nn.Conv1d(speaker_channels, config.decoder.channels, 1) if speaker_channels else None
         self.speakers = nn.Embedding(speakers, speaker_channels) if speaker_channels else None
@@ -103,32 +114,40 @@ class VITS(nn.Module):
             nn.init.xavier_uniform_(self.languages.weight)
 
     def embed(self, speakers: Tensor, languages: Tensor) -> Embeddings:
+        """Look up the speaker and language ids (B,)."""
         pairs = (self.speakers, speakers), (self.languages, languages)
         return Embeddings(*(table(ids)[..., None] if table else None for table, ids in pairs))
 
     def decode(self, latent: Tensor, speaker: Tensor | None) -> Tensor:
-        """(B, latent, F) -> (B, T)."""
+        """Latent z (B, C, F) -> waveform (B, T)."""
         wave: Tensor = self.decoder(latent, self.decoder_speaker(speaker) if self.decoder_speaker else None)
         return wave
 
     def prior_losses(
         self, ids: Tensor, token_mask: Tensor, latent: Tensor, log_scale: Tensor, mask: Tensor, embeddings: Embeddings
     ) -> PriorLosses:
-        """Align tokens (B, L) with frames drawn from a posterior of that `log_scale`."""
+        """Run the text encoder, the flow and monotonic alignment search, and return the KL and duration losses.
+
+        `latent` (B, C, F) is a draw from the posterior, and `log_scale` is the posterior's log standard deviation.
+        """
         text: Encoded = self.text_encoder(ids, token_mask, embeddings.language)
-        flowed = self.flow(latent, mask, embeddings.speaker)
+        flowed = self.flow(latent, mask, embeddings.speaker)  # f(z)
         with torch.autocast(ids.device.type, enabled=False):
-            counts = (each.sum((1, 2)).long() for each in (mask, token_mask))
-            path = search(log_densities(flowed, text.mean, text.log_scale), *counts)[:, None]
+            # Section 2.2.1: the most likely monotonic alignment, as the index of each frame's token (B, 1, F).
+            lengths = (each.sum((1, 2)).long() for each in (mask, token_mask))
+            path = search(log_densities(flowed, text.mean, text.log_scale), *lengths)[:, None]
+
+            # Section 2.1.3: log q(z | x_lin) - log p(z | text, alignment). Each frame has the prior of its token.
             mean, prior_log_scale = (prior.gather(2, path.expand_as(flowed)) for prior in (text.mean, text.log_scale))
             kl = prior_log_scale - log_scale - 0.5 + ((flowed - mean) * (-prior_log_scale).exp()).square() / 2
+
+            # Section 2.2.2: the duration predictor learns the number of frames that each token was given.
             frames = torch.zeros_like(token_mask).scatter_add_(2, path, mask)
             duration = self.durations.loss(self.durations.read(text.state, token_mask, *embeddings), token_mask, frames)
         return PriorLosses((kl * mask).sum(), duration, frames)
 
     def predict(self, ids: Tensor, mask: Tensor, embeddings: Embeddings, noise: Tensor) -> tuple[Encoded, Tensor]:
-        """Each token's prior, and its frames (B, 1, L) before rounding. `noise` is (B, 2, L)."""
+        """Each token's prior, and its duration in frames (B, 1, L) before rounding. `noise` is (B, 2, L)."""
         text: Encoded = self.text_encoder(ids, mask, embeddings.language)
-        return text, self.durations.log_frames(
-            self.durations.read(text.state, mask, *embeddings), mask, noise
-        ).exp() * mask
+        condition = self.durations.read(text.state, mask, *embeddings)
+        return text, self.durations.log_durations(condition, mask, noise).exp() * mask

@@ -1,4 +1,4 @@
-"""From tokens to a Gaussian prior for each: a transformer with relative positions."""
+"""The text encoder (VITS, section 2.5.2): a transformer that gives each token a Gaussian prior."""
 
 import math
 from typing import NamedTuple
@@ -10,16 +10,18 @@ from torch import Tensor, nn
 from tenuto.models.base import CheckpointedBlock
 from tenuto.models.vits.layers import ChannelNorm
 
-RELATIVE_WINDOW = 4  # tokens further apart than this have no position signal at all
+RELATIVE_WINDOW = 4  # tokens further apart than this get no relative position embedding
 
 
 class Encoded(NamedTuple):
-    state: Tensor  # (B, C, L)
+    state: Tensor  # (B, C, L): the last hidden state, which the duration predictor reads
     mean: Tensor  # (B, latent, L)
-    log_scale: Tensor
+    log_scale: Tensor  # (B, latent, L): the log standard deviation
 
 
 class Attention(nn.Module):
+    """Self-attention with relative position representations (Shaw et al., 2018; arXiv 1803.02155)."""
+
     def __init__(self, channels: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads, width = heads, channels // heads
@@ -35,13 +37,12 @@ class Attention(nn.Module):
             rearrange(conv(x), "b (h c) l -> b h l c", h=self.heads) for conv in (self.query, self.key, self.value)
         )
         query = query / math.sqrt(query.shape[-1])
-        # Positions touch only a band around the diagonal, so they cost (L, 9) and not a second (L, L).
+        # Relative positions affect only a band around the diagonal. Indexing that band takes (L, 9), not (L, L).
         length = x.shape[-1]
-        wanted = torch.arange(length, device=x.device)[:, None] + torch.arange(
-            -RELATIVE_WINDOW, RELATIVE_WINDOW + 1, device=x.device
-        )
-        band = wanted.clamp(0, length - 1).expand(x.shape[0], self.heads, -1, -1)
-        inside = (wanted >= 0) & (wanted < length)
+        offsets = torch.arange(-RELATIVE_WINDOW, RELATIVE_WINDOW + 1, device=x.device)
+        neighbours = torch.arange(length, device=x.device)[:, None] + offsets
+        band = neighbours.clamp(0, length - 1).expand(x.shape[0], self.heads, -1, -1)
+        inside = (neighbours >= 0) & (neighbours < length)
 
         by_position = (query @ self.relative_keys.transpose(1, 2)) * inside
         scores = (query @ key.transpose(2, 3)).scatter_add_(-1, band, by_position)
@@ -69,7 +70,7 @@ class EncoderLayer(CheckpointedBlock):
 
 
 class TextEncoder(nn.Module):
-    """As in Coqui's VITS, the language's embedding is joined to every token's, which widens the layers."""
+    """As in YourTTS (Casanova et al., 2021; arXiv 2112.02418), a language embedding is concatenated to each token."""
 
     def __init__(self, symbols: int, channels: int, layers: list[EncoderLayer], width: int, latent: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Where a run stands. Checkpoints store these fields by name, so none may be renamed."""
+"""The position and bookkeeping of a run. Checkpoints store these fields by name, so none may be renamed."""
 
 from dataclasses import dataclass, field
 

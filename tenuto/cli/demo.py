@@ -1,4 +1,4 @@
-"""`tenuto demo`: a whole run on synthetic speech, with something to hear and something to see at the end."""
+"""`tenuto demo`: train a vocoder on synthetic speech, then write audio samples and a plot of error and memory."""
 
 import argparse
 import shutil
@@ -31,8 +31,8 @@ def _run(args: argparse.Namespace) -> None:
     for name, folder in {"original": out / "samples/real", "before": validations[0], "after": validations[-1]}.items():
         shutil.copyfile(folder / clip, out / f"{name}.wav")
     _draw(out)
-    note(f"\nListen to a held-out clip: {out / 'original.wav'}, {out / 'before.wav'} and {out / 'after.wav'}.")
-    note(f"See the error and the memory: {out / 'demo.png'}.")
+    note(f"\nListen to a validation clip: {out / 'original.wav'}, {out / 'before.wav'} and {out / 'after.wav'}.")
+    note(f"The plot of error and memory is {out / 'demo.png'}.")
 
 
 def _draw(out: Path) -> None:
@@ -44,7 +44,7 @@ def _draw(out: Path) -> None:
     figure = Figure(figsize=(7, 5), layout="constrained")
     error, memory = figure.subplots(2, sharex=True)
     curves = [
-        (error, "val/mel", "held-out clips"),
+        (error, "val/mel", "validation clips"),
         (memory, "memory/resident_mib", "process"),
         (memory, "memory/device_reserved_mib", "device"),
     ]

@@ -1,4 +1,4 @@
-"""`tenuto eval`."""
+"""The options of `tenuto eval`."""
 
 import argparse
 from pathlib import Path
@@ -19,7 +19,9 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help=arguments.MODEL_HELP)
     parser.add_argument("--data", action="append", required=True, metavar="PATH", help=arguments.DATA_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON, with every clip's scores")
-    parser.add_argument("--report", type=Path, metavar="DIR", help="write index.html there, with players and pictures")
+    parser.add_argument(
+        "--report", type=Path, metavar="DIR", help="write index.html there, with audio and spectrograms"
+    )
     parser.add_argument(
         "--rate", type=int, metavar="HZ", help="score at this sample rate (default: the lowest present)"
     )

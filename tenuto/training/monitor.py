@@ -1,4 +1,4 @@
-"""Watching the steps: reading their figures from the device, naming skipped ones, and showing progress."""
+"""Monitoring a run: fetch each step's metrics from the device, log them, show progress and warn of trouble."""
 
 import math
 import time
@@ -21,11 +21,11 @@ from tenuto.runtime.units import MIB
 from tenuto.training.logs import Logs
 from tenuto.training.validation import Sample, Spoken
 
-MAX_UNREAD = 16  # steps that an accelerator may run ahead before the host waits for their figures
-MIN_LOSS_SCALE = 2.0**-8  # gradients that overflow even here are not waiting for a smaller scale
-EPOCHS, GROWTH = 3, 1.2  # that many in a row, that much above the first ones, are a warning
-REPORT_SECONDS = 10  # epochs that follow each other faster are not all reported
-SHOWN = {
+MAX_UNREAD = 16  # steps that an accelerator may run ahead before the host waits for their metrics
+MIN_LOSS_SCALE = 2.0**-8  # an overflow at this fp16 loss scale is a divergence, which no smaller scale will cure
+GROWTH_EPOCHS, GROWTH = 3, 1.2  # warn when this many epochs in a row use this multiple of the first epochs' memory
+REPORT_SECONDS = 10  # the shortest time between two end-of-epoch lines
+SHOWN = {  # the losses on the progress line, and their labels
     "loss/mel": "mel",
     "loss/multiscale_mel": "mels",
     "loss/kl": "kl",
@@ -36,15 +36,18 @@ SHOWN = {
 
 
 class Monitor:
-    def __init__(self, logs: Logs | None, config: TrainConfig, progress: Progress, gan: GANStep, limit: float) -> None:
-        self.logs, self.config, self.progress, self.limit = logs, config, progress, limit
-        self.device, self.scaled = gan.device, gan.precision == "fp16"
+    def __init__(
+        self, logs: Logs | None, config: TrainConfig, progress: Progress, gan: GANStep, seconds: float
+    ) -> None:
+        self.logs, self.config, self.progress, self.time_limit = logs, config, progress, seconds
+        self.device, self.fp16 = gan.device, gan.precision == "fp16"
         self.streak = 0  # non-finite steps in a row
         self._unread: list[tuple[int, list[Path], Metrics]] = []
         self._window: dict[str, list[float]] = defaultdict(list)
         self._first_step = progress.step
         self._started = self._window_started = time.monotonic()
-        self._reported, self._level, self._work, self._epochs = -math.inf, 0.0, set[str](), deque[float]()
+        self._reported, self._metric_names = -math.inf, set[str]()
+        self._baseline_memory, self._epoch_memory = 0.0, deque[float]()
         columns = bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), "{task.description}"
         self._bar = bars.Progress(
             *columns, console=stdout, refresh_per_second=2, disable=not (logs and stdout.is_terminal)
@@ -61,14 +64,14 @@ class Monitor:
 
     @property
     def completed(self) -> float:
-        """How far this command has come, by steps or by time. It is finished at 1."""
+        """The fraction of this command's steps or of its time that has passed, whichever is larger."""
         steps = self.config.steps - self._first_step
         by_steps = (self.progress.step - self._first_step) / steps if steps > 0 else 1
-        return max(by_steps, (time.monotonic() - self._started) / self.limit)
+        return max(by_steps, (time.monotonic() - self._started) / self.time_limit)
 
-    def record(self, metrics: Metrics, clips: list[Path], rate: float, loader_seconds: float) -> None:
+    def record(self, metrics: Metrics, clips: list[Path], lr: float, loader_seconds: float) -> None:
         self._unread.append((self.progress.step, clips, metrics))
-        self._window["learning_rate"] = [rate]
+        self._window["learning_rate"] = [lr]
         self._window["time/loader"].append(loader_seconds)
         if self.progress.step % self.config.log_every == 0:
             self.log()
@@ -77,20 +80,24 @@ class Monitor:
         if self.progress.batch == 0:
             self._end_epoch(set(metrics))
 
-    def _end_epoch(self, work: set[str]) -> None:
-        """Report memory, and warn when it stays well above what the first epochs of the same `work` took."""
+    def _end_epoch(self, metric_names: set[str]) -> None:
+        """Report memory, and warn when it stays well above that of the first epochs."""
         memory, now = held(self.device) / MIB, time.monotonic()
         if now > self._reported + REPORT_SECONDS:
             self._reported = now
             note(f"{self._status({})}  memory {memory:,.0f} MiB")
-        if work != self._work:  # the critics have joined, or have warmed up
-            self._work, self._level, self._epochs = work, 0.0, deque(maxlen=EPOCHS)
-        self._epochs.append(memory)
-        if len(self._epochs) == EPOCHS and not self._level:
-            self._level = max(self._epochs)
-        if self._level and min(self._epochs) > GROWTH * self._level:
-            warn(f"memory has grown from {self._level:,.0f} to {memory:,.0f} MiB over the epochs. It should not.")
-            self._level = memory
+        if metric_names != self._metric_names:  # the discriminators have joined or warmed up: measure anew
+            self._metric_names, self._baseline_memory, self._epoch_memory = (
+                metric_names,
+                0.0,
+                deque(maxlen=GROWTH_EPOCHS),
+            )
+        self._epoch_memory.append(memory)
+        if len(self._epoch_memory) == GROWTH_EPOCHS and not self._baseline_memory:
+            self._baseline_memory = max(self._epoch_memory)
+        if self._baseline_memory and min(self._epoch_memory) > GROWTH * self._baseline_memory:
+            warn(f"memory has grown from {self._baseline_memory:,.0f} to {memory:,.0f} MiB. It should stay level.")
+            self._baseline_memory = memory
 
     def show(self, sample: Sample | Spoken) -> None:
         if self.logs:
@@ -101,7 +108,7 @@ class Monitor:
             self.logs.scalars(line)
 
     def read(self) -> None:
-        """Fetch all waiting figures in one transfer. This is the only place where training waits for the device."""
+        """Fetch all unread metrics in one transfer. This is the only place where training waits for the device."""
         unread, self._unread = self._unread, []
         if not unread:
             return
@@ -115,16 +122,16 @@ class Monitor:
         self._bar.update(self._task, completed=self.completed, description=self._status(numbers))
 
     def _check(self, step: int, clips: list[Path], numbers: dict[str, float]) -> None:
-        broken = [name for name, number in numbers.items() if not math.isfinite(number)]
+        non_finite = [name for name, number in numbers.items() if not math.isfinite(number)]
         scale = numbers["loss_scale"]
         if not numbers["skipped"]:
             self.streak = 0
-        elif self.scaled and scale > MIN_LOSS_SCALE and not any(name.startswith("loss/") for name in broken):
+        elif self.fp16 and scale > MIN_LOSS_SCALE and not any(name.startswith("loss/") for name in non_finite):
             note(f"Step {step:,} overflowed fp16 and was skipped; the loss scale falls to {scale / 2:g}.")
         else:
             self.streak += 1
             names = ", ".join(str(clip) for clip in dict.fromkeys(clips))
-            warn(f"step {step:,} was skipped: {', '.join(broken)} not finite. Its clips: {names}")
+            warn(f"step {step:,} was skipped: {', '.join(non_finite)} not finite. Its clips: {names}")
             if self.streak >= self.config.max_skipped_steps:
                 raise RunError(
                     f"{self.streak} steps in a row were not finite. The checkpoints from before them are intact. "
@@ -133,7 +140,7 @@ class Monitor:
                 )
 
     def log(self) -> None:
-        """Write one line for the steps since the last."""
+        """Log one line, with the means over the steps since the last line."""
         self.read()
         window, self._window = self._window, defaultdict(list)
         if not window:

@@ -1,4 +1,4 @@
-"""Scoring held-out clips of any length, a window at a time."""
+"""Validation: copy synthesis of the validation clips, in chunks, so that their length does not affect memory."""
 
 import math
 import re
@@ -31,7 +31,7 @@ SPOKEN_SECONDS = 30
 
 
 class Sample(NamedTuple):
-    """The start of a held-out clip. Row 0 is the recording and row 1 the model's copy of it."""
+    """The start of a validation clip. Index 0 is the recording, and index 1 is the model's copy synthesis."""
 
     name: str
     waves: Wave  # (2, T)
@@ -39,11 +39,11 @@ class Sample(NamedTuple):
 
 
 class Spoken(NamedTuple):
-    """The start of a test sentence."""
+    """The start of a test sentence, as the voice speaks it."""
 
     name: str
     wave: Wave
-    frames: list[int]  # of each token
+    frames: list[int]  # each token's duration
 
 
 class Score(NamedTuple):
@@ -51,24 +51,24 @@ class Score(NamedTuple):
     sample: Sample | None = None
 
 
-class _Opening:
-    """Keeps the first `length` positions of a stream."""
+class _Prefix:
+    """Keeps the first `length` samples or frames of the tensors that pass through `add`."""
 
     def __init__(self, length: int) -> None:
-        self.room, self.parts = length, list[Tensor]()
+        self.remaining, self.parts = length, list[Tensor]()
 
     def add(self, part: Tensor) -> Tensor:
-        if self.room > 0:
-            self.parts.append(part[..., : self.room])
-            self.room -= part.shape[-1]
+        if self.remaining > 0:
+            self.parts.append(part[..., : self.remaining])
+            self.remaining -= part.shape[-1]
         return part
 
-    def whole(self) -> Wave:
+    def joined(self) -> Wave:
         return torch.cat(self.parts, -1).numpy()
 
 
 class Validator:
-    """Scores the model's copies of held-out clips. A voice also speaks its test sentences."""
+    """Scores the model's copy synthesis of the validation clips. A voice also speaks its test sentences."""
 
     def __init__(
         self,
@@ -80,24 +80,24 @@ class Validator:
     ) -> None:
         self.gan, self.window, model = gan, gan.plan.window, gan.eval_generator
         self.model, self.audio, self.clips, self.mels, self.delivery = model, config.audio, clips, mels, config.delivery
-        self.mel = LogMel(config.audio.for_errors(None))  # the whole band, whatever the model is given
-        self.player: Vocoder | Synthesizer
+        self.mel = LogMel(config.audio.for_errors(None))  # up to the Nyquist frequency, whatever audio.fmax is
+        self.synthesizer: Vocoder | Synthesizer
         if isinstance(model, Generator):
-            self.player, self.scripts = Vocoder(model, config.audio), []
+            self.synthesizer, self.sentences = Vocoder(model, config.audio), []
         else:
             assert vocabulary
-            self.player = Synthesizer(model, config.audio, vocabulary, self.window)
-            self.scripts = _test_scripts(config.text, clips, vocabulary)
+            self.synthesizer = Synthesizer(model, config.audio, vocabulary, self.window)
+            self.sentences = _test_sentences(config.text, clips, vocabulary)
 
     def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> float | None:
-        """The mean over clips of the L1 between log-mels; None if interrupted or if no clip could be read."""
+        """The log-mel L1 distance, averaged over clips. None if interrupted or if no clip could be read."""
         ranks, training = self.gan.ranks, self.model.training
         self.model.eval()
         try:
             with torch.compiler.set_stance("force_eager") if self.gan.config.compile else nullcontext():
-                for index, script in enumerate(self.scripts if ranks.is_main else ()):
-                    if isinstance(self.player, Synthesizer) and not interrupted():
-                        show(_speak(self.player, script, self.delivery, f"sentence_{index}"))
+                for index, text in enumerate(self.sentences if ranks.is_main else ()):
+                    if isinstance(self.synthesizer, Synthesizer) and not interrupted():
+                        show(_speak(self.synthesizer, text, self.delivery, f"sentence_{index}"))
                 own = [
                     self._score(index, interrupted) for index in range(ranks.rank, len(self.clips), ranks.world_size)
                 ]
@@ -108,7 +108,7 @@ class Validator:
             own = [None]
         finally:
             self.model.train(training)
-        scores = [score for share in ranks.gather(own) for score in share]
+        scores = [score for of_rank in ranks.gather(own) for score in of_rank]
         errors = [score.error for score in scores if score and score.error is not None]
         if None in scores or not errors:
             return None
@@ -118,7 +118,7 @@ class Validator:
 
     def _score(self, index: int, interrupted: Callable[[], bool]) -> Score | None:
         audio, clip, length = self.audio, self.clips[index], SAMPLE_SECONDS * self.audio.sample_rate
-        waves, mels, total, count = _Opening(length), _Opening(length // audio.hop), 0.0, 0
+        waves, mels, total, count = _Prefix(length), _Prefix(length // audio.hop), 0.0, 0
         if interrupted():
             return None
         try:
@@ -132,54 +132,54 @@ class Validator:
         except AudioError as error:
             warn(f"left out of this validation: {error}.")
             return Score(None)
-        name = f"{index}_" + re.sub(r"[^\w-]", "_", clip.path.stem)[:50]  # it names a file, and a tag in TensorBoard
-        return Score(total / count, Sample(name, waves.whole(), mels.whole()) if index < SAMPLE_CLIPS else None)
+        name = f"{index}_" + re.sub(r"[^\w-]", "_", clip.path.stem)[:50]  # safe as a file name and a TensorBoard tag
+        return Score(total / count, Sample(name, waves.joined(), mels.joined()) if index < SAMPLE_CLIPS else None)
 
     def _pairs(self, clip: Clip) -> Iterator[Tensor]:
-        """Consecutive pieces (2, T) of the recording over its copy."""
+        """Consecutive chunks (2, T): the recording, and the same samples of its copy synthesis."""
         recording, source = (clip.read_pieces(self.audio.sample_rate) for _ in range(2))
         if self.mels:
             recording = self.mels.pairing.aligned(recording)
             source = read_mel_pieces(self.mels.folder.of(clip), self.audio.bands, self.mels.pairing.frames_first)
-        if isinstance(self.player, Synthesizer):
-            speaker = self.player.vocabulary.speakers.index(clip.speaker)
-            copy = self.player.convert(map(torch.from_numpy, source), speaker, speaker)
+        if isinstance(self.synthesizer, Synthesizer):
+            speaker = self.synthesizer.vocabulary.speakers.index(clip.speaker)
+            generated = self.synthesizer.convert(map(torch.from_numpy, source), speaker, speaker)
         else:
-            copy = self.player.stream(source, self.window)
-        waiting = np.empty(0, np.float32)
-        for fake in copy:
-            while len(waiting) < len(fake) and (piece := next(recording, None)) is not None:
-                waiting = np.concatenate([waiting, piece])
-            real, waiting = np.split(waiting, [len(fake)])
+            generated = self.synthesizer.stream(source, self.window)
+        buffer = np.empty(0, np.float32)
+        for fake in generated:
+            while len(buffer) < len(fake) and (piece := next(recording, None)) is not None:
+                buffer = np.concatenate([buffer, piece])
+            real, buffer = np.split(buffer, [len(fake)])
             yield torch.from_numpy(np.stack([real, fake[: len(real)]]))
 
 
-def _test_scripts(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> list[PreparedText]:
-    """The recipe's sentences, each TEXT, SPEAKER|TEXT or SPEAKER|LANGUAGE|TEXT; or else some held-out transcripts."""
-    scripts = []
+def _test_sentences(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> list[PreparedText]:
+    """text.test_sentences (TEXT, SPEAKER|TEXT or SPEAKER|LANGUAGE|TEXT), or else some validation transcripts."""
+    prepared = []
     for index, sentence in enumerate(config.test_sentences):
         *names, text = sentence.split("|", 2)
         speaker, language = (name.strip() for name in [*names, "", ""][:2])
         speaker = speaker or vocabulary.speakers[index % len(vocabulary.speakers)]
         try:
-            scripts.append(prepare(text, speaker, language or None, vocabulary, config))
+            prepared.append(prepare(text, speaker, language or None, vocabulary, config))
         except TenutoError as error:
             raise TenutoError(f"text.test_sentences, number {index + 1}: {error}") from None
-    for index in () if scripts else sorted({len(clips) * place // SAMPLE_CLIPS for place in range(SAMPLE_CLIPS)}):
+    for index in () if prepared else sorted({len(clips) * place // SAMPLE_CLIPS for place in range(SAMPLE_CLIPS)}):
         clip = clips[index]
         try:
-            scripts.append(prepare(clip.text, clip.speaker, clip.language or None, vocabulary, config))
+            prepared.append(prepare(clip.text, clip.speaker, clip.language or None, vocabulary, config))
         except TenutoError as error:
-            warn(f"the transcript of {clip.path} is not a test sentence. {error}")
-    return scripts
+            warn(f"the transcript of {clip.path} cannot be used as a test sentence. {error}")
+    return prepared
 
 
-def _speak(synthesizer: Synthesizer, script: PreparedText, delivery: SynthesisConfig, name: str) -> Spoken:
-    wave, frames = _Opening(SPOKEN_SECONDS * synthesizer.audio.sample_rate), []
-    for take in synthesizer.speak(script, delivery):
-        frames += take.frames.tolist()
-        for chunk in take.sound:
+def _speak(synthesizer: Synthesizer, text: PreparedText, options: SynthesisConfig, name: str) -> Spoken:
+    wave, frames = _Prefix(SPOKEN_SECONDS * synthesizer.audio.sample_rate), []
+    for segment in synthesizer.speak(text, options):
+        frames += segment.frames.tolist()
+        for chunk in segment.sound:
             wave.add(torch.from_numpy(chunk))
-            if wave.room <= 0:
-                return Spoken(name, wave.whole(), frames)
-    return Spoken(name, wave.whole(), frames)
+            if wave.remaining <= 0:
+                return Spoken(name, wave.joined(), frames)
+    return Spoken(name, wave.joined(), frames)

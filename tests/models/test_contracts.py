@@ -1,4 +1,4 @@
-"""Contracts that every generator, critic and transform keeps."""
+"""Contracts that every generator, discriminator and transform keeps."""
 
 import librosa
 import numpy as np
@@ -25,15 +25,15 @@ CONFIGS = {name: tiny(*overrides) for name, overrides in GENERATORS.items()} | {
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_context_covers_the_receptive_field_and_little_more(name, monkeypatch):
-    monkeypatch.setattr(cpu_conv, "BLOCKS_PAY", False)  # rounding in a block reaches further
+    monkeypatch.setattr(cpu_conv, "BLOCKS_PAY", False)  # its rounding errors would spread across a whole block
     config = CONFIGS[name]
     generator, hop = config.model.build(config.audio), config.audio.hop
     generator.postprocess = True
     mel = torch.randn(1, config.audio.bands, 161, requires_grad=True)
     generator(mel)[0, 80 * hop : 81 * hop].square().sum().backward()
-    reach = (mel.grad.abs().sum((0, 1)).nonzero() - 80).abs().max().item()
+    radius = (mel.grad.abs().sum((0, 1)).nonzero() - 80).abs().max().item()
     # At the far ends of BigVGAN's filters, the gradient is too small for fp32.
-    assert reach <= generator.context <= reach + (1 if config.model.kind != "bigvgan" else 1 + reach // 2)
+    assert radius <= generator.context <= radius + (1 if config.model.kind != "bigvgan" else 1 + radius // 2)
 
 
 @torch.no_grad()
@@ -69,7 +69,7 @@ def test_width_scales_the_discriminators(family, published, width):
     assert all(len(discriminator(crops(3, 500)).logits) == 3 for discriminator in discriminators)
 
 
-def test_spectral_norm_moves_on_refresh_alone():
+def test_spectral_norm_changes_only_in_update_spectral_norm():
     discriminator = MultiScaleConfig(scales=1, width=0.05).build(22050)[0]
     layer = discriminator.layers[-1]
     with torch.no_grad():
@@ -121,7 +121,7 @@ def test_silence_has_a_finite_gradient():
 
 
 @pytest.mark.parametrize("activation", ["snake", "snakebeta"])
-def test_a_snake_is_its_formula_on_slow_signals_and_keeps_only_its_input(activation):
+def test_snake_follows_its_formula_on_slow_signals_and_stores_only_its_input(activation):
     snake = Snake(BigVGANConfig(activation=activation, log_scale=False), 4)
     with torch.no_grad():
         snake.alpha.fill_(2)
@@ -139,13 +139,13 @@ def test_apnets_losses_follow_their_definitions():
     torch.testing.assert_close(wave, generator(mel))
     log_amplitude, phase = (part.numpy() for part in generator.predict(mel))
     target = generator.stft(real).numpy()  # at the mirrored edges, phases of +pi and -pi are a matter of rounding
-    heard = librosa.stft(wave.numpy(), n_fft=128, hop_length=32, win_length=64, pad_mode="reflect")
+    resynthesised = librosa.stft(wave.numpy(), n_fft=128, hop_length=32, win_length=64, pad_mode="reflect")
     predicted, error = np.exp(log_amplitude + 1j * phase), phase - np.angle(target)
     parts = np.abs((predicted - target).real).mean() + np.abs((predicted - target).imag).mean()
     expected = {
         "amplitude": 45 * np.mean((log_amplitude - np.log(np.abs(target) + 1e-5)) ** 2),
         "phase": -100 * sum(np.cos(np.diff(error, n, axis, prepend=0)).mean() for n, axis in [(0, 0), (1, 1), (1, 2)]),
-        "spectrum": 20 * (np.mean(np.abs(predicted - heard) ** 2) + 2.25 * parts),
+        "spectrum": 20 * (np.mean(np.abs(predicted - resynthesised) ** 2) + 2.25 * parts),
     }
     assert {name: loss.item() for name, loss in losses.items()} == pytest.approx(expected, rel=1e-3)
 
@@ -178,7 +178,7 @@ def test_at_16_khz_the_cqt_puts_a_tone_in_its_bin_and_has_a_gradient(index):
 
 @pytest.mark.parametrize("rate", [16000, 44100])
 @pytest.mark.parametrize("recipe", ["bigvgan_base", "bigvgan_v2", "vocos", "apnet", "hifigan_16k"])
-def test_narrowed_recipes_step_at_other_rates(recipe, rate):
+def test_narrowed_recipes_step_at_other_sample_rates(recipe, rate):
     families = [f"discriminators.{name}.width=0.03" for name in load_recipe(recipe).discriminators.families]
     config = load_recipe(recipe, [f"audio.sample_rate={rate}", "model.channels=64", *families])
     metrics = config.build_step(CPU)(crops(1, 2560), 0, 1e-4)
@@ -215,7 +215,7 @@ def test_a_combination_that_cannot_work_is_refused_with_the_reason(recipe, overr
         (101, 1, 1, 1, 70),
     ],
 )
-def test_a_convolution_by_blocks_is_pytorchs(taps, stride, dilation, groups, length):
+def test_the_block_convolution_equals_pytorchs(taps, stride, dilation, groups, length):
     torch.manual_seed(0)
     given = [torch.randn(shape, requires_grad=True) for shape in ((3, 8, length), (12, 8 // groups, taps), (12,))]
     ours = convolve(*given, stride, dilation, groups)

@@ -48,7 +48,7 @@ def test_generators(name, recipe, renames):
         assert_agrees(log_amplitude.exp() * phase.sin(), expected["imaginary"])
 
 
-FAMILIES = {  # each case, as a recipe has it
+FAMILIES = {  # for each case, a recipe and the discriminators to take from it
     "mpd": ("hifigan_v1", ["mpd"]),
     "msd": ("hifigan_v1", ["msd"]),
     "vits_discriminator": ("vits", ["light_scale", "mpd"]),
@@ -72,8 +72,10 @@ def test_discriminators(name):
         assert sizes == pytest.approx(expected[f"feature_mean_abs.{index}"], rel=1e-4)
 
 
-@pytest.mark.parametrize("plan", [[], ["train.micro_batch=1", "train.checkpointing=true"]], ids=["whole", "lean"])
-def test_three_whole_steps(plan, monkeypatch):
+@pytest.mark.parametrize(
+    "plan", [[], ["train.micro_batch=1", "train.checkpointing=true"]], ids=["whole batch", "micro-batches"]
+)
+def test_three_whole_hifigan_steps(plan, monkeypatch):
     monkeypatch.setattr(
         ScaleDiscriminator, "update_spectral_norm", lambda self: None
     )  # the case holds spectral norm's vectors fixed

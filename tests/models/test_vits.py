@@ -1,4 +1,4 @@
-"""VITS's networks: upstream's numbers, and the properties that training leans on."""
+"""VITS's networks: agreement with the authors' code, and the properties that training relies on."""
 
 from itertools import combinations, pairwise
 
@@ -26,7 +26,7 @@ from upstream import assert_agrees, case, load_weights, tone
     [("vits_ljs", 1, "stochastic"), ("vits_vctk", 109, "stochastic"), ("vits_nosdp", 1, "deterministic")],
 )
 @torch.no_grad()
-def test_upstreams_numbers(name, speakers, durations, monkeypatch):
+def test_the_networks_agree_with_the_authors_code(name, speakers, durations, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
     config, given, expected = (
         load_recipe("vits", [f"model.durations={durations}"]),
@@ -120,7 +120,7 @@ def test_the_scores_are_gaussian_log_densities():
     assert (log_densities(frames, mean, log_scale) - exact).std() < 1e-4
 
 
-def test_the_spline_inverts_and_knows_its_derivative():
+def test_the_spline_is_invertible_and_returns_its_log_derivative():
     torch.manual_seed(0)
     x = torch.cat([4 * torch.randn(2000), torch.tensor([-4.999, 4.999, -1e4, 1e4])]).double().requires_grad_()
     knots = (2 * torch.randn(len(x), 3 * BINS - 1)).double().split(BINS, -1)
