@@ -8,12 +8,30 @@ from scipy.signal import firwin2
 from torch import Tensor, nn
 from torch.nn.functional import conv1d
 
+from tenuto.runtime.messages import TenutoError
+
 LOWEST = 32.70  # Hz: the note C1
 
 
 def most_octaves(sample_rate: int) -> int:
     """How many octaves above LOWEST fit below the Nyquist frequency of the upsampled waveform."""
     return math.floor(math.log2(sample_rate / LOWEST))
+
+
+def _upsampling_filter() -> Tensor:
+    """torchaudio's polyphase filter (2, 1, taps) for upsampling by 2.
+
+    Only the filter is taken, because `Resample.forward` reads a tensor's value, which the memory estimate cannot trace.
+    """
+    try:
+        from torchaudio.transforms import Resample
+    except (ImportError, OSError, RuntimeError) as error:  # the last two come from a build for another torch
+        raise TenutoError(
+            f"The CQT discriminator needs torchaudio, which failed to import: {error}. Install a torchaudio that "
+            f"matches torch {torch.__version__}, or train without it: discriminators.cqt=null."
+        ) from None
+    kernel: Tensor = Resample(1, 2).kernel
+    return kernel
 
 
 class ConstantQ(nn.Module):
@@ -41,15 +59,14 @@ class ConstantQ(nn.Module):
         )
         self.kernels = nn.Buffer(torch.cat([kernels.real, kernels.imag]).float()[:, None], persistent=False)
 
-        times = (0.99 * (torch.arange(-7, 8) - torch.tensor([[0.0], [0.5]]))).clamp(-6, 6)
-        self.doubler = nn.Buffer((0.99 * times.sinc() * (torch.pi * times / 12).cos() ** 2)[:, None], persistent=False)
+        self.upsampler = nn.Buffer(_upsampling_filter(), persistent=False)
         taps = firwin2(256, [0, 0.5 / 1.001, 0.5 * 1.001, 1], [1, 1, 0, 0])
         self.low_pass = nn.Buffer(torch.from_numpy(taps).float()[None, None], persistent=False)
 
     def forward(self, wave: Tensor) -> list[Tensor]:
         octaves = []
         with torch.autocast(wave.device.type, enabled=False):
-            x = rearrange(conv1d(wave.float()[:, None], self.doubler, padding=7), "b phase t -> b 1 (t phase)")
+            x = rearrange(conv1d(wave.float()[:, None], self.upsampler, padding="same"), "b phase t -> b 1 (t phase)")
             for depth, gains in enumerate(self.gains.flip(0)):
                 x = conv1d(x, self.low_pass, stride=2, padding=127) if depth else x
                 parts = conv1d(x, self.kernels, stride=self.hop // 2**depth, padding=self.padding)

@@ -1,11 +1,13 @@
 """Contracts that every generator, discriminator and transform keeps."""
 
+import sys
+
 import librosa
 import numpy as np
 import pytest
 import torch
 
-from helpers import CPU, GENERATORS, crops, tiny
+from helpers import CPU, GENERATORS, SPECTRAL, crops, tiny
 from tenuto.config.recipes import load_recipe
 from tenuto.configs import BUILT_IN
 from tenuto.dsp import AudioSpec, InverseSTFT, LogMel
@@ -174,6 +176,21 @@ def test_at_16_khz_the_cqt_puts_a_tone_in_its_bin_and_has_a_gradient(index):
     assert power[len(power) // 2].argmax() == index
     slope = (torch.autograd.grad(power.sum(), wave)[0] * wave).sum()
     assert slope.item() == pytest.approx(2 * power.sum().item(), rel=1e-3)  # power goes with the square of the level
+
+
+def test_a_broken_torchaudio_costs_only_the_cqt_discriminator(tmp_path, monkeypatch):
+    (tmp_path / "torchaudio.py").write_text("raise OSError('undefined symbol')", encoding="utf-8")
+    monkeypatch.syspath_prepend(tmp_path)
+    for module in ("torchaudio", "torchaudio.transforms"):
+        monkeypatch.delitem(sys.modules, module, raising=False)
+    config = tiny(*SPECTRAL)  # opening a checkpoint needs its config, but not its discriminators
+    with pytest.raises(TenutoError, match=r"undefined symbol.*matches torch.*discriminators\.cqt=null"):
+        config.build_step(CPU)
+    assert not tiny(*SPECTRAL[:-1]).build_step(CPU)(crops(), 0, 1e-4)["skipped"]
+
+
+def test_the_cqt_stores_nothing_in_a_checkpoint():
+    assert not ConstantQ(24000, 512, 24, 9).state_dict()
 
 
 @pytest.mark.parametrize("rate", [16000, 44100])
