@@ -29,6 +29,22 @@ def tone(samples):
     return voiced.float() + normal("real", (2, samples), deviation=0.01)
 
 
+def utterances():
+    """Two clips of 50 and 41 frames, zero-padded to one length. Each ends in two frames of silence."""
+    frames = torch.tensor([50, 41])
+    return tone(12800) * (torch.arange(12800) < 256 * (frames[:, None] - 2)), frames
+
+
+def fixed_noise(shape):
+    """In place of a normal draw. It is the same for each clip, so it does not depend on the micro-batches."""
+    return normal("noise", tuple(shape[1:])).expand(shape)
+
+
+def fixed_dropout(x, p=0.5, training=True, inplace=False):
+    """In place of torch's dropout, with a mask that depends only on the shape of a clip."""
+    return x * (torch.special.ndtr(normal("dropout", tuple(x.shape[1:]))) >= p) / (1 - p) if training and p else x
+
+
 def weights(name):
     """A case's weights, under the original implementation's names."""
     return {

@@ -2,16 +2,24 @@
 
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 
 from helpers import CPU
-from tenuto.checkpoints.upstream.names import APNET, DISCRIMINATORS, VOCOS, upsampler
+from tenuto.checkpoints.upstream.names import APNET, DISCRIMINATORS, VOCOS, upsampler, vits
 from tenuto.config.recipes import load_recipe
+from tenuto.data.text import Vocabulary
+from tenuto.data.utterances import TTSBatch
 from tenuto.dsp import LogMel
 from tenuto.losses import mel_loss
 from tenuto.models.discriminators.waveform import ScaleDiscriminator
-from upstream import assert_agrees, case, load_weights, normal, tone
+from upstream import assert_agrees, case, fixed_dropout, fixed_noise, load_weights, normal, tone, utterances
 
 HIFIGAN = BIGVGAN = upsampler(3)
+PLANS = ["whole batch", "micro-batches"]
+
+
+def metric_key(name):
+    return f"grad_norm/{name.removesuffix('_grad_norm')}" if name.endswith("_grad_norm") else f"loss/{name}"
 
 
 def test_hifigan_mels():
@@ -72,9 +80,7 @@ def test_discriminators(name):
         assert sizes == pytest.approx(expected[f"feature_mean_abs.{index}"], rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    "plan", [[], ["train.micro_batch=1", "train.checkpointing=true"]], ids=["whole batch", "micro-batches"]
-)
+@pytest.mark.parametrize("plan", [[], ["train.micro_batch=1", "train.checkpointing=true"]], ids=PLANS)
 def test_three_whole_hifigan_steps(plan, monkeypatch):
     monkeypatch.setattr(
         ScaleDiscriminator, "update_spectral_norm", lambda self: None
@@ -86,11 +92,36 @@ def test_three_whole_hifigan_steps(plan, monkeypatch):
     load_weights(torch.nn.ModuleList(gan.sub_discriminators[5:]), "msd", DISCRIMINATORS)
     for step, expected in enumerate(case("hifigan_steps")["expect"].values()):
         metrics = gan(tone(8192), step, config.optimizer.lr_at(step, 0))
-        keys = {name: f"grad_norm/{name[:-10]}" if name.endswith("_norm") else f"loss/{name}" for name in expected}
-        for name, key in keys.items():
+        for name in expected:
             # By the third step this norm has amplified rounding: another convolution kernel moves it by 2e-3.
             tolerance = 5e-3 if (step, name) == (2, "generator_grad_norm") else 1e-3 if step else 1e-4
-            assert metrics[key].item() == pytest.approx(expected[name], rel=tolerance), name
+            assert metrics[metric_key(name)].item() == pytest.approx(expected[name], rel=tolerance), name
+
+
+def test_three_whole_vits_steps(monkeypatch):
+    monkeypatch.setattr(torch, "randn_like", lambda x: fixed_noise(x.shape))
+    monkeypatch.setattr(torch.nn.functional, "dropout", fixed_dropout)
+    steps, given = case("vits_steps"), case("vits_vctk")["input"]
+    config = load_recipe("vits", [f"data.segment={steps['config']['segment_size']}"])
+    gan = config.build_step(CPU, Vocabulary({}, 178, [], [str(speaker) for speaker in range(109)], [""], []))
+    parts = dict(load_weights(gan.task.generator, "vits_vctk", vits(3, True)).named_children())
+    *periods, scale = gan.sub_discriminators
+    discriminators = torch.nn.ModuleList([scale, *periods])  # in the authors' order
+    parts["discriminators"] = load_weights(discriminators, "vits_discriminator", DISCRIMINATORS)
+    before = {name: parameters_to_vector(parts[name].parameters()).detach() for name in steps["weight_change"]}
+
+    ids, tokens, speakers = (torch.tensor(given[key]) for key in ("ids", "id_lengths", "speakers"))
+    audio, frames = utterances()
+    batch = TTSBatch(audio, ids, frames, tokens, speakers, 0 * speakers, torch.tensor(steps["input"]["starts"]))
+    for step, expected in enumerate(steps["expect"].values()):
+        metrics = gan([batch], step, config.optimizer.lr_at(step, 0))
+        for name in expected:  # tests/reference/README.md explains the tolerances
+            tolerance = 0.1 if (step, name) == (2, "generator_grad_norm") else 2e-3
+            assert metrics[metric_key(name)].item() == pytest.approx(expected[name], rel=tolerance), (step, name)
+    for name, expected in steps["weight_change"].items():
+        change = (parameters_to_vector(parts[name].parameters()).detach() - before[name]).double()
+        assert change.norm().item() == pytest.approx(expected["norm"], rel=1e-3), name
+        assert change.sum().item() == pytest.approx(expected["sum"], rel=5e-3, abs=0.2 * expected["norm"]), name
 
 
 @pytest.mark.parametrize(
