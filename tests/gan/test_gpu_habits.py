@@ -1,6 +1,6 @@
 """What makes a GPU fast, counted on a CPU: waits for the device, distinct shapes and graph breaks."""
 
-from functools import partialmethod
+from functools import partial
 
 import pytest
 import torch
@@ -22,7 +22,8 @@ from helpers import (
     train_voice,
     write_voices,
 )
-from tenuto.gan.step import GANStep
+from tenuto.gan.runner import StepRunner
+from tenuto.memory.estimate import PROBE
 from tenuto.models.vits import alignment, model
 
 FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
@@ -73,15 +74,17 @@ def test_the_step_never_waits_for_the_device(monkeypatch, kind, precision):
 
 @pytest.mark.parametrize("voice", [False, True])
 def test_no_new_shape_arrives_after_the_first_epoch(tmp_path, monkeypatch, voice):
-    seen, counts, call = Operators(), [], GANStep.__call__
+    seen, counts, call = Operators(), [], StepRunner.__call__
 
     def watched(*arguments):
+        if arguments[0].plan.rows == PROBE.rows:  # the memory estimate's step, on fake tensors
+            return call(*arguments)
         with seen:
             metrics = call(*arguments)
         counts.append(len(seen.shapes))
         return metrics
 
-    monkeypatch.setattr(GANStep, "__call__", watched)
+    monkeypatch.setattr(StepRunner, "__call__", watched)
     clips = write_voices(tmp_path / "clips", clips=12, seconds=(0.3, 2))
     (train_voice if voice else train)(clips, tmp_path / "run", "train.validate_every=99", steps=8)
     assert counts[2 if voice else 0] == counts[-1] > 0
@@ -91,7 +94,7 @@ def test_no_new_shape_arrives_after_the_first_epoch(tmp_path, monkeypatch, voice
 def test_compiled_networks_have_no_graph_break_and_are_not_compiled_again(monkeypatch, kind):
     graphs = []
     backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
-    monkeypatch.setattr(torch.nn.Module, "compile", partialmethod(torch.nn.Module.compile, backend=backend))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
     torch.compiler.reset(), counters.clear()
     few = "discriminators.mpd.periods=[2]", "discriminators.msd=null", "train.micro_batch=2"
     gan, eager = (
@@ -105,3 +108,13 @@ def test_compiled_networks_have_no_graph_break_and_are_not_compiled_again(monkey
     gan(batch, 1, 1e-3)
     assert (len(graphs), dict(counters["graph_break"])) == (first, {})
     assert first >= 4
+
+
+def test_a_generator_with_losses_of_its_own_is_compiled_too(monkeypatch):
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph) or graph.forward  # noqa: E731
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    torch.compiler.reset()
+    gan = tiny(*GENERATORS["apnet centered"], "train.compile=true", "train.reconstruction_steps=1").build_step(CPU)
+    gan(crops(), 0, 1e-3)
+    assert any("atan2" in graph.code for graph in graphs)

@@ -196,7 +196,7 @@ def test_the_cqt_stores_nothing_in_a_checkpoint():
 @pytest.mark.parametrize("rate", [16000, 44100])
 @pytest.mark.parametrize("recipe", ["bigvgan_base", "bigvgan_v2", "vocos", "apnet", "hifigan_16k"])
 def test_narrowed_recipes_step_at_other_sample_rates(recipe, rate):
-    families = [f"discriminators.{name}.width=0.03" for name in load_recipe(recipe).discriminators.families]
+    families = [f"discriminators.{name}.width=0.03" for name in load_recipe(recipe).discriminators.enabled]
     config = load_recipe(recipe, [f"audio.sample_rate={rate}", "model.channels=64", *families])
     metrics = config.build_step(CPU)(crops(1, 2560), 0, 1e-4)
     assert metrics["loss/feature_matching"] > 0

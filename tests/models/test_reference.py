@@ -70,7 +70,7 @@ FAMILIES = {  # for each case, a recipe and the discriminators to take from it
 @torch.no_grad()
 def test_discriminators(name):
     config, rate = load_recipe(FAMILIES[name][0]), 24000
-    families = [config.discriminators.families[family] for family in FAMILIES[name][1]]
+    families = [config.discriminators.enabled[family] for family in FAMILIES[name][1]]
     discriminators = torch.nn.ModuleList(discriminator for family in families for discriminator in family.build(rate))
     discriminators, expected = load_weights(discriminators, name, DISCRIMINATORS), case(name)["expect"]
     for index, discriminator in enumerate(discriminators):
@@ -88,8 +88,8 @@ def test_three_whole_hifigan_steps(plan, monkeypatch):
     config = load_recipe("hifigan_v3", plan)
     gan = config.build_step(CPU)
     load_weights(gan.task.generator, "hifigan_v3", HIFIGAN)
-    load_weights(torch.nn.ModuleList(gan.sub_discriminators[:5]), "mpd", DISCRIMINATORS)
-    load_weights(torch.nn.ModuleList(gan.sub_discriminators[5:]), "msd", DISCRIMINATORS)
+    load_weights(torch.nn.ModuleList([*gan.discriminators.values()][:5]), "mpd", DISCRIMINATORS)
+    load_weights(torch.nn.ModuleList([*gan.discriminators.values()][5:]), "msd", DISCRIMINATORS)
     for step, expected in enumerate(case("hifigan_steps")["expect"].values()):
         metrics = gan(tone(8192), step, config.optimizer.lr_at(step, 0))
         for name in expected:
@@ -105,7 +105,7 @@ def test_three_whole_vits_steps(monkeypatch):
     config = load_recipe("vits", [f"data.segment={steps['config']['segment_size']}"])
     gan = config.build_step(CPU, Vocabulary({}, 178, [], [str(speaker) for speaker in range(109)], [""], []))
     parts = dict(load_weights(gan.task.generator, "vits_vctk", vits(3, True)).named_children())
-    *periods, scale = gan.sub_discriminators
+    *periods, scale = gan.discriminators.values()
     discriminators = torch.nn.ModuleList([scale, *periods])  # in the authors' order
     parts["discriminators"] = load_weights(discriminators, "vits_discriminator", DISCRIMINATORS)
     before = {name: parameters_to_vector(parts[name].parameters()).detach() for name in steps["weight_change"]}
