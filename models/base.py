@@ -14,7 +14,7 @@ class Generator(nn.Module):
     """A vocoder: log-mel spectrogram (B, C, F) -> waveform (B, T). The waveform is in fp32, even under autocast."""
 
     context: int
-    """The one-sided receptive field in frames. Inference adds this much to both sides of a chunk, which makes it exact."""
+    """The one-sided receptive field in frames. Inference adds it to both sides of a chunk, and so is exact."""
 
     postprocess = False
     """Whether to apply post-processing, if the generator has any. It is off in training and validation."""
@@ -46,9 +46,10 @@ def set_checkpointing(model: nn.Module, enabled: bool) -> None:
             module.checkpointing = enabled
 
 
-def stored_buffers(network: nn.Module) -> list[Tensor]:
-    """The buffers that checkpoints hold, such as batch norm's statistics. The others are constants."""
-    return [each for each in network.state_dict(keep_vars=True).values() if not isinstance(each, nn.Parameter)]
+def stored_buffers(network: nn.Module) -> list[str]:
+    """The names of the buffers that checkpoints hold, such as batch norm's statistics. The others are constants."""
+    stored = network.state_dict()
+    return [name for name, _ in network.named_buffers() if name in stored]
 
 
 @contextmanager
