@@ -19,7 +19,8 @@ CACHE_VERSION = 2  # raise it when `phonemise` changes its results or refuses mo
 RAW_PHONEMES = r"( ?\[\[.*?\]\] ?)"
 # The standard codes that differ from espeak's name for the voice.
 VOICE_NAMES = {"en-gb": "en", "pt-pt": "pt", "zh": "cmn", "zh-tw": "cmn", "zh-hk": "yue", "no": "nb"}
-IPA = re.compile("[\u0250-\u0258\u025a-\u02b8\u02c8\u02cc\u02d0\u02d1\u02de-\u02e4]")  # schwa is also an ordinary letter
+# IPA's own letters and marks. Schwa is left out here, since some alphabets have it.
+IPA = re.compile("[\u0250-\u0258\u025a-\u02b8\u02c8\u02cc\u02d0\u02d1\u02de-\u02e4]")
 READ_ONLY_IN = {  # espeak 1.52 reads these scripts in these languages. In all others it says the letters' names
     **dict.fromkeys(("IPA", "KHMER", "LAO", "TIBETAN"), ""),
     **dict.fromkeys(("HIRAGANA", "KATAKANA"), "ja"),

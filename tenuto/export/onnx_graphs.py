@@ -1,6 +1,7 @@
 """Turning the networks into ONNX graphs that accept inputs of any length."""
 
 import io
+import logging
 import warnings
 from typing import Any
 
@@ -9,12 +10,19 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, conv_transpose1d, pad
 from torch.nn.utils import parametrize
 
+from tenuto.checkpoints.format import FORMAT
+from tenuto.checkpoints.pretrained import Pretrained
+from tenuto.checkpoints.reader import export_metadata
 from tenuto.dsp import STFT, InverseSTFT
+from tenuto.export.parity import compare, examples
 from tenuto.models.base import Generator
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
+from tenuto.runtime import cpu_conv
+from tenuto.runtime.messages import RunError, extra, note
 
-OPSET = 17  # the first with layer norm
+OPSET = 18  # the lowest that PyTorch's current exporter writes
+EXPORT_LENGTH = 50  # frames or tokens
 DYNAMIC_AXES = {
     "mel": {0: "batch", 2: "frames"},
     "audio": {0: "batch", 1: "samples"},
@@ -93,26 +101,57 @@ class PiperGraph(nn.Module):
         return model.decode(latent, embeddings.speaker)[:, None, None]
 
 
-def trace(graph: nn.Module, inputs: dict[str, Tensor]) -> bytes:
+def verified_onnx(pretrained: Pretrained, graph: nn.Module, language: int, metadata: dict[str, Any]) -> bytes:
+    """Export the graph, add the metadata, and check it in onnxruntime at other lengths than it was exported with."""
+    onnx, runtime = extra("onnx", "onnx"), extra("onnxruntime", "onnx")
+    cases = list(examples(pretrained, language))
+    model = _export(graph, {name: each[..., :EXPORT_LENGTH] for name, each in cases[-1][0].items()})
+    metadata = metadata | {FORMAT: export_metadata(pretrained)}
+    onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})
+    content: bytes = model.SerializeToString()
+    try:
+        session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+        outputs = [session.run(None, {name: each.numpy() for name, each in inputs.items()})[0] for inputs, _ in cases]
+    except Exception as error:  # onnxruntime's errors share no other base class
+        raise RunError(f"onnxruntime could not run the graph, so nothing was written: {error}") from None
+    compare("The graph", ((actual.ravel(), expected) for actual, (_, expected) in zip(outputs, cases, strict=True)))
+    return content
+
+
+def _export(graph: nn.Module, inputs: dict[str, Tensor]) -> Any:
     """Export with weight norm folded. Constants are not folded, so the weights keep their names and can be imported."""
     for module in list(graph.modules()):
         if parametrize.is_parametrized(module):
             parametrize.remove_parametrizations(module, "weight")
             if "weight" in dict(module.named_buffers(recurse=False)):  # a frozen weight is folded into a buffer
                 module.weight = nn.Parameter(module.get_buffer("weight"))
-    file: Any = io.BytesIO()
+        if isinstance(module, cpu_conv.Conv1d | cpu_conv.ConvTranspose1d):  # their fast paths branch on the length
+            module.__class__ = nn.Conv1d if isinstance(module, nn.Conv1d) else nn.ConvTranspose1d  # type: ignore[assignment]
     output = "audio" if "mel" in inputs else "output"
-    # The tracing exporter takes seconds, and follows lengths that depend on the data.
+    names: dict[str, Any] = {"input_names": list(inputs), "output_names": [output]}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        torch.onnx.export(
-            graph.eval(),
-            tuple(inputs.values()),
-            file,
-            input_names=list(inputs),
-            output_names=[output],
-            dynamic_axes={name: DYNAMIC_AXES[name] for name in (*inputs, output)},
-            opset_version=OPSET,
-            do_constant_folding=False,
-            dynamo=False,
-        )
-    return bytes(file.getvalue())
+        if torch.__version__ < "2.9":  # where the tracing exporter is still the default
+            file: Any = io.BytesIO()
+            names["dynamic_axes"] = {name: DYNAMIC_AXES[name] for name in (*inputs, output)}
+            torch.onnx.export(
+                graph.eval(), (*inputs.values(),), file, opset_version=OPSET, do_constant_folding=False, **names
+            )
+            return extra("onnx", "onnx").load_model_from_string(file.getvalue())
+        optimizer = extra("onnxscript", "onnx").optimizer
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the libraries that it does not find
+        note("Building the ONNX graph. For a voice this takes about a minute.")
+        # A batch of two, because torch.export takes any size of one for a constant.
+        batch = tuple(torch.cat([each, each]) if DYNAMIC_AXES[name] else each for name, each in inputs.items())
+        names["dynamic_shapes"] = tuple(DYNAMIC_AXES[name] for name in inputs)
+        try:
+            program: Any = torch.onnx.export(
+                graph.eval(), batch, opset_version=OPSET, optimize=False, verbose=False, **names
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise RunError(f"PyTorch could not export the network, so nothing was written: {error.__cause__}") from None
+    optimizer.fold_constants(program.model, should_fold=lambda _: False)  # only simplifies casts and shapes
+    optimizer.remove_unused_nodes(program.model)
+    model = program.model_proto
+    for node in model.graph.node:
+        node.ClearField("metadata_props")  # stack traces, with this machine's paths
+    return model

@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable
+from typing import TypeVar
 
 from tenuto.checkpoints.pretrained import WEIGHT_G, WEIGHT_V, State
 
+Value = TypeVar("Value")
 Table = list[tuple[str, str | Callable[[re.Match[str]], str]]]
 
 # We recompute windows, filters and CQT kernels. Coqui's speaker encoder is not part of the voice.
@@ -135,7 +137,8 @@ def vits(blocks: int, stochastic: bool) -> Table:
     ]
 
 
-def rename(state: State, table: Table) -> State:
+def rename(state: dict[str, Value], table: Table) -> dict[str, Value]:
+    """Translate the keys. To use a table in reverse, rename a dictionary that maps their names to themselves."""
     renamed = {}
     for name, tensor in state.items():
         if name.endswith(("_u", "_v")) and name[:-1] + "orig" in state:  # spectral norm also has a `weight_v`

@@ -1,0 +1,127 @@
+"""Exporting a voice for Piper, wyoming-piper and sherpa-onnx: an ONNX graph, Piper's JSON file and a tokens file."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tenuto.checkpoints.pretrained import Pretrained
+from tenuto.config.schema import Config
+from tenuto.data.cleaners import clean
+from tenuto.data.phonemes import espeak_voice
+from tenuto.data.text import TextConfig, TextError, Vocabulary, list_symbols, standard_code, tidy, to_symbols
+from tenuto.export.onnx_graphs import PiperGraph, verified_onnx
+from tenuto.inference.voice import max_token_frames
+from tenuto.models.vits.model import VITS, VITSConfig
+from tenuto.runtime.messages import warn
+
+COMMON_CHARACTERS = (*range(0x2070), *range(0xAC00, 0xD7A4))  # the alphabets, punctuation and Hangul syllables
+Table = dict[str, list[int]]  # the ids for each character
+
+
+def piper_files(pretrained: Pretrained, network: VITS, output: Path) -> Iterator[tuple[Path, bytes]]:
+    config, vocabulary = pretrained.config, pretrained.vocabulary
+    assert vocabulary
+    espeak, (bos, blank, eos) = config.text.symbols == "espeak", vocabulary.frame
+    warn_of_cleaners(vocabulary)
+    for row, language in enumerate(vocabulary.languages):
+        name = "".join(letter if letter.isalnum() else "-" for letter in language)
+        path = output.with_suffix(f".{name}.onnx") if len(vocabulary.languages) > 1 else output
+        table = _table(vocabulary, config.text, language)
+        special = {mark: list(ids) for mark, ids in zip("^_$", vocabulary.frame, strict=True)}
+        settings = _settings(config, vocabulary, language, path.stem) | {"phoneme_id_map": table | special}
+        metadata = {  # for sherpa-onnx, which chooses the graph's inputs and the special tokens by the comment
+            "model_type": "vits",
+            "comment": "piper" if not espeak or (bos and blank and eos) else "coqui",
+            "language": settings["language"]["code"],
+            "sample_rate": config.audio.sample_rate,
+            "n_speakers": len(vocabulary.speakers),
+            "add_blank": len(blank),
+            "use_eos_bos": len(bos),
+            **{key: ids[0] for key, ids in zip(("bos_id", "blank_id", "eos_id"), vocabulary.frame, strict=True) if ids},
+            **({"voice": espeak_voice(language), "has_espeak": 1} if espeak else {"frontend": "characters"}),
+        }
+        if metadata["comment"] == "coqui":
+            warn("sherpa-onnx will add a comma to each sentence, as it does for every voice without BOS and EOS.")
+        graph = PiperGraph(network, row, max_token_frames(config.audio))
+        yield path, verified_onnx(pretrained, graph, row, metadata)
+        yield path.with_suffix(".onnx.json"), json.dumps(settings, ensure_ascii=False, indent=1).encode()
+        tokens = (table | special if metadata["comment"] == "piper" and espeak else table).items()
+        yield (
+            path.with_suffix(".tokens.txt"),
+            "".join(f"{key} {ids[0]}\n" for key, ids in tokens if len(ids) == 1).encode(),
+        )
+
+
+def readings(vocabulary: Vocabulary, text: TextConfig, language: str, texts: Iterable[str] = ()) -> dict[str, str]:
+    """The known symbols that tenuto makes of each text. By default, of each character that a user may type."""
+    typed = {*vocabulary.symbols, *"".join(vocabulary.symbols).upper(), *map(chr, COMMON_CHARACTERS)}
+    found = {}
+    for each in texts or sorted(each for each in typed if each == " " or tidy(each) == each):
+        try:  # between digits, because some cleaners strip the ends
+            symbols = to_symbols(clean(f"0{each}0", language, text, vocabulary), text)[1:-1]
+        except TextError:
+            continue
+        if symbols and set(symbols) <= vocabulary.symbols.keys():
+            found[each] = symbols
+    return found
+
+
+def warn_of_cleaners(vocabulary: Vocabulary) -> None:
+    if skipped := [name for name in vocabulary.cleaners if name not in ("transformers", "romanian_cedilla")]:
+        warn(f"other programs will not apply all of this voice's text cleaners: {', '.join(skipped)}.")
+
+
+def _table(vocabulary: Vocabulary, text: TextConfig, language: str) -> Table:
+    """Give each character the ids that training gave it, and warn where a runtime will look up something else."""
+    if text.symbols == "espeak":
+        return {symbol: [row] for symbol, row in vocabulary.symbols.items()}
+    wanted = readings(vocabulary, text, language)
+    runtimes = {  # what each looks up for a character, and whether an entry may have several ids
+        "Piper": lambda each: "".join(
+            wanted.get(part, "") for part in unicodedata.normalize("NFD", each) if part not in "^_$"
+        ),
+        "sherpa-onnx": lambda each: re.sub("..+", "", wanted.get(each.lower() if each.isascii() else each, "")),
+    }
+    for runtime, reading in runtimes.items():
+        if wrong := [each for each, symbols in wanted.items() if reading(each) != symbols]:
+            warn(f"{runtime} will misread {list_symbols(wrong)}. Where you can, give it what `say --phonemes` prints.")
+    blank = vocabulary.frame[1]
+    return {
+        each: [id for symbol in symbols for id in (*blank, vocabulary.symbols[symbol])][len(blank) :]
+        for each, symbols in wanted.items()
+        if len(symbols) == 1 or unicodedata.is_normalized("NFD", each)  # no runtime looks up the others
+    }
+
+
+def _settings(config: Config, vocabulary: Vocabulary, language: str, name: str) -> dict[str, Any]:
+    assert isinstance(config.model, VITSConfig)
+    delivery, speakers, espeak = config.delivery, vocabulary.speakers, config.text.symbols == "espeak"
+    voice = espeak_voice(language) if espeak else language or "en-us"  # Piper requires one even for characters
+    if voice == "ar" and "arabic_vowels" not in vocabulary.cleaners:
+        voice = "sem/ar"  # the same espeak voice. Under the name "ar", Piper would add vowel marks first
+    if not language:
+        warn("the voice has no language, so it is labelled en_US. Train with text.language=CODE to name one.")
+    family, *region = standard_code(language or "en-us").split("-")[:2]
+    quality = (
+        "low" if config.audio.sample_rate < 22050 else "high" if config.model.decoder.block_type == 1 else "medium"
+    )
+    return {
+        "dataset": name,
+        "audio": {"sample_rate": config.audio.sample_rate, "quality": quality},
+        "language": {"code": "_".join([family, *map(str.upper, region)]), "family": family},
+        "espeak": {"voice": voice},
+        "phoneme_type": "espeak" if espeak else "text",
+        "inference": {
+            "noise_scale": delivery.noise,
+            "length_scale": 1 / delivery.speed,
+            "noise_w": delivery.duration_noise,
+        },
+        "hop_length": config.audio.hop,
+        "num_symbols": vocabulary.rows,
+        "num_speakers": len(speakers),
+        "speaker_id_map": {speaker: row for row, speaker in enumerate(speakers)} if len(speakers) > 1 else {},
+        "default_speaker_id": speakers.index(vocabulary.default_speaker or speakers[0]),
+    }
