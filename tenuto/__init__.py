@@ -21,13 +21,13 @@ if not (Path(__file__).parent / "models").is_dir():
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that `--help` and the loader's workers never wait for torch."""
-    homes = {
+    modules = {
         "TenutoError": "runtime.messages",
         "Vocoder": "inference.vocoder",
         "Voice": "inference.voice",
         "load": "inference.load",
         "train": "training.launch",
     }
-    if name not in homes:
+    if name not in modules:
         raise AttributeError(f"module 'tenuto' has no attribute {name!r}")
-    return getattr(import_module(f"tenuto.{homes[name]}"), name)
+    return getattr(import_module(f"tenuto.{modules[name]}"), name)

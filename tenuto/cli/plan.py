@@ -10,7 +10,7 @@ from tenuto.cli import arguments
 from tenuto.runtime.messages import TenutoError, note, row
 from tenuto.runtime.units import MIB, gib, size
 
-SECONDS, TOKENS = 10, 400  # of the clips that are assumed without data: about LJSpeech's longest
+SECONDS, TOKENS = 10, 400  # the clip size that is assumed without --data: about LJ Speech's longest
 
 
 def add_commands(commands: arguments.Commands) -> None:
@@ -19,7 +19,7 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument("recipe", metavar="RECIPE", help="as for train")
     parser.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="as for train")
     parser.add_argument("--data", action="append", metavar="PATH", help="a voice's plan depends on its clips' lengths")
-    parser.add_argument("--device", help="as for train; cuda works even without a card")
+    parser.add_argument("--device", help="as for train; cuda works even without a GPU")
     parser.add_argument("--json", action="store_true", help="print JSON")
     arguments.add_budget_options(parser)
 
@@ -36,7 +36,7 @@ def _run(args: argparse.Namespace) -> None:
 def plan(
     recipe: str, overrides: Sequence[str], data: Sequence[str], memory: str | None, device: str | None
 ) -> dict[str, Any]:
-    """Print the plan, and return what --json prints. With --device cuda, no card needs to be there."""
+    """Print the plan, and return what --json prints. With --device cuda, no GPU needs to be present."""
     import torch
 
     from tenuto.config.recipes import load_recipe
@@ -51,7 +51,7 @@ def plan(
     limit, config = size(memory), load_recipe(recipe, overrides)
     if absent := (device == "cuda" and not torch.cuda.is_available()):
         if limit is None:
-            raise TenutoError("There is no card here to ask how much is free. Say what it has, as in --memory 16GB.")
+            raise TenutoError("This machine has no GPU. Give the memory of the one to plan for, as in --memory 16GB.")
         target, precision = torch.device("cuda"), config.train.precision.replace("auto", "bf16")
     else:
         target = pick_device(device)
@@ -72,10 +72,13 @@ def plan(
     parts, least = planner.breakdown(chosen), planner.least()
     peak = sum(parts.values())
 
-    hint = "; for a card, present or not, add --device cuda" if not device and target.type == "cpu" else ""
-    row("device", f"{'a CUDA card' if absent else target}, {precision}{hint}")
-    row("batch", f"{config.train.batch_size:,}: {chosen}")
-    row("fits", f"in {gib(peak)} of {gib(limit)}; the least that would do is {gib(least)}")
+    hint = "; to plan for a GPU, even without one, add --device cuda" if not device and target.type == "cpu" else ""
+    row("device", f"{'a CUDA GPU' if absent else target}, {precision}{hint}")
+    row("batch", f"{config.train.batch_size:,} clips; {chosen}")
+    row(
+        "memory",
+        f"{gib(peak)} expected, within a budget of {gib(limit)}; the smallest budget that fits is {gib(least)}",
+    )
     for name, count in parts.items():
         row("", f"{count / MIB:7,.0f} MiB  {name}")
     return {

@@ -1,4 +1,4 @@
-"""From a recipe and `key=value` overrides to a Config, with errors that name the file and the line."""
+"""Reading a recipe and `key=value` overrides into a Config. Errors name the file and the line."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
@@ -131,7 +131,7 @@ def _read_overrides(overrides: Sequence[str]) -> Iterator[Layer]:
 
 
 def _plain(config: Any) -> dict[str, Any]:
-    """Interpolations stay text: a recipe must not read the environment."""
+    """`${...}` is left as text, so that a recipe cannot read environment variables."""
     return cast(dict[str, Any], OmegaConf.to_container(config, resolve=False))
 
 

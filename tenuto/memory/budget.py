@@ -1,4 +1,4 @@
-"""What a device has free, and holding a run to what it was given."""
+"""Finding how much memory is free, and keeping a run within its budget."""
 
 import ctypes
 import platform
@@ -15,19 +15,19 @@ from tenuto.runtime.distributed import local_ranks
 from tenuto.runtime.messages import warn
 from tenuto.runtime.units import MIB, gib
 
-CUDA_LIBRARIES = 400 * MIB  # that cuDNN, cuBLAS and NCCL will take outside the allocator
-GROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # glibc's
+CUDA_LIBRARIES = 400 * MIB  # an allowance for what cuDNN, cuBLAS and NCCL allocate outside PyTorch
+CGROUP_FILES = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"))
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # options of glibc's mallopt
 POLL_SECONDS = 0.005
-LEEWAY = 1.06  # over the forecast, where the budget has room: what is handed back must be faulted in again
+LEEWAY = 1.06  # how far the heap may exceed the estimate before it is trimmed, if the budget allows
 
 
 def free(device: torch.device) -> float:
-    """What this process could come to hold."""
+    """The most memory that this process could use, including what it has now."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - CUDA_LIBRARIES
     available = psutil.virtual_memory().available
-    for limit, usage, key in GROUP_FILES:  # a container's limit, which psutil does not see
+    for limit, usage, key in CGROUP_FILES:  # a container's limit, which psutil does not see
         with suppress(OSError, ValueError):
             cap, words = (Path("/sys/fs/cgroup", name).read_text(encoding="utf-8").split() for name in (limit, usage))
             available = min(available, int(cap[0]) - int(words[words.index(key) + 1]))
@@ -37,8 +37,8 @@ def free(device: torch.device) -> float:
 
 
 @contextmanager
-def held(device: torch.device, expected: float, budget: float) -> Iterator[None]:
-    """Enter it only once no checkpoint is mapped into memory, whose pages would count as a library's."""
+def enforced(device: torch.device, expected: float, budget: float) -> Iterator[None]:
+    """Keep the process within `budget`. Unmap any checkpoint first, or its pages would count as those of a library."""
     if device.type == "cuda":
         total = torch.cuda.get_device_properties(device).total_memory
         torch.cuda.empty_cache()
@@ -56,28 +56,28 @@ def held(device: torch.device, expected: float, budget: float) -> Iterator[None]
 
 @contextmanager
 def _heap_below(expected: float, budget: float) -> Iterator[None]:
-    """Keep freed memory for the next tensor, which spares its page faults, but hand it back near the expected peak.
+    """Make glibc reuse freed memory, and return it to the system only when the process nears its expected peak.
 
-    Left alone, glibc maps each large tensor anew and lets the holes between small ones add up.
+    By default it maps each large tensor anew, which costs page faults, and never returns the gaps between small ones.
     """
     libc, done = ctypes.CDLL(None), threading.Event()
     process, libraries = psutil.Process(), 0
 
-    def taken() -> int:
-        """Libraries' pages count even while the kernel has taken them back, or holes would grow into their place."""
+    def used() -> int:
+        """Resident memory. Shared libraries count at their largest, since evicted pages of theirs will come back."""
         nonlocal libraries
         memory = process.memory_info()
         libraries = max(libraries, memory.shared)
         return int(memory.rss - memory.shared + libraries)
 
     def watch() -> None:
-        line, told = min(LEEWAY * expected, 0.98 * budget), False
+        threshold, warned = min(LEEWAY * expected, 0.98 * budget), False
         while not done.wait(POLL_SECONDS):
-            if taken() > line:
+            if used() > threshold:
                 libc.malloc_trim(0)
-                line = max(line, min(1.02 * (needed := taken()), 0.98 * budget), 1.005 * needed)
-                if needed > budget and not told:
-                    told = True
+                threshold = max(threshold, min(1.02 * (needed := used()), 0.98 * budget), 1.005 * needed)
+                if needed > budget and not warned:
+                    warned = True
                     warn(f"this process needs {gib(needed)}, over its budget. Lower train.micro_batch.")
 
     libc.mallopt(M_MMAP_MAX, 0)

@@ -14,14 +14,14 @@ from tenuto.memory.estimate import estimate_memory
 from tenuto.runtime.messages import TenutoError
 from tenuto.runtime.units import GIB, MIB, gib
 
-WINDOWS = (WINDOW, WINDOW // 2, WINDOW // 4)
-SLACK = 0.08  # of the whole, for the holes between allocations
-CPU_LIBRARIES = 230 * MIB  # code and tables that the first steps bring in
-CPU_SHAPE = 12 * MIB  # the kernels that are built for each shape
-WORKER = 75 * MIB
-REBUILD = 250 * MIB  # its pool of speech and its activations
-PASSES = 12  # forward passes' worth of work in a step: three through the generator and nine through the critics
-OVERHEAD = 1.0  # of a micro-batch, in clips
+WINDOWS = (WINDOW, WINDOW // 2, WINDOW // 4)  # the chunk sizes for validation
+SLACK = 0.08  # the fraction that is added for gaps between allocations
+CPU_LIBRARIES = 230 * MIB  # code and tables that PyTorch loads during the first steps
+CPU_SHAPE = 12 * MIB  # the kernels that oneDNN builds for each batch shape
+WORKER = 75 * MIB  # one loader process
+DISTILLATION = 250 * MIB  # the generated speech and the activations in training/distill.py
+PASSES = 12  # a step's work in forward passes: three for the generator and nine for the discriminators
+OVERHEAD = 1.0  # the fixed cost of a micro-batch, in clips' worth of work
 
 
 class Planner:
@@ -36,14 +36,18 @@ class Planner:
         ranks: int = 1,
         needs_distillation: bool = False,
     ) -> None:
-        """`shapes` are those of one rank's batches. On a CPU, `process` is what it holds before it has networks."""
+        """`shapes` are those of one rank's batches. On a CPU, `process` is its memory before the networks are built."""
         self.config, self.shapes, self.process, self.workers = config, shapes, process, workers
-        self.rows, self.fewest = -(-config.train.batch_size // ranks), config.train.batch_size // ranks
+        # The ranks' parts of a batch differ by one clip if the ranks do not divide it.
+        self.batch_size, self.smallest_batch = (
+            math.ceil(config.train.batch_size / ranks),
+            config.train.batch_size // ranks,
+        )
         self.estimate = estimate_memory(config, vocabulary, half_precision)
-        self.rebuilding = needs_distillation * (3 * self.estimate.generator + REBUILD)
+        self.distillation = needs_distillation * (3 * self.estimate.generator + DISTILLATION)
 
     def breakdown(self, plan: Plan) -> dict[str, float]:
-        """Where the bytes go at the peak."""
+        """The bytes at the peak, by what they hold. The names are keys of `tenuto plan --json`."""
         config, estimate = self.config, self.estimate
         peaks = [self._step(plan.micro_batch(shape), plan.checkpointing) for shape in self.shapes]
         live, workspace = max([*peaks, estimate.validation(plan.window)], key=sum)
@@ -53,9 +57,9 @@ class Planner:
             "optimiser": estimate.moments,
             "activations and gradients": live - estimate.weights,
             "convolutions' workspace": workspace,
-            "batch": 4 * self.rows * samples,
+            "batch": 4 * self.batch_size * samples,
         }
-        parts["rebuilding"] = max(0, self.rebuilding + estimate.weights - live - estimate.moments)
+        parts["rebuilding"] = max(0, self.distillation + estimate.weights - live - estimate.moments)
         if self.process is not None:
             parts["Python and libraries"] = self.process + CPU_LIBRARIES + CPU_SHAPE * len(self.shapes)
             parts["loader workers"] = WORKER * self.workers
@@ -65,48 +69,53 @@ class Planner:
         return sum(self.breakdown(plan).values())
 
     def choose(self, budget: float) -> Plan:
+        """The fastest plan whose peak is within the budget."""
         best: Plan | None = None
-        for floor, plan in self._candidates():
-            if best and self._cost(best) <= floor:
+        for least_cost, plan in self._candidates():
+            if best and self._cost(best) <= least_cost:
                 break
             fitting = next((each for each in self._variants(plan, budget) if self.peak(each) <= budget), None)
             if fitting and (not best or self._cost(fitting) < self._cost(best)):
                 best = fitting
         if best is None:
             raise TenutoError(
-                f"A budget of {gib(budget)} is too small: the least that would do is --memory {self.least() / GIB:g}GiB"
+                f"A budget of {gib(budget)} is too small: the smallest that fits is --memory {self.least() / GIB:g}GiB"
                 ". A shorter data.segment" + " or data.max_seconds" * self.config.is_voice + " would lower that."
             )
         return best
 
     def least(self) -> float:
-        """With a little to spare, since a process never starts at quite the same size."""
+        """The smallest budget that a plan fits. It is rounded up, since a process's size varies between runs."""
         leanest = min(self.peak(Plan(1, None, each, WINDOWS[-1])) for each in self._checkpointing())
         return math.ceil(20 * 1.01 * leanest / GIB) / 20 * GIB
 
-    def _step(self, part: Shape, checkpointing: bool) -> tuple[float, float]:
-        return self.estimate.step(part, part.rows >= self.fewest, checkpointing)
+    def _step(self, micro_batch: Shape, checkpointing: bool) -> tuple[float, float]:
+        return self.estimate.step(micro_batch, micro_batch.rows >= self.smallest_batch, checkpointing)
 
     def _checkpointing(self) -> list[bool]:
         return [False, True] if self.config.train.checkpointing is None else [self.config.train.checkpointing]
 
     def _candidates(self) -> list[tuple[float, Plan]]:
-        """Each limit on clips, the cheapest first. A limit on frames can only add to its cost."""
+        """A plan for each micro-batch size with its cost, the cheapest first. A limit on frames would cost more."""
         train = self.config.train
-        most = min(train.micro_batch or self.rows, self.rows)
+        most = min(train.micro_batch or self.batch_size, self.batch_size)
         limits = [
             most,
-            *(rows for rows, _ in groupby(-(-self.rows // n) for n in range(2, self.rows + 1)) if rows < most),
+            *(
+                rows
+                for rows, _ in groupby(-(-self.batch_size // n) for n in range(2, self.batch_size + 1))
+                if rows < most
+            ),
         ]
         plans = [
-            Plan(None if rows == self.rows else rows, train.micro_batch_frames, checkpointing)
+            Plan(None if rows == self.batch_size else rows, train.micro_batch_frames, checkpointing)
             for rows in limits
             for checkpointing in self._checkpointing()
         ]
         return sorted(((self._cost(plan), plan) for plan in plans), key=lambda pair: pair[0])
 
     def _variants(self, plan: Plan, budget: float) -> Iterator[Plan]:
-        """Smaller windows cost least. After them, a voice's longest clips can go fewer at a time."""
+        """Ways to make a plan fit: smaller validation chunks, and for a voice the highest limit on frames that fits."""
         sizes = {
             shape._replace(rows=rows).size
             for shape in self.shapes
@@ -118,10 +127,10 @@ class Planner:
                 return
 
     def _cost(self, plan: Plan) -> float:
-        """Micro-batches and checkpointing each take one more pass through the generator."""
+        """The relative time of a step. Micro-batches and checkpointing each add a pass through the generator."""
         total = 0.0
         for shape in self.shapes:
             rows = plan.micro_batch(shape).rows
-            passes = PASSES + (rows < self.fewest) + plan.checkpointing
+            passes = PASSES + (rows < self.smallest_batch) + plan.checkpointing
             total += passes * (shape.frames or 1) * (1 + OVERHEAD * -(-shape.rows // rows) / shape.rows)
         return total

@@ -1,4 +1,4 @@
-"""Choosing the device and the precision, and working on it."""
+"""Choosing the device and the precision, and PyTorch's settings for them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from tenuto.runtime.messages import TenutoError
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-MAX_GRAPHS = 256  # all critics share one forward method, and each runs in three ways
+MAX_GRAPHS = 256  # torch.compile's limit per method; all sub-discriminators share one, and each needs three graphs
 
 
 def pick_device(name: str | None = None) -> torch.device:
@@ -43,12 +43,12 @@ def pick_precision(precision: Precision, device: torch.device) -> Precision:
 
 @contextmanager
 def tuned(precision: Precision, device: torch.device, compiled: bool) -> Iterator[None]:
-    """The settings for training, whose few shapes repay cuDNN's autotuning. The caller's come back afterwards."""
+    """Apply the settings for training, and restore the caller's afterwards. cuDNN autotunes, since shapes are few."""
     with ExitStack() as stack:
         if compiled:
             stack.enter_context(torch._dynamo.config.patch(cache_size_limit=MAX_GRAPHS))
         if device.type == "cuda":
-            # Beside half precision, the matrix products that are left in fp32 are those that need it.
+            # Under autocast, the matrix products that stay in fp32 are those that need its full precision.
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
             torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
             stack.enter_context(torch.backends.cudnn.flags(True, benchmark=True, allow_tf32=precision != "fp32"))
@@ -56,7 +56,7 @@ def tuned(precision: Precision, device: torch.device, compiled: bool) -> Iterato
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA's allocator raises a type of its own."""
+    """Only CUDA's allocator has an exception type for this. Other errors are recognised by their text."""
     signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
@@ -68,7 +68,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def send(arrays: Any, device: torch.device) -> Any:
-    """Copy an array, or lists and tuples of them, to the device. From pinned memory, CUDA does so without waiting."""
+    """Copy an array, or lists and tuples of them, to the device. On CUDA, the copy does not block the host."""
     if isinstance(arrays, list | tuple):
         return getattr(arrays, "_make", list)(send(each, device) for each in arrays)  # a named tuple stays one
     tensor = torch.as_tensor(arrays)

@@ -1,4 +1,4 @@
-"""The processes that torchrun starts, and all that passes between them. One process alone needs none of it."""
+"""Communication between the processes (ranks) that torchrun starts. With one process, every method does nothing."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 
 from tenuto.runtime.messages import IncompleteStepError, TenutoError, stdout
 
-BUCKET = 2**23  # numbers sent at once
+BUCKET = 2**23  # the numbers that are sent in one all-reduce
 Value = TypeVar("Value")
 
 
@@ -22,34 +22,35 @@ class Ranks:
 
     @property
     def is_main(self) -> bool:
-        """The first rank alone prints, logs and saves."""
+        """Only the main rank prints, logs and saves."""
         return self.rank == 0
 
     def all_reduce(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor by its sum over the ranks."""
         for bucket in _buckets(tensors) if self.world_size > 1 else ():
             flat = torch.cat([tensor.flatten() for tensor in bucket])
-            with _together():
+            with _collective():
                 distributed.all_reduce(flat)
             for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Give every rank the first one's values."""
+        """Give every rank the main rank's values."""
         for tensor in tensors if self.world_size > 1 else ():
-            with _together():
+            with _collective():
                 distributed.broadcast(tensor, 0)
 
     def agree(self, **values: object) -> None:
+        """Refuse to train if any of the values differs between the ranks."""
         for name, value in values.items():
             if len(set(self.gather(value))) > 1:
                 raise TenutoError(f"The ranks differ in their {name}. Give all the same command, data and run folder.")
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value. It travels between hosts, so that no GPU is waited for."""
+        """Every rank's value. They are exchanged on the CPU, so nothing waits for a GPU."""
         values = [value] * self.world_size
         if self.world_size > 1:
-            with _together():
+            with _collective():
                 distributed.all_gather_object(values, value)
         return values
 
@@ -58,6 +59,7 @@ SINGLE_PROCESS = Ranks()
 
 
 def local_ranks() -> Ranks:
+    """This process's rank among those on the same machine."""
     return Ranks(int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
 
@@ -92,12 +94,12 @@ def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 
 @contextmanager
-def _together() -> Iterator[None]:
+def _collective() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
         raise IncompleteStepError(
-            "Another rank has stopped. Repeat the command to go on from the last checkpoint."
+            "Another rank has stopped. Repeat the command to resume from the last checkpoint."
         ) from None

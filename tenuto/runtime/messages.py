@@ -1,4 +1,4 @@
-"""How tenuto speaks to its user: notes on stdout, warnings and errors on stderr."""
+"""Messages for the user: notes on stdout, and warnings and errors on stderr."""
 
 import re
 import time
@@ -15,13 +15,13 @@ CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class TenutoError(Exception):
-    """Something the user can put right. The message names the cause and the cure."""
+    """An error that the user can correct. The message names the cause and the cure."""
 
     exit_status = 2
 
 
 class RunError(TenutoError):
-    """A run that started well and cannot go on."""
+    """An error that stops a run after it has started."""
 
     exit_status = 1
 
@@ -44,7 +44,7 @@ def note(text: str) -> None:
 
 
 def counted(items: Iterable[Item], what: str) -> Iterator[Item]:
-    """Pass the items on, and say how many there have been once that takes a while."""
+    """Yield the items. If that takes long, show a running count."""
     start = shown = time.monotonic()
     for count, item in enumerate(items, 1):
         if (now := time.monotonic()) > shown + (0.5 if stderr.is_terminal else 30):
@@ -56,12 +56,12 @@ def counted(items: Iterable[Item], what: str) -> Iterator[Item]:
 
 
 def row(heading: str, text: str) -> None:
-    note(f"{heading:<11} {text}")
+    note(f"{heading:<15} {text}")
 
 
 @contextmanager
 def muted(wanted: bool) -> Iterator[None]:
-    """Hide the warnings of the block."""
+    """If `wanted`, hide the warnings within the `with` block."""
     before, stderr.quiet = stderr.quiet, wanted or stderr.quiet
     try:
         yield
@@ -76,13 +76,13 @@ def warn(text: str, label: str = "warning") -> None:
 
 
 def _printable(text: str, console: Console) -> str:
-    """Users' text may hold characters that would steer the terminal, or that its encoding lacks."""
+    """Escape control characters, and those that the terminal's encoding lacks."""
     text = CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
 def extra(module: str, name: str, package: str = "") -> Any:
-    """A module that comes with the extra of that name."""
+    """Import a module that the optional extra `name` installs, or explain how to install it."""
     try:
         return import_module(module)
     except ImportError:

@@ -1,4 +1,4 @@
-"""`tenuto train`: setting a run up, from its recipe and its data to its first step."""
+"""`tenuto train`: read the recipe and the data, choose a memory plan, build the networks and start the trainer."""
 
 import json
 import os
@@ -54,29 +54,29 @@ def train(
     """Train, or resume the run in `out`, as `tenuto train` does. `base` is --from. Returns the final checkpoint."""
     flags = {"train.steps": steps, "train.batch_size": batch_size}
     overrides = [*overrides, *(f"{key}={value}" for key, value in flags.items() if value is not None)]
-    seconds, asked, target = units.seconds(time), units.size(memory), pick_device(device)
+    seconds, requested, target = units.seconds(time), units.size(memory), pick_device(device)
     sources = [data] if isinstance(data, str | Path) else data
     if base_config and not base:
         raise TenutoError("--config describes the model of --from. Give both, or neither.")
 
     with plugins.loaded(plugin), joined(target) as ranks, RunFolder(Path(out), ranks.is_main) as run:
-        with muted(not ranks.is_main):  # every rank would say the same
-            launch = Launch(run, ranks, target, asked)
+        with muted(not ranks.is_main):  # all ranks would give the same warnings
+            launch = Launch(run, ranks, target, requested)
             launch.configure(recipe, overrides, base, base_config)
             training_data = launch.load_data(sources, validation)
         return launch.fit(training_data, seconds)
 
 
 class Launch:
-    """The stages of starting a run, in their order. Whatever can be refused is, before the first one that writes."""
+    """The stages of starting a run, in order. All input is checked before anything is written."""
 
-    def __init__(self, run: RunFolder, ranks: Ranks, device: torch.device, asked: float | None) -> None:
-        self.run, self.ranks, self.device, self.asked = run, ranks, device, asked
+    def __init__(self, run: RunFolder, ranks: Ranks, device: torch.device, requested: float | None) -> None:
+        self.run, self.ranks, self.device, self.requested = run, ranks, device, requested
         free = min(ranks.gather(budget.free(device)))
-        if asked and asked > free:
-            warn(f"--memory is {units.gib(asked)}, but only {units.gib(free)} is free, so the run is planned for that.")
-        self.limit = min(asked or free, free)
-        self.process = resident()  # what it holds apart from any weights
+        if requested and requested > free:
+            warn(f"--memory is {units.gib(requested)}, but only {units.gib(free)} is free. The run uses that.")
+        self.limit = min(requested or free, free)
+        self.process = resident()  # the memory of this process without any networks
 
     def configure(
         self, recipe: str | Path, overrides: Sequence[str], base: str | Path | None, base_config: str | Path | None
@@ -85,7 +85,7 @@ class Launch:
         self.saved = self.run.saved(address)
         self.base = read_model(base, base_config, with_discriminators=True) if base and not self.saved else None
         self.config = finetune.configure(recipe, overrides, self.base, self.saved)
-        self.half = pick_precision(self.config.train.precision, self.device) in HALVES
+        self.is_half_precision = pick_precision(self.config.train.precision, self.device) in HALVES
         self.progress = self.saved.progress if self.saved else Progress(base=address)
         if self.saved:
             self.run.resume(self.saved, self.config)
@@ -105,13 +105,13 @@ class Launch:
         self.ranks.agree(
             configuration=json.dumps(config.to_dict()), clips=split.training.fingerprint, checkpoint=position
         )
-        expected, others = self._plan(training_data, workers), WORKER * workers * (self.device.type == "cpu")
-        fresh, gan = self.base is not None, self._networks(vocabulary)
+        peak, worker_bytes = self._plan(training_data, workers), WORKER * workers * (self.device.type == "cpu")
+        starts_from_base, gan = self.base is not None, self._networks(vocabulary)
 
-        with budget.held(self.device, (expected or self.limit) - others, self.limit - others):
+        with budget.enforced(self.device, (peak or self.limit) - worker_bytes, self.limit - worker_bytes):
             validator = Validator(gan, config, split.validation, vocabulary, mels)
-            summarise(config, training_data, gan, workers, seconds, expected, self.limit)
-            if fresh:
+            summarise(config, training_data, gan, workers, seconds, peak, self.limit)
+            if starts_from_base:
                 finetune.complete(gan, config, training_data, progress.new_weights)
             for batch in loader.worst_batches(gan.plan.micro_batch) if progress.step < config.train.steps else ():
                 gan.dry_run(send(batch.arrays, self.device))
@@ -150,9 +150,16 @@ class Launch:
         process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
         shapes, needs_distillation = training_data.loader.shapes, finetune.needs_distillation(self.base)
         planner = Planner(
-            self.config, training_data.vocabulary, shapes, self.half, process, workers, world_size, needs_distillation
+            self.config,
+            training_data.vocabulary,
+            shapes,
+            self.is_half_precision,
+            process,
+            workers,
+            world_size,
+            needs_distillation,
         )
-        settings = f"{self.asked} {world_size} {self.device.type} {self.half}"
+        settings = f"{self.requested} {world_size} {self.device.type} {self.is_half_precision}"
         settings += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
         if settings != progress.planned_for or planner.peak(progress.plan) > self.limit:
             progress.plan, progress.planned_for = planner.choose(self.limit), settings
@@ -165,7 +172,7 @@ class Launch:
             gan.load_state_dict(self.saved.state)
         elif self.base:
             finetune.start_from(self.base, gan, vocabulary, self.progress)
-        self.saved = self.base = None  # a second copy of every weight
+        self.saved = self.base = None  # frees a second copy of every weight
         if self.progress.warm_up:
             gan.schedule_warm_up(self.progress.new_weights)
         return gan
@@ -174,5 +181,5 @@ class Launch:
 def _workers(config: Config, device: torch.device) -> int:
     if config.data.workers is not None:
         return config.data.workers
-    # On a CPU, reading is a sliver of the step and a worker would take a core from it.
+    # On a CPU, reading takes far less time than the step, and a worker would take a core away from the step.
     return 0 if device.type == "cpu" else max(0, min(4, (os.cpu_count() or 1) // local_ranks().world_size - 1))

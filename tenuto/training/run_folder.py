@@ -1,4 +1,4 @@
-"""The run folder: who may write in it, what it keeps, and what may change when it resumes."""
+"""The run folder: its lock, its checkpoints, and the checks when a run resumes."""
 
 import re
 from pathlib import Path
@@ -16,8 +16,8 @@ from tenuto.runtime.files import PARTIAL, atomic
 from tenuto.runtime.messages import TenutoError, note
 
 HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
-LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # a shell may have put one there before we start
-# The weights depend on these.
+LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # the user's shell may create a log there before the run starts
+# These keys cannot change on resume, since the weights depend on them.
 FIXED_SECTIONS = ("audio.", "model.", "discriminators.", "text.symbols", "text.lowercase", "text.composed")
 
 
@@ -25,7 +25,7 @@ class RunFolder:
     """Holds the folder's lock. Nothing is written until `begin`, so refused input leaves no trace."""
 
     def __init__(self, folder: Path, writes: bool = True) -> None:
-        self.folder, self.writes = folder, writes  # only the first rank does
+        self.folder, self.writes = folder, writes  # only the main rank writes
         self._lock = FileLock(folder / ".lock", timeout=0)
 
     def __enter__(self) -> Self:
@@ -53,7 +53,7 @@ class RunFolder:
             ) from None
 
     def saved(self, base: str | None) -> Checkpoint | None:
-        """The checkpoint to go on from. `base` is what --from names."""
+        """The checkpoint to resume from, if there is one. `base` is the model that --from names."""
         found = checkpoint.newest(self.folder)
         if found is None:
             if self._lock.is_locked:
@@ -68,12 +68,12 @@ class RunFolder:
         return saved
 
     def resume(self, saved: Checkpoint, config: Config) -> None:
-        """Report how `config` differs, or refuse it."""
+        """Report how `config` differs from the checkpoint's. Refuse changes that the weights do not fit."""
         changes = saved.config.differences(config)
         if fixed := [f"{key}: {change}" for key, change in changes.items() if key.startswith(FIXED_SECTIONS)]:
             raise TenutoError(
                 f"{self.folder} cannot resume with other networks, audio or text settings ({'; '.join(fixed)}). "
-                f"Give {self.folder / 'config.yaml'} as the recipe to go on as it was, or name a new --out."
+                f"Give {self.folder / 'config.yaml'} as the recipe to resume it unchanged, or name a new --out."
             )
         note(f"Resuming at step {saved.progress.step:,} in {self.folder}.")
         for key, change in changes.items():
@@ -82,8 +82,8 @@ class RunFolder:
             _end_epoch(saved.progress)
 
     def begin(self, config: Config, progress: Progress, split: Split) -> None:
-        """Take the folder, and bring `progress` into line with the data as it is now."""
-        _follow(progress, split)
+        """Lock the folder and write the configuration. Update `progress` if the data has changed."""
+        _note_changed_data(progress, split)
         if not self.writes:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -97,11 +97,11 @@ class RunFolder:
         for leftover in (self.folder / "checkpoints").glob(f".*{PARTIAL}"):
             leftover.unlink()
         for step, path in checkpoint.numbered(self.folder).items():
-            if step > progress.step:  # `resume` passed over it; it must not count among those kept
+            if step > progress.step:  # it could not be read, and must not count towards train.keep_checkpoints
                 path.replace(path.with_suffix(".damaged"))
 
     def save(self, current: Checkpoint, best: bool, final: bool) -> Path:
-        """Older checkpoints go only once this one is safe."""
+        """Older checkpoints are deleted only after the new one is completely written."""
         path = self.folder / "checkpoints" / f"step_{current.progress.step:08d}.pt"
         aliases = [path.with_name(name) for name, wanted in (("best.pt", best), ("final.pt", final)) if wanted]
         if self.writes:
@@ -118,7 +118,7 @@ def _is_ours(config: Path) -> bool:
         return HEADER.strip().encode() in file.read(200)
 
 
-def _follow(progress: Progress, split: Split) -> None:
+def _note_changed_data(progress: Progress, split: Split) -> None:
     if progress.training_data not in ("", split.training.fingerprint):
         note("The training clips have changed since the checkpoint.")
         _end_epoch(progress)
@@ -130,7 +130,7 @@ def _follow(progress: Progress, split: Split) -> None:
 
 
 def _end_epoch(progress: Progress) -> None:
-    """A position within an epoch means nothing once the epoch's order has changed."""
+    """Start a new epoch, since the saved position does not apply to a different order of clips."""
     if progress.batch:
         note("A new epoch starts here.")
         progress.epoch, progress.batch = progress.epoch + 1, 0

@@ -1,4 +1,4 @@
-"""Turning Ctrl-C and SIGTERM into a request that the loop answers between steps."""
+"""Ctrl-C and SIGTERM set a flag, so that the trainer can finish its step and save."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ from typing import Any, Self
 
 
 class StopRequest:
-    """On leaving the block, a signal that came takes its usual effect. A second Ctrl-C does not wait."""
+    """A signal takes its usual effect only at the end of the `with` block. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.signal: int | None = None

@@ -1,4 +1,4 @@
-"""What the user is told before the first step."""
+"""The summary that `tenuto train` prints before the first step."""
 
 import math
 from collections import Counter
@@ -14,82 +14,101 @@ from tenuto.runtime.messages import duration, plural, row, shorten, warn
 from tenuto.runtime.units import gib
 from tenuto.training.dataset import TrainingData
 
+DISCRIMINATOR_NAMES = {
+    "mpd": "multi-period",
+    "msd": "multi-scale",
+    "light_scale": "VITS's single-scale",
+    "mrd": "multi-resolution",
+    "band_mrd": "multi-band",
+    "ms_stft": "multi-scale STFT",
+    "cqt": "constant-Q",
+}
+
 
 def summarise(
     config: Config,
-    training_data: TrainingData,
+    data: TrainingData,
     gan: StepRunner,
     workers: int,
-    limit: float,
-    expected: float | None,
+    time_limit: float,
+    peak: float | None,
     budget: float,
 ) -> None:
-    split, loader, steps_per_epoch = training_data.split, training_data.loader, training_data.loader.steps_per_epoch
-    audio, train, optimizer = config.audio, config.train, config.optimizer
-    families = " + ".join(config.discriminators.enabled)
-    joining = f", from step {train.reconstruction_steps + 1:,}" if train.reconstruction_steps else ""
-    if gan.warm_up:
-        joining += f"; up to step {gan.warm_up.stop:,} they warm up, and only new parts of the generator learn"
-    half_life = optimizer.half_life(steps_per_epoch)
-    rows = {
-        "data": _describe(split.training, config),
-        "validation": _describe(split.validation, config),
+    audio, train, optimizer, loader = config.audio, config.train, config.optimizer, data.loader
+    half_life = optimizer.half_life(loader.steps_per_epoch)
+    expected = f"{gib(peak)} expected" if peak else "not estimated"
+    lines = {
+        "training data": _describe_clips(data.split.training, config),
+        "validation data": _describe_clips(data.split.validation, config),
         **(_describe_voice(loader, config) if isinstance(loader, UtteranceLoader) else {}),
-        "audio": f"{audio.sample_rate:,} Hz, {audio.bands} mel bands, hop {audio.hop}",
+        "audio": f"{audio.sample_rate:,} Hz, {audio.bands} mel bands, a frame every {audio.hop} samples",
         "generator": f"{config.model.kind}, {_size(gan.task.generator)}"
-        + (f", moving average {train.ema}" if train.ema else "")
+        + (f"; validation uses a moving average of its weights (decay {train.ema})" if train.ema else "")
         + (f"; frozen: {', '.join(train.freeze)}" if train.freeze else ""),
-        "critics": f"{families}, {_size(gan.discriminators)}{joining}" if families else "none",
-        "device": f"{describe_device(gan.device)}, {gan.precision}, {plural(workers, 'loader worker')}",
-        "batch": f"{plural(train.batch_size, 'clip')}, {config.data.segment:,} samples of each"
-        + (f", shared by {gan.ranks.world_size} ranks" if gan.ranks.world_size > 1 else "")
-        + f"; {plural(steps_per_epoch, 'step')} an epoch",
-        "memory": f"{gib(expected) if expected else 'an unknown part'} of {gib(budget)}: {gan.plan}",
-        "rate": f"{optimizer.learning_rate:g}"
+        "discriminators": _describe_discriminators(config, gan),
+        "device": f"{describe_device(gan.device)}, {gan.precision}"
+        + (f"; audio is read by {plural(workers, 'worker')}" if workers else ""),
+        "batch": f"{plural(train.batch_size, 'clip')}, of which {config.data.segment:,} samples each are generated"
+        + (f", split over {gan.ranks.world_size} processes" if gan.ranks.world_size > 1 else "")
+        + f"; an epoch is {plural(loader.steps_per_epoch, 'step')}",
+        "memory": f"{expected}, within a budget of {gib(budget)}; {gan.plan}",
+        "learning rate": f"{optimizer.learning_rate:g}"
         + (f", halving every {half_life:,.0f} steps" if math.isfinite(half_life) else "")
-        + (f", along a cosine to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),
-        "until": f"step {train.steps:,}" + (f", or for {duration(limit)}" if math.isfinite(limit) else ""),
+        + (f", with cosine decay to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),
+        "stops": f"at step {train.steps:,}" + (f", or after {duration(time_limit)}" if time_limit < math.inf else ""),
     }
-    for name, text in rows.items():
-        row(name, text)
+    for heading, text in lines.items():
+        row(heading, text)
     if gan.warm_up and train.steps <= gan.warm_up.stop:
         warn(
-            "the run ends while its critics warm up, so the base learns nothing. "
-            "Lower train.discriminator_warmup_steps."
+            "training ends before the discriminator warm-up does, so the pretrained generator weights will not change. "
+            "Raise --steps, or lower train.discriminator_warmup_steps."
         )
-    if not optimizer.decay_every and half_life * 50 < train.steps and not math.isfinite(limit):
+    if not optimizer.decay_every and half_life * 50 < train.steps and time_limit == math.inf:
         warn(
-            f"the rate decays once an epoch, and epochs this short take it near zero by step {10 * half_life:,.0f}. "
-            "For the pace that it has on LJSpeech, set optimizer.decay_every=810."
+            "the learning rate decays once an epoch. These epochs are so short that it will be near zero by step "
+            f"{10 * half_life:,.0f}. To decay as slowly as on LJ Speech, set optimizer.decay_every=810."
         )
 
 
-def _describe(corpus: Corpus, config: Config) -> str:
-    rate = config.audio.sample_rate
+def _describe_discriminators(config: Config, gan: StepRunner) -> str:
+    names = [f"{DISCRIMINATOR_NAMES.get(key, 'plug-in')} ({key})" for key in config.discriminators.enabled]
+    text = f"{' + '.join(names)}, {_size(gan.discriminators)}"
+    if config.train.reconstruction_steps:
+        text += f"; they are used from step {config.train.reconstruction_steps + 1:,} on"
+    if gan.warm_up:
+        text += f"; up to step {gan.warm_up.stop:,} they warm up while the pretrained generator is frozen"
+    return text if names else "none"
+
+
+def _describe_clips(corpus: Corpus, config: Config) -> str:
+    sample_rate = config.audio.sample_rate
     parts = [plural(len(corpus), "clip"), duration(corpus.seconds)]
     parts += [
-        f"{count:,} {'up' if other < rate else 'down'}sampled from {other:,} Hz"
+        f"{count:,} {'up' if other < sample_rate else 'down'}sampled from {other:,} Hz"
         for other, count in sorted(Counter(corpus.sample_rates).items())
-        if other != rate
+        if other != sample_rate
     ]
     lengths = zip(corpus.samples, corpus.sample_rates, strict=True)
-    if short := sum(samples * rate < config.data.segment * other for samples, other in lengths):
-        parts.append(f"{short:,} shorter than a crop")
+    if short := sum(samples * sample_rate < config.data.segment * other for samples, other in lengths):
+        parts.append(f"{short:,} padded with silence to {config.data.segment:,} samples")
     return ", ".join(parts)
 
 
 def _describe_voice(loader: UtteranceLoader, config: Config) -> dict[str, str]:
-    rows = {"text": f"{config.text.symbols}, {plural(len(loader.vocabulary.symbols), 'symbol')}"}
+    symbols = "characters" if config.text.symbols == "characters" else "phonemes"
+    lines = {"text": f"read as {symbols}, with {plural(len(loader.vocabulary.symbols), 'different symbol')}"}
     for kind in ("speaker", "language"):
         counts = Counter(getattr(clip, kind) for clip in loader.corpus)
         names = shorten([f"{name} ({plural(count, 'clip')})" for name, count in counts.most_common()], limit=8)
-        balanced = "; balanced" if config.data.balance in (kind, "both") else ""
-        rows[f"{kind}s"] = "one, with no name" if "" in counts else names + balanced
-    frames = [shape.frames * config.audio.hop / config.audio.sample_rate for shape in loader.buckets.shapes]
-    rows["buckets"] = (
-        f"{len(frames)}, of {min(frames):.1f} to {max(frames):.1f} s; {loader.buckets.padding:.0%} padding"
+        balanced = "; each is drawn equally often" if config.data.balance in (kind, "both") else ""
+        lines[f"{kind}s"] = "one, with no name" if "" in counts else names + balanced
+    seconds = [shape.frames * config.audio.hop / config.audio.sample_rate for shape in loader.buckets.shapes]
+    lines["padding"] = (
+        f"clips are padded to one of {plural(len(seconds), 'length')} from {min(seconds):.1f} to {max(seconds):.1f} s; "
+        f"{loader.buckets.padding:.0%} of all frames are padding"
     )
-    return rows
+    return lines
 
 
 def _size(model: nn.Module) -> str:

@@ -1,4 +1,4 @@
-"""The forecast equals a real step, a plan fits its budget, and memory that runs out costs nothing."""
+"""The estimate equals a real step, a plan fits its budget, and memory that runs out costs nothing."""
 
 import json
 import re
@@ -59,30 +59,30 @@ def real_peak(config, vocabulary, make_batch, plan):
         (GENERATORS["apnet centered"], Plan()),
     ],
 )
-def test_a_vocoders_forecast_is_the_real_peak(options, plan):
+def test_a_vocoders_estimate_is_the_real_peak(options, plan):
     config = tiny(*options, "data.segment=4096")
-    ahead = estimate_memory(config, None, config.train.precision == "bf16")
-    live, _ = ahead.step(Shape(plan.rows or 6, 0, 0), not plan.rows, plan.checkpointing)
-    assert live + ahead.moments == pytest.approx(real_peak(config, None, lambda: crops(6, 4096), plan), rel=0.03)
+    estimate = estimate_memory(config, None, config.train.precision == "bf16")
+    live, _ = estimate.step(Shape(plan.rows or 6, 0, 0), not plan.rows, plan.checkpointing)
+    assert live + estimate.moments == pytest.approx(real_peak(config, None, lambda: crops(6, 4096), plan), rel=0.03)
 
 
 @pytest.mark.parametrize(("frames", "tokens", "plan"), [(900, 40, Plan()), (500, 400, Plan(2, None, True))])
-def test_a_voices_forecast_follows_frames_and_tokens(frames, tokens, plan):
+def test_a_voices_estimate_follows_frames_and_tokens(frames, tokens, plan):
     config = load_recipe(TINY_VOICE, ["model.channels=32"])
-    ahead = estimate_memory(config, VOCABULARY, False)
-    live, _ = ahead.step(Shape(plan.rows or 4, frames + 2, tokens), not plan.rows, plan.checkpointing)
+    estimate = estimate_memory(config, VOCABULARY, False)
+    live, _ = estimate.step(Shape(plan.rows or 4, frames + 2, tokens), not plan.rows, plan.checkpointing)
     real = real_peak(config, VOCABULARY, lambda: [speech([frames] * 4, [tokens] * 4)], plan)
-    assert live + ahead.moments == pytest.approx(real, rel=0.05)
+    assert live + estimate.moments == pytest.approx(real, rel=0.05)
 
 
-def test_less_memory_gives_leaner_plans_and_then_the_least_that_would_do():
+def test_less_memory_gives_smaller_plans_and_then_names_the_smallest_budget():
     planner = Planner(tiny("data.segment=65536", "train.batch_size=32"), None, [Shape(32, 0, 0)], False)
     whole = planner.peak(Plan())
     plans = {share: planner.choose(share * whole) for share in (1, 0.4, 0.1)}
     assert plans[1] == Plan()
     assert plans[0.1].rows < plans[0.4].rows < 32
     assert all(0.6 * share * whole < planner.peak(plan) <= share * whole for share, plan in plans.items())
-    with pytest.raises(TenutoError, match="the least that would do") as refusal:
+    with pytest.raises(TenutoError, match="the smallest that fits") as refusal:
         planner.choose(MIB)
     assert planner.choose(units.size(re.search(r"--memory (\S+GiB)", str(refusal.value))[1]))
 
@@ -103,7 +103,7 @@ def test_the_users_own_limits_hold():
 
 
 def test_a_budget_that_cannot_be_met_leaves_no_trace(corpus, tmp_path):
-    with pytest.raises(TenutoError, match="the least that would do is --memory"):
+    with pytest.raises(TenutoError, match="the smallest that fits is --memory"):
         train(corpus, tmp_path / "run", memory="100MB")
     assert not (tmp_path / "run").exists()
 
