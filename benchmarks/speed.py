@@ -90,7 +90,7 @@ def seconds(name: str, contender: str, device: torch.device, memory: float, over
             half = config.train.precision in HALVES
             planner = Planner(config, VOCABULARY, [shape], half, resident() if device.type == "cpu" else None)
             plan = planner.choose(memory)
-            stack.enter_context(budget.held(device, planner.peak(plan), memory))
+            stack.enter_context(budget.enforced(device, planner.peak(plan), memory))
             gan = config.build_step(device, VOCABULARY)
             gan.plan, step = plan, partial(gan, step=0, rate=2e-4)
         return timed(step, batch_of(shape), device)

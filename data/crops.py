@@ -50,7 +50,7 @@ class CropLoader:
         self.clips = np.repeat(np.arange(len(corpus)), np.maximum(crops, 1))  # the clip of each crop in an epoch
         self.steps_per_epoch = math.ceil(len(self.clips) / batch_size)
 
-    def plans(self, first_epoch: int, first_batch: int) -> Iterator[list[Crop]]:
+    def choose_crops(self, first_epoch: int, first_batch: int) -> Iterator[list[Crop]]:
         """Choose the crops of every batch from that position on, without end. No audio is read here."""
         shape = (self.steps_per_epoch, self.batch_size)
         for epoch in count(first_epoch):
@@ -62,18 +62,18 @@ class CropLoader:
                 yield [Crop(clip.path, at, self.mels.folder.of(clip) if self.mels else None) for clip, at in pairs]
 
     def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
-        return load_batches(self._read, self.plans(first_epoch, first_batch), workers)
+        return load_batches(self._read, self.choose_crops(first_epoch, first_batch), workers)
 
     def worst_batches(self, micro_batch_of: Callable[[Shape], Shape]) -> Iterator[Batch]:
-        """A silent batch for the dry run. Two micro-batches take as much memory as any larger number of them."""
+        """A silent batch that takes as much memory as any, for the dry run. Two micro-batches are enough for that."""
         size = min(2 * micro_batch_of(self.shapes[0]).rows, self.shapes[0].rows)
         yield Batch(np.zeros((size, self.segment), np.float32), [], {})
 
 
-def read_crops(plan: list[Crop], sample_rate: int, segment: int, pairing: Pairing | None = None) -> Batch:
+def read_crops(crops: list[Crop], sample_rate: int, segment: int, pairing: Pairing | None = None) -> Batch:
     """Read the crops (B, T) and any mels given for them. An unreadable crop is replaced by another of the batch."""
     good, problems = list[tuple[Any, ...]](), {}
-    for path, position, mel in plan:
+    for path, position, mel in crops:
         try:
             if pairing and mel:
                 good.append((path, *pairing.read(path, mel, segment, position)))
@@ -82,6 +82,6 @@ def read_crops(plan: list[Crop], sample_rate: int, segment: int, pairing: Pairin
         except AudioError as error:
             problems[path] = str(error)
     # If none is readable, return NaN. The step is then skipped, and the run stops if that keeps happening.
-    good = good or [(crop.path, np.full(segment, np.nan, np.float32)) for crop in plan]
-    paths, waves, *mels = zip(*(good[row % len(good)] for row in range(len(plan))), strict=True)
+    good = good or [(crop.path, np.full(segment, np.nan, np.float32)) for crop in crops]
+    paths, waves, *mels = zip(*(good[row % len(good)] for row in range(len(crops))), strict=True)
     return Batch([np.stack(waves), np.stack(mels[0])] if mels else np.stack(waves), list(paths), problems)

@@ -56,23 +56,24 @@ def stored_buffers(network: nn.Module) -> list[str]:
 def cached_weight_norm(network: nn.Module) -> Iterator[None]:
     """Compute each weight-normalised weight once, and reuse it for all micro-batches within the `with` block.
 
-    The cached weights are detached, so several backward passes can accumulate gradients on them. On exit, those
-    gradients are backpropagated to the underlying parameters. Spectral norm is cached in the same way.
+    The cached weights are detached, so several backward passes can accumulate gradients on them, which PyTorch's own
+    `parametrize.cached()` does not allow. On exit, those gradients are backpropagated to the underlying parameters.
+    Spectral norm is cached in the same way.
     """
     norms = [module for module in network.modules() if isinstance(module, ParametrizationList)]
     weights = [norm() for norm in norms]
     cached = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
-    for norm, weight in zip(norms, cached, strict=True):
-        vars(norm)["forward"] = lambda weight=weight: weight  # hides the class's forward method
+    for norm, copy in zip(norms, cached, strict=True):
+        vars(norm)["forward"] = lambda copy=copy: copy  # hides the method that computes the weight
     try:
         yield
     finally:
         for norm in norms:
             del vars(norm)["forward"]
-    while cached:  # free each cached gradient as soon as its parameters have theirs
-        if (gradient := cached.pop().grad) is not None:
-            weights[-1].backward(gradient)
-        weights.pop()
+    while cached:  # pop them, so that each cached gradient is freed as soon as it has been used
+        weight, gradient = weights.pop(), cached.pop().grad
+        if gradient is not None:
+            weight.backward(gradient)
 
 
 class Block(CheckpointedBlock):

@@ -61,15 +61,15 @@ def check_blocks(kernels: tuple[int, ...], dilations: tuple[tuple[int, ...], ...
         raise ValueError(f"{key}.block_kernels must be odd, and each needs a dilation")
 
 
-def normed_conv(inputs: int, outputs: int, kernel: int, dilation: int = 1, bias: bool = True) -> nn.Module:
+def normed_conv(in_channels: int, out_channels: int, kernel: int, dilation: int = 1, bias: bool = True) -> nn.Module:
     """A convolution that keeps the length, with weight normalisation (Salimans and Kingma, 2016; arXiv 1602.07868)."""
-    conv = Conv1d(inputs, outputs, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
+    conv = Conv1d(in_channels, out_channels, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
     weight_norm(conv)
     return conv
 
 
 class ResidualBlock(CheckpointedBlock):
-    """One residual branch per dilation. It has a dilated convolution and, in type 1, an undilated one after that."""
+    """One residual branch per dilation: a dilated convolution and, in type 1, an undilated (`plain`) one."""
 
     def __init__(self, channels: int, kernel: int, dilations: tuple[int, ...], block_type: int = 1) -> None:
         super().__init__()
@@ -126,12 +126,12 @@ class HiFiGAN(Generator):
     adding weight norm, where it has no effect.
     """
 
-    def __init__(self, config: HiFiGANConfig, inputs: int, plain_ends: bool = False) -> None:
+    def __init__(self, config: HiFiGANConfig, in_channels: int, plain_ends: bool = False) -> None:
         """VITS's decoder has `plain_ends`: no weight norm on the first and the last layer, and no bias on the last."""
         super().__init__()
         block = partial(ResidualBlock, block_type=config.block_type)
         stages = [Stage(config, index, block) for index in range(len(config.strides))]
-        self.input = nn.Conv1d(inputs, config.channels, EDGE_KERNEL, padding=EDGE_KERNEL // 2)
+        self.input = nn.Conv1d(in_channels, config.channels, EDGE_KERNEL, padding=EDGE_KERNEL // 2)
         self.stages = nn.ModuleList(stages)
         last = config.channels // 2 ** len(stages)
         self.output = Conv1d(last, 1, EDGE_KERNEL, padding=EDGE_KERNEL // 2, bias=not plain_ends)
@@ -141,6 +141,7 @@ class HiFiGAN(Generator):
         self.context = context_of(stages, EDGE_KERNEL // 2)
 
     def forward(self, mel: Tensor, speaker: Tensor | None = None) -> Tensor:
+        """`speaker` is for VITS: an embedding (B, config.channels, 1) that is added after the first layer."""
         x = self.input(mel) if speaker is None else self.input(mel) + speaker
         for stage in self.stages:
             x = stage(leaky_relu(x, SLOPE))

@@ -31,7 +31,7 @@ class VocosConfig:
 
     def check(self, audio: AudioSpec) -> None:
         """The network fits any `audio` section, because its inverse STFT is built from that section."""
-        if (self.amplitude_prior or self.refinements) and audio != audio.for_errors(audio.fmax):
+        if (self.amplitude_prior or self.refinements) and audio != audio.for_mel_loss(audio.fmax):
             raise ValueError("model.amplitude_prior and model.refinements need an unscaled mel, with no audio.mel_gain")
 
     def build(self, audio: AudioSpec) -> Generator:

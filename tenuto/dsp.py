@@ -46,7 +46,7 @@ class AudioSpec:
                 f"{self.fmax or nyquist:g}. Set audio.fmax=null to take the whole band"
             )
 
-    def for_errors(self, fmax: float | None) -> "AudioSpec":
+    def for_mel_loss(self, fmax: float | None) -> "AudioSpec":
         """The settings for the mel loss and validation: natural logarithms, however the model's input is rescaled."""
         return replace(self, fmax=fmax, mel_gain=1.0, mel_offset=0.0, mel_limits=None)
 
@@ -57,7 +57,7 @@ class AudioSpec:
 
     @property
     def overlap(self) -> int:
-        """The number of neighbouring frames on each side that a frame's window overlaps."""
+        """Half a window, in hops, rounded up."""
         return -(-self.window // (2 * self.hop))
 
 
@@ -150,6 +150,7 @@ class InverseSTFT(nn.Module):
         self.window = nn.Buffer(_hann(audio)[:, None], persistent=False)
 
     def forward(self, magnitude: Tensor, phase: Tensor) -> Tensor:
+        magnitude, phase = magnitude.float(), phase.float()
         spectrum = torch.complex(magnitude * phase.cos(), magnitude * phase.sin())
         frames = torch.fft.irfft(spectrum, self.audio.n_fft, dim=1) * self.window
         envelope = self.window.square().expand(1, -1, frames.shape[-1])

@@ -1,4 +1,4 @@
-"""The losses. All are computed in fp32, and each is a mean over the clips that it is given."""
+"""The losses. Each is a mean, taken in fp32, over the clips that it is given."""
 
 import math
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class LossConfig:
     adversarial: NonNegativeFloat = 1.0
     feature_matching: NonNegativeFloat = 2.0
     mel: NonNegativeFloat = 45.0
-    mel_fmax: PositiveFloat | None = None
+    mel_fmax: PositiveFloat | None = None  # None is half the sample rate, like HiFi-GAN's fmax_for_loss
     multiscale_mel: NonNegativeFloat = 0.0
     kl: NonNegativeFloat = 1.0
     duration: NonNegativeFloat = 1.0
@@ -50,7 +50,7 @@ class LossConfig:
         losses = {}
         if self.multiscale_mel:
             losses["multiscale_mel"] = WaveformLoss(multiscale_mel_loss(audio.sample_rate), self.multiscale_mel)
-        for name, config in vars(self).items():
+        for name, config in vars(self).items():  # each loss of a plug-in is a field of a subclass of this class
             if isinstance(config, WaveformLossConfig):
                 losses[name] = WaveformLoss(config.build(audio), config.weight)
         return losses
@@ -99,7 +99,7 @@ class MelLoss(nn.Module):
 
 
 def mel_loss(audio: AudioSpec, fmax: float | None) -> MelLoss:
-    return MelLoss([audio.for_errors(fmax)])
+    return MelLoss([audio.for_mel_loss(fmax)])
 
 
 def multiscale_mel_loss(sample_rate: int) -> MelLoss:

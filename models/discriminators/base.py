@@ -21,8 +21,8 @@ class Discriminator(nn.Module):
     """
 
     slope = 0.1  # of the leaky ReLUs
-    matched = slice(None)  # selects the features from the list of the layers' outputs and the logits
-    loss_weight = 1.0  # multiplies all losses of this sub-discriminator
+    feature_slice = slice(None)  # selects the features from the list of the layers' outputs and the logits
+    loss_weight = 1.0  # multiplies all its losses; it comes from the config's `weight` and from `loss.reduction`
 
     def __init__(self, layers: Sequence[nn.Module] = (), output: nn.Module | None = None) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class Discriminator(nn.Module):
     def forward(self, wave: Tensor) -> DiscriminatorOutput:
         features = activations(self.layers, self.preprocess(wave), self.slope)
         logits = self.output(features[-1])
-        return DiscriminatorOutput(logits.flatten(1), [*features, logits][self.matched])
+        return DiscriminatorOutput(logits.flatten(1), [*features, logits][self.feature_slice])
 
 
 class Discriminators(nn.ModuleDict):
@@ -50,8 +50,12 @@ class Discriminators(nn.ModuleDict):
 
     def __init__(self, groups: dict[str, list[Discriminator]]) -> None:
         super().__init__({f"{name}{index}": each for name in groups for index, each in enumerate(groups[name])})
+        self._trainable = [weight for weight in self.parameters() if weight.requires_grad]  # a plug-in may freeze some
 
-    def update_spectral_norm(self) -> None:
+    def prepare(self, trainable: bool) -> None:
+        """Before each update: unfreeze or freeze the weights, and run spectral norm's power iteration."""
+        for weight in self._trainable:
+            weight.requires_grad_(trainable)
         for discriminator in self.values():
             discriminator.update_spectral_norm()
 
@@ -66,14 +70,14 @@ def activations(layers: nn.Module, x: Tensor, slope: float) -> list[Tensor]:
     return [x := leaky_relu(layer(x), slope, inplace=True) for layer in layers.children()]
 
 
-def narrow(channels: int, width: float, multiple: int = 1) -> int:
+def scale_channels(channels: int, width: float, multiple: int = 1) -> int:
     """Scale a number of channels by `width`."""
     return multiple * max(1, round(channels * width / multiple))
 
 
 @dataclass(frozen=True)
 class DiscriminatorConfig:
-    """The settings that all discriminators have."""
+    """The settings of a discriminator, such as the multi-period one, which has several sub-discriminators."""
 
     width: PositiveFloat = 1.0  # multiplies the channels; 1 is the published size
     weight: PositiveFloat = 1.0  # multiplies the losses

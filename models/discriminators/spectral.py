@@ -15,7 +15,7 @@ from tenuto.models.discriminators.base import (
     DiscriminatorConfig,
     DiscriminatorOutput,
     activations,
-    narrow,
+    scale_channels,
 )
 from tenuto.models.discriminators.cqt import LOWEST, ConstantQ, most_octaves
 
@@ -85,7 +85,7 @@ class BandDiscriminator(Discriminator):
 class STFTDiscriminator(Discriminator):
     """The MS-STFT discriminator of EnCodec (Défossez et al., 2022; arXiv 2210.13438): an unpadded complex STFT."""
 
-    slope, matched = 0.2, slice(-1)
+    slope, feature_slice = 0.2, slice(-1)
 
     def __init__(self, n_fft: int, hop: int, window: int, channels: int) -> None:
         super().__init__(_stack(2, channels, dilated=True), weight_norm(_conv(channels, 1, 3)))
@@ -99,7 +99,7 @@ class STFTDiscriminator(Discriminator):
 class ConstantQDiscriminator(Discriminator):
     """The sub-band CQT discriminator (Gu et al., 2023; arXiv 2311.14957). Each octave has its own first layer."""
 
-    matched = slice(-1)
+    feature_slice = slice(-1)
 
     def __init__(self, transform: ConstantQ, channels: int) -> None:
         super().__init__(_stack(2, channels, dilated=True), weight_norm(_conv(channels, 1, 3)))
@@ -125,7 +125,7 @@ class MultiResolutionConfig(DiscriminatorConfig):
         _check_resolutions(self.resolutions, segment)
 
     def build(self, sample_rate: int) -> list[Discriminator]:
-        return [ResolutionDiscriminator(*resolution, narrow(32, self.width)) for resolution in self.resolutions]
+        return [ResolutionDiscriminator(*resolution, scale_channels(32, self.width)) for resolution in self.resolutions]
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class BandConfig(DiscriminatorConfig):
             raise ValueError(f"windows needs one or more sizes from 32 to data.segment, {segment}")
 
     def build(self, sample_rate: int) -> list[Discriminator]:
-        return [BandDiscriminator(window, narrow(32, self.width)) for window in self.windows]
+        return [BandDiscriminator(window, scale_channels(32, self.width)) for window in self.windows]
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,7 @@ class MultiSTFTConfig(DiscriminatorConfig):
         _check_resolutions(self.resolutions, segment)
 
     def build(self, sample_rate: int) -> list[Discriminator]:
-        return [STFTDiscriminator(*resolution, narrow(32, self.width)) for resolution in self.resolutions]
+        return [STFTDiscriminator(*resolution, scale_channels(32, self.width)) for resolution in self.resolutions]
 
 
 @dataclass(frozen=True)
@@ -174,4 +174,4 @@ class ConstantQConfig(DiscriminatorConfig):
 
     def build(self, sample_rate: int) -> list[Discriminator]:
         transforms = (ConstantQ(sample_rate, *sizes, self.count_octaves(sample_rate)) for sizes in self.resolutions)
-        return [ConstantQDiscriminator(transform, narrow(32, self.width)) for transform in transforms]
+        return [ConstantQDiscriminator(transform, scale_channels(32, self.width)) for transform in transforms]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-from tenuto.models.discriminators.base import Discriminator, DiscriminatorConfig, DiscriminatorOutput, narrow
+from tenuto.models.discriminators.base import Discriminator, DiscriminatorConfig, DiscriminatorOutput, scale_channels
 from tenuto.runtime.cpu_conv import Conv1d, RowConv2d
 
 
@@ -22,12 +22,12 @@ class PeriodDiscriminator(Discriminator):
         layers: list[nn.Module] = []
         inputs = 1
         for channels, stride in ((32, 3), (128, 3), (512, 3), (1024, 3), (1024, last_stride)):
-            outputs = narrow(channels, width)
+            outputs = scale_channels(channels, width)
             layers.append(weight_norm(RowConv2d(inputs, outputs, 5, stride)))
             inputs = outputs
         super().__init__(layers, weight_norm(RowConv2d(inputs, 1, 3, 1)))
         self.period = period
-        self.matched = slice(0 if first_features else 1, None)  # Vocos does not match the first layer's features
+        self.feature_slice = slice(0 if first_features else 1, None)  # Vocos does not match the first layer's features
 
     def preprocess(self, wave: Tensor) -> Tensor:
         wave = functional.pad(wave, (0, -wave.shape[-1] % self.period), mode="reflect")
@@ -57,13 +57,13 @@ class ScaleDiscriminator(Discriminator):
 
     def __init__(self, halvings: int, width: float) -> None:
         def normed(conv: nn.Module) -> nn.Module:
-            # Two power iterations before each of the two updates make four a step, as in the authors' code.
+            # The authors' code runs one power iteration in each of its four forward passes. We run two per update.
             return weight_norm(conv) if halvings else spectral_norm(conv, n_power_iterations=2)
 
         layers = []
         inputs = 1
         for channels, kernel, stride, groups in self.LAYERS:
-            outputs = narrow(channels, width, multiple=16)  # so that the groups divide it
+            outputs = scale_channels(channels, width, multiple=16)  # so that the groups divide it
             layers.append(normed(Conv1d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
             inputs = outputs
         super().__init__(layers, normed(nn.Conv1d(inputs, 1, 3, padding=1)))
@@ -88,7 +88,7 @@ class LightScaleDiscriminator(Discriminator):
     """VITS's DiscriminatorS: a lighter ScaleDiscriminator at the full rate, with four input channels to a group."""
 
     def __init__(self, width: float) -> None:
-        sizes = [narrow(channels, width, multiple=4) for channels in (16, 64, 256, 1024, 1024)]
+        sizes = [scale_channels(channels, width, multiple=4) for channels in (16, 64, 256, 1024, 1024)]
         convs = [nn.Conv1d(1, sizes[0], 15, padding=7)]
         for inputs, outputs in pairwise(sizes):
             convs.append(Conv1d(inputs, outputs, 41, 4, 20, groups=math.gcd(inputs // 4, outputs)))

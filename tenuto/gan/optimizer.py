@@ -27,8 +27,8 @@ class OptimizerConfig:
     weight_decay_on_biases: bool = True
     decay: Annotated[float, Field(gt=0, le=1)] = 0.999  # the factor of the learning rate's exponential decay
     decay_every: PositiveInt | None = None  # in steps; None is once an epoch
-    cosine_steps: PositiveInt | None = None
-    warmup_steps: Annotated[int, Field(ge=0)] = 0
+    cosine_steps: PositiveInt | None = None  # where a cosine decay reaches zero; a run cannot go beyond it
+    warmup_steps: Annotated[int, Field(ge=0)] = 0  # of the learning rate
     clip_norm: PositiveFloat | None = None
 
     def lr_at(self, step: int, epoch: int) -> float:
@@ -55,7 +55,7 @@ class Optimizer:
         self.name, self.clip_norm, self.scaler, self.ranks = name, config.clip_norm, scaler, ranks
         self.networks = [list(network.parameters()) for network in networks]
         self.parameters = [weight for network in self.networks for weight in network]
-        self.enabled = True  # false in a dry run
+        self.enabled = True  # false in the dry run, a trial step that checks whether a batch fits in memory
         self.is_updating = False  # tells the runner that an error came from within `update`
         self.fused = self.parameters[0].device.type in ("cpu", "cuda")
         by_decay: dict[float, list[Tensor]] = {}
@@ -70,24 +70,24 @@ class Optimizer:
         for group in self.adamw.param_groups:
             group["lr"] = lr
 
-    def update(self, logged: Metrics, metrics: Metrics) -> None:
+    def update(self, losses: Metrics, step_metrics: Metrics) -> None:
         """Sum the gradients over the ranks, clip them, apply them and free them.
 
-        `logged` holds the losses that gave these gradients. They and the gradient norm are added to the step's
-        `metrics`. If any metric of the step so far is NaN or infinite, the weights stay as they are.
+        `losses` are this rank's. Their sums over the ranks and the gradient norm are added to `step_metrics`. If any of
+        those is NaN or infinite, the weights stay as they are.
         """
         self.is_updating = True
         gradients = [[weight.grad for weight in network if weight.grad is not None] for network in self.networks]
-        self.ranks.all_reduce([*logged.values(), *(gradient for each in gradients for gradient in each)])
-        metrics |= logged
+        self.ranks.all_reduce([*losses.values(), *(gradient for each in gradients for gradient in each)])
+        step_metrics |= losses
         if any(gradients):
             self.scaler.unscale_(self.adamw)
-            norms = [_norm(each) for each in gradients]
+            norms = [_norm(each).to(self.parameters[0].device) for each in gradients]
             if self.clip_norm:
                 for network, norm in zip(self.networks, norms, strict=True):
                     nn.utils.clip_grads_with_norm_(network, self.clip_norm, norm)
-            metrics[f"grad_norm/{self.name}"] = torch.linalg.vector_norm(torch.stack(norms))
-            self._step_if(all_finite(metrics) & self.enabled)
+            step_metrics[f"grad_norm/{self.name}"] = torch.linalg.vector_norm(torch.stack(norms))
+            self._step_if(all_finite(step_metrics) & self.enabled)
             self.adamw.zero_grad(set_to_none=True)
         self.is_updating = False
 
@@ -115,10 +115,7 @@ def all_finite(metrics: Metrics) -> Tensor:
 
 
 def _norm(gradients: list[Tensor]) -> Tensor:
-    if gradients[
-        0
-    ].is_cpu:  # the CPU's norm of a large tensor is off by about 1e-4, so take the norm of its rows' norms
-        gradients = [
-            torch.linalg.vector_norm(each.reshape(len(each) if each.ndim else 1, -1), dim=1) for each in gradients
-        ]
+    # The CPU's norm of a large tensor has a relative error of about 1e-4, so take the norm of the norms of its rows.
+    if gradients and gradients[0].is_cpu:
+        gradients = [torch.linalg.vector_norm(each.reshape(*each.shape[:1], -1), dim=-1) for each in gradients]
     return nn.utils.get_total_norm(gradients)

@@ -1,6 +1,7 @@
 """The memory plan: how much of a batch is in memory at once. memory/planner.py chooses it.
 
-A plan trades time for memory. It never changes the batch size, and changes the update only by rounding.
+A plan trades time for memory. It never changes the batch size. Given the same noise and dropout, it changes the update
+only by rounding.
 """
 
 import math
@@ -16,16 +17,16 @@ class Plan:
     rows: int | None = None  # the most clips in a micro-batch; None is the whole batch
     frames: int | None = None  # for a voice, the most frames in a micro-batch
     checkpointing: bool = False  # gradient checkpointing
-    window: int = WINDOW  # the frames in a chunk during validation
+    window: int = WINDOW  # the frames that validation generates at once
 
-    def micro_batch(self, group: Shape) -> Shape:
+    def micro_batch_shape(self, group: Shape) -> Shape:
         """The shape of the micro-batches into which a group of clips is split."""
-        if group.frames:
+        if group.frames:  # a vocoder's shapes have none, since its crops are all alike
             return group.micro_batch(self.rows, self.frames)
-        return group._replace(rows=min(self.rows or group.rows, group.rows))  # a vocoder's crops are all alike
+        return group._replace(rows=min(self.rows or group.rows, group.rows))
 
     def smaller(self, batch_size: int) -> "Plan | None":
-        """The plan to try after running out of memory: half the micro-batch, or at last gradient checkpointing."""
+        """The plan to try after running out of memory: halve the micro-batch, and at one clip add checkpointing."""
         if (clips := min(self.rows or batch_size, batch_size)) > 1:
             return replace(self, rows=math.ceil(clips / 2), frames=self.frames and math.ceil(self.frames / 2))
         return None if self.checkpointing else replace(self, checkpointing=True)

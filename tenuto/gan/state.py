@@ -1,7 +1,6 @@
 """Everything that a step changes: the networks, their optimisers, the fp16 loss scale and the generator's EMA."""
 
 import copy
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,6 @@ from tenuto.models.discriminators.base import Discriminator, Discriminators
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.devices import HALVES, Precision, pick_precision
 from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
-from tenuto.runtime.messages import TenutoError, nearest
 
 
 @dataclass(frozen=True)
@@ -28,12 +26,12 @@ class StepConfig:
 
     seed: NonNegativeInt = 1234
     precision: Precision = "auto"
-    micro_batch: PositiveInt | None = None
+    micro_batch: PositiveInt | None = None  # this and the next two are the user's limits on the memory plan
     micro_batch_frames: PositiveInt | None = None
     checkpointing: bool | None = None
     compile: bool = False
     reconstruction_steps: NonNegativeInt = 0  # the first steps, which train without the discriminators
-    discriminator_warmup_steps: NonNegativeInt = 500
+    discriminator_warmup_steps: NonNegativeInt = 500  # only when fine-tuning with new discriminators
     freeze: tuple[str, ...] = ()
     ema: Fraction | None = None  # the decay of the exponential moving average (EMA) of the generator's weights
 
@@ -65,34 +63,11 @@ class GAN:
             networks = [nn.ModuleList(each) for each in discriminators.values()]
             self.discriminator_optimizer = Optimizer("discriminator", networks, optimizer, self.scaler, ranks)
         self.optimizers = [each for each in (self.generator_optimizer, self.discriminator_optimizer) if each]
-
         self.plan = Plan(config.micro_batch, config.micro_batch_frames, bool(config.checkpointing))
-        self.warm_up = range(0)  # the steps of the discriminator warm-up
-        self._new_weights, self._frozen = set[str](), _frozen_weights(task.generator, config.freeze)
-        self.set_trainable(warming_up=False)
-        if config.compile:
-            task.compile_networks()
-            for discriminator in self.discriminators.values():
-                discriminator.compile()
 
     def autocast(self) -> torch.autocast:
         """Mixed precision (Micikevicius et al., 2018; arXiv 1710.03740). It does nothing in fp32."""
         return torch.autocast(self.device.type, HALVES.get(self.precision), enabled=self.precision in HALVES)
-
-    def schedule_warm_up(self, new_weights: Iterable[str]) -> None:
-        """When fine-tuning with new discriminators, train them first.
-
-        Meanwhile the generator's adversarial losses are off and its pretrained weights are frozen. `new_weights` names
-        the generator's weights that are not pretrained.
-        """
-        first = self.config.reconstruction_steps
-        self.warm_up = range(first, first + self.config.discriminator_warmup_steps)
-        self._new_weights = set(new_weights)
-
-    def set_trainable(self, warming_up: bool) -> None:
-        self.warming_up = warming_up
-        for name, weight in self.task.generator.named_parameters():
-            weight.requires_grad_(name not in self._frozen and (not warming_up or name in self._new_weights))
 
     def update_ema(self, step: int) -> None:
         """Average the generator's weights over time (Yazici et al., 2019; arXiv 1806.04498)."""
@@ -127,19 +102,3 @@ class GAN:
         state = {"average": state["generator"], "scaler": self.scaler.state_dict(), **state}
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
-
-
-def _frozen_weights(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
-    """The names of the weights within the submodules that `train.freeze` lists."""
-    modules = [name for name, module in generator.named_modules() if name and list(module.parameters())]
-    for part in parts:
-        if part not in modules:
-            raise TenutoError(
-                f"train.freeze: there is no part {part}. Did you mean {nearest(part, modules)}? The main ones are "
-                f"{', '.join(name for name in modules if '.' not in name)}."
-            )
-    names = {name for name, _ in generator.named_parameters()}
-    frozen = {name for name in names if name.startswith(tuple(f"{part}." for part in parts))}
-    if frozen == names:
-        raise TenutoError("train.freeze leaves nothing of the generator to train. Take a part out of it.")
-    return frozen

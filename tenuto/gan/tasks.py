@@ -1,6 +1,6 @@
-"""What differs between a vocoder and a voice: how a batch becomes waveforms and losses.
+"""How a batch becomes waveforms and losses, for a vocoder and for a text-to-speech model (a "voice").
 
-The step calls a task through micro-batches, so it needs to know nothing about the model.
+A task gives the step one function per micro-batch, so the step needs to know nothing about the model.
 """
 
 from collections.abc import Iterator
@@ -30,8 +30,11 @@ class Output(NamedTuple):
     losses: dict[str, Tensor]  # weighted, and scaled so that their sum over the micro-batches is the batch's loss
 
 
-class MicroBatch(Protocol):
-    """A task's `forward`, bound to some clips of the batch. Its waveforms are the same with and without the losses."""
+class ForwardPass(Protocol):
+    """A task's `forward`, bound to one micro-batch.
+
+    runner.py sets the same seed before each call of it, so that every call generates the same waveforms.
+    """
 
     def __call__(self, with_losses: bool) -> Output: ...
 
@@ -47,25 +50,26 @@ class VocoderTask(nn.Module):
         self.generator = generator
         self.mel = LogMel(audio)
         losses = loss.waveform_losses(audio)
-        if loss.mel or not losses:  # with no other loss, the mel error is logged even at a weight of zero
+        if loss.mel or not losses:  # the step needs at least one loss, even if its weight is zero
             losses = {"mel": WaveformLoss(mel_loss(audio, loss.mel_fmax), loss.mel)} | losses
         self.losses = nn.ModuleDict(losses)
 
     def compile_networks(self) -> None:
         self.generator.compile()
+        # Module.compile covers only `forward`, which an overriding forward_with_losses may never call.
         vars(self.generator)["forward_with_losses"] = torch.compile(self.generator.forward_with_losses)
 
     def batch_size(self, batch: Tensor | list[Tensor]) -> int:
         return len(batch if isinstance(batch, Tensor) else batch[0])
 
-    def totals(self, batch: Tensor | list[Tensor]) -> Tensor:
+    def denominators(self, batch: Tensor | list[Tensor]) -> Tensor:
         """What the losses are averaged over: the number of clips. The caller sums it over the ranks."""
         return batch[0].new_full((), self.batch_size(batch))
 
-    def split(self, batch: Tensor | list[Tensor], plan: Plan, total: Tensor) -> Iterator[MicroBatch]:
+    def split(self, batch: Tensor | list[Tensor], plan: Plan, total_clips: Tensor) -> Iterator[ForwardPass]:
         fields = [batch] if isinstance(batch, Tensor) else batch
         for real, *mel in zip(*(field.split(plan.rows or len(field)) for field in fields), strict=True):
-            yield partial(self, real, mel[0] if mel else None, len(real) / total)
+            yield partial(self.forward, real, mel[0] if mel else None, len(real) / total_clips)
 
     def forward(self, real: Tensor, mel: Tensor | None, batch_fraction: Tensor, with_losses: bool) -> Output:
         if mel is None:
@@ -80,13 +84,14 @@ class VocoderTask(nn.Module):
 class VoiceTask(nn.Module):
     """VITS (Kim, Kong and Son, 2021; arXiv 2106.06103): encode whole clips and their text, but decode only a segment.
 
-    A batch is a list of groups. The clips of a group are padded to the same length.
+    A batch is a list of groups, usually one. Each holds clips of similar length, padded alike, and is at least one
+    micro-batch. That way, one long clip does not make the whole batch long.
     """
 
     def __init__(self, generator: VITS, audio: AudioSpec, loss: LossConfig, segment: int) -> None:
         super().__init__()
         self.generator, self.loss_weights, self.hop, self.segment = generator, loss, audio.hop, segment
-        self.mel = LogMel(audio.for_errors(loss.mel_fmax))
+        self.mel = LogMel(audio.for_mel_loss(loss.mel_fmax))
         self.losses = nn.ModuleDict(loss.waveform_losses(audio))
 
     def compile_networks(self) -> None:
@@ -97,23 +102,24 @@ class VoiceTask(nn.Module):
     def batch_size(self, batch: list[TTSBatch[Tensor]]) -> int:
         return sum(len(group.ids) for group in batch)
 
-    def totals(self, batch: list[TTSBatch[Tensor]]) -> Tensor:
+    def denominators(self, batch: list[TTSBatch[Tensor]]) -> Tensor:
         """What the losses are averaged over: the numbers of clips, frames and tokens, without the padding."""
-        return torch.cat([torch.stack([each.frames > 0, each.frames, each.tokens]) for each in batch], 1).sum(1)
+        counts = [torch.stack([torch.ones_like(group.frames), group.frames, group.tokens]) for group in batch]
+        return torch.cat(counts, 1).sum(1)
 
-    def split(self, batch: list[TTSBatch[Tensor]], plan: Plan, totals: Tensor) -> Iterator[MicroBatch]:
+    def split(self, batch: list[TTSBatch[Tensor]], plan: Plan, denominators: Tensor) -> Iterator[ForwardPass]:
         for group in batch:
             shape = Shape(len(group.ids), group.audio.shape[1] // self.hop, group.ids.shape[1])
-            size = plan.micro_batch(shape).rows
+            size = plan.micro_batch_shape(shape).rows
             for fields in zip(*(field.split(size) for field in group), strict=True):
-                yield partial(self, TTSBatch(*fields), totals)
+                yield partial(self.forward, TTSBatch(*fields), denominators)
 
-    def forward(self, batch: TTSBatch[Tensor], totals: Tensor, with_losses: bool) -> Output:
+    def forward(self, batch: TTSBatch[Tensor], denominators: Tensor, with_losses: bool) -> Output:
         model, weights = self.generator, self.loss_weights
-        total_clips, total_frames, total_tokens = totals
+        total_clips, total_frames, total_tokens = denominators
         batch_fraction = len(batch.ids) / total_clips
 
-        # Sample latent frames from the posterior. This is the first random draw, with or without the losses.
+        # Sample latent frames from the posterior. The draws for the losses come later, so they do not change this one.
         embeddings = model.embed(batch.speakers, batch.languages)
         spectrogram = self.mel.stft.magnitude(batch.audio)
         mask = length_mask(batch.frames, spectrogram.shape[-1])

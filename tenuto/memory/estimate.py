@@ -88,9 +88,9 @@ def _peaks(records: Polynomial, shape: Shape) -> tuple[float, float]:
     return float(live), float(with_workspace - live)
 
 
-def _free_gradients(optimizer: Optimizer, logged: Metrics, metrics: Metrics) -> None:
+def _free_gradients(optimizer: Optimizer, losses: Metrics, step_metrics: Metrics) -> None:
     """Stands in for an optimiser's update, which needs no memory beyond Adam's moments."""
-    metrics |= logged
+    step_metrics |= losses
     optimizer.adamw.zero_grad()
 
 

@@ -49,7 +49,7 @@ class Planner:
     def breakdown(self, plan: Plan) -> dict[str, float]:
         """The bytes at the peak, by what they hold. The names are keys of `tenuto plan --json`."""
         config, estimate = self.config, self.estimate
-        peaks = [self._step(plan.micro_batch(shape), plan.checkpointing) for shape in self.shapes]
+        peaks = [self._step(plan.micro_batch_shape(shape), plan.checkpointing) for shape in self.shapes]
         live, workspace = max([*peaks, estimate.validation(plan.window)], key=sum)
         samples = 3 * config.data.segment + max(shape.frames for shape in self.shapes) * config.audio.hop
         parts = {
@@ -119,7 +119,7 @@ class Planner:
         sizes = {
             shape._replace(rows=rows).size
             for shape in self.shapes
-            for rows in range(1, plan.micro_batch(shape).rows + 1)
+            for rows in range(1, plan.micro_batch_shape(shape).rows + 1)
         }
         for frames in [plan.frames, *sorted(sizes - {0}, reverse=True)[1:]]:
             if self.peak(replace(plan, frames=frames, window=WINDOWS[-1])) <= budget:
@@ -130,7 +130,7 @@ class Planner:
         """The relative time of a step. Micro-batches and checkpointing each add a pass through the generator."""
         total = 0.0
         for shape in self.shapes:
-            rows = plan.micro_batch(shape).rows
+            rows = plan.micro_batch_shape(shape).rows
             passes = PASSES + (rows < self.smallest_batch) + plan.checkpointing
             total += passes * (shape.frames or 1) * (1 + OVERHEAD * -(-shape.rows // rows) / shape.rows)
         return total

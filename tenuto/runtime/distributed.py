@@ -40,6 +40,9 @@ class Ranks:
             with _collective():
                 distributed.broadcast(tensor, 0)
 
+    def barrier(self) -> None:
+        self.gather(None)
+
     def agree(self, **values: object) -> None:
         """Refuse to train if any of the values differs between the ranks."""
         for name, value in values.items():

@@ -113,7 +113,7 @@ class Launch:
             summarise(config, training_data, gan, workers, seconds, peak, self.limit)
             if starts_from_base:
                 finetune.complete(gan, config, training_data, progress.new_weights)
-            for batch in loader.worst_batches(gan.plan.micro_batch) if progress.step < config.train.steps else ():
+            for batch in loader.worst_batches(gan.plan.micro_batch_shape) if progress.step < config.train.steps else ():
                 gan.dry_run(send(batch.arrays, self.device))
             self.run.begin(config, progress, split)
 

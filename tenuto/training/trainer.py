@@ -23,9 +23,9 @@ from tenuto.training.validation import Validator
 @dataclass
 class Trainer:
     config: Config
-    vocabulary: Vocabulary | None  # a voice's symbols, speakers and languages
+    vocabulary: Vocabulary | None  # a text-to-speech model's symbols, speakers and languages
     progress: Progress  # the step, the epoch and the best validation score
-    gan: StepRunner
+    runner: StepRunner  # holds the networks, and calls train_step in gan/step.py
     validator: Validator
     run: RunFolder
     monitor: Monitor  # logs the metrics and shows progress
@@ -39,16 +39,17 @@ class Trainer:
             is_best = progress.step % settings.validate_every == 0 and self._validate()
             if is_best or (progress.step % settings.save_every == 0 and progress.step > first_step):
                 with monitor.paused():
-                    # Skip periodic saves while steps give NaN, so that the last good checkpoints are not rotated away.
+                    # Weights that give NaN may have diverged. Do not rotate the older checkpoints away for them.
                     if is_best or not monitor.streak:
                         self._save(is_best)
 
             start, lr = monotonic(), self.config.optimizer.lr_at(progress.step, progress.epoch)
             try:
                 batch, loader_seconds = next(batches), monotonic() - start
-                metrics = self.gan(send(batch.arrays, self.gan.device), progress.step, lr)  # see gan/step.py
+                metrics = self.runner(send(batch.arrays, self.runner.device), progress.step, lr)
             except RunError as error:
-                if not isinstance(error, IncompleteStepError):  # the weights are still those of the last step
+                # Save, unless the step failed after some of the weights had changed.
+                if not isinstance(error, IncompleteStepError):
                     self._save()
                 raise
             progress.advance(steps_per_epoch)
@@ -64,12 +65,14 @@ class Trainer:
             note(f"Finished at step {step:,}: {path}. To train further, repeat the command with a larger --steps.")
         else:
             note(f"Stopped at step {step:,}: {path}. Repeat the command to resume.")
-        self.gan.ranks.gather(None)  # wait for the save: torchrun ends all processes once one has exited
+        self.runner.ranks.barrier()  # all wait for the save: torchrun ends all processes once one has exited
         return path
 
     def _should_continue(self) -> bool:
         """With several processes, all stop at the same step when any gets a signal or reaches its limit."""
-        signals, fractions_done = zip(*self.gan.ranks.gather((self.stop.signal, self.monitor.completed)), strict=True)
+        signals, fractions_done = zip(
+            *self.runner.ranks.gather((self.stop.signal, self.monitor.completed)), strict=True
+        )
         if any(signals) and not self.stop():
             self.stop.request(next(filter(None, signals)))
         return not any(signals) and max(fractions_done) < 1
@@ -91,5 +94,5 @@ class Trainer:
         return best
 
     def _save(self, best: bool = False, final: bool = False) -> Path:
-        current = Checkpoint(self.config, self.progress, self.gan.state_dict(), self.vocabulary)
+        current = Checkpoint(self.config, self.progress, self.runner.state_dict(), self.vocabulary)
         return self.run.save(current, best, final)

@@ -80,7 +80,7 @@ class Validator:
     ) -> None:
         self.gan, self.window, model = gan, gan.plan.window, gan.eval_generator
         self.model, self.audio, self.clips, self.mels, self.delivery = model, config.audio, clips, mels, config.delivery
-        self.mel = LogMel(config.audio.for_errors(None))  # up to the Nyquist frequency, whatever audio.fmax is
+        self.mel = LogMel(config.audio.for_mel_loss(None))  # up to the Nyquist frequency, whatever audio.fmax is
         self.synthesizer: Vocoder | Synthesizer
         if isinstance(model, Generator):
             self.synthesizer, self.sentences = Vocoder(model, config.audio), []

@@ -17,6 +17,7 @@ from tenuto.runtime.messages import TenutoError
 from tenuto.training.logs import read_metrics
 
 PLUGIN, RECIPE = ROOT / "examples/own_generator.py", ROOT / "examples/own_generator.yaml"
+FREEZE = "        layers[0].requires_grad_(False)\n        super().__init__(layers,"
 GENERATOR = """
 from dataclasses import dataclass
 from typing import Literal
@@ -187,3 +188,15 @@ def test_the_ema_has_the_generators_batch_norm_statistics(tmp_path):
     gan(crops(), 0, 1e-3)
     assert gan.task.generator.norm.running_mean.any()
     assert torch.equal(gan.ema_generator.norm.running_mean, gan.task.generator.norm.running_mean)
+
+
+def test_weights_that_a_plugin_freezes_stay_frozen(tmp_path):
+    plugin = write_generator(tmp_path, in_constructor="self.conv.requires_grad_(False)")
+    source = PLUGIN.read_text(encoding="utf-8").replace("        super().__init__(layers,", FREEZE)
+    (tmp_path / "frozen.py").write_text(source, encoding="utf-8")
+    with plugins.loaded([plugin, tmp_path / "frozen.py"]):
+        gan = tiny("model.kind=mine", "discriminators.envelope={}").build_step(CPU)
+    weights = [gan.task.generator.conv.weight, *(layer.weight for layer in gan.discriminators.envelope0.layers)]
+    before = [weight.clone() for weight in weights]
+    gan(crops(), 0, 1e-3)
+    assert list(map(torch.equal, before, weights)) == [True, True, False]

@@ -167,18 +167,18 @@ def test_validation_clips_inside_the_data_are_not_trained_on(corpus, tmp_path):
 @pytest.mark.parametrize(("clips", "steps"), [(1, 1), (3, 1), (8, 2), (11, 3)])
 def test_an_epoch_has_every_clip_in_full_batches(clips, steps):
     sampler = CropLoader(index(clips), 4, 1, 8000, 512)
-    batches = list(islice(sampler.plans(0, 0), 3 * steps))
+    batches = list(islice(sampler.choose_crops(0, 0), 3 * steps))
     assert sampler.steps_per_epoch == steps
     assert all(len(batch) == 4 for batch in batches)
     assert len({crop.path for batch in batches[:steps] for crop in batch}) == clips
     assert len({crop for batch in batches for crop in batch}) == 12 * steps
-    assert list(islice(sampler.plans(1, steps - 1), steps + 1)) == batches[2 * steps - 1 :]
-    assert next(CropLoader(index(clips), 4, 2, 8000, 512).plans(0, 0)) != batches[0]
+    assert list(islice(sampler.choose_crops(1, steps - 1), steps + 1)) == batches[2 * steps - 1 :]
+    assert next(CropLoader(index(clips), 4, 2, 8000, 512).choose_crops(0, 0)) != batches[0]
 
 
 def test_a_long_recording_gives_more_crops():
     corpus = Corpus([index(1, seconds=70)[0], index(2, seconds=10)[1]])
-    assert Counter(crop.path.name for crop in next(CropLoader(corpus, 8, 0, 8000, 512).plans(0, 0))) == {
+    assert Counter(crop.path.name for crop in next(CropLoader(corpus, 8, 0, 8000, 512).choose_crops(0, 0))) == {
         "0.wav": 7,
         "1.wav": 1,
     }

@@ -91,8 +91,8 @@ def test_only_a_voices_long_clips_go_few_at_a_time():
     shapes = [Shape(16, 4000, 300), Shape(16, 100, 30)]
     planner = Planner(load_recipe(TINY_VOICE, ["train.batch_size=16"]), VOCABULARY, shapes, False)
     plan = planner.choose(planner.peak(Plan()) / 5)
-    assert plan.micro_batch(shapes[0]).rows < 8
-    assert plan.micro_batch(shapes[1]).rows == 16
+    assert plan.micro_batch_shape(shapes[0]).rows < 8
+    assert plan.micro_batch_shape(shapes[1]).rows == 16
 
 
 def test_the_users_own_limits_hold():
