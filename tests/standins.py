@@ -131,13 +131,13 @@ def coqui_vits(folder):
     return save(folder, files | {"people.pth": people})
 
 
-def piper(folder):
-    config = case("vits_nosdp")["config"]
+def piper(folder, name="vits_nosdp"):
+    config = case(name)["config"]
     stored = config["data"] | config["model"] | {"sample_rate": 22050, "mel_channels": 80}
     stored |= {"upsample_rates": "(8, 8, 2, 2)", "dataset": [PosixPath("/elsewhere/dataset.jsonl")]}
     ids = {symbol: [row] for row, symbol in enumerate(f"_^$ .,{LETTERS}")}
     voice = {"audio": {"sample_rate": 22050}, "phoneme_type": "text", "phoneme_id_map": ids}
-    content = {"state_dict": prefixed("model_g.", weights("vits_nosdp")), "hyper_parameters": stored}
+    content = {"state_dict": prefixed("model_g.", weights(name)), "hyper_parameters": stored}
     return save(folder, {"epoch=1-step=9.ckpt": content, "config.json": voice | {"inference": {"length_scale": 2}}})
 
 
@@ -172,3 +172,47 @@ def sound_of(model, name):
         given["ids"][0], PreparedText([], speaker, 0), SynthesisConfig(0.5, 0, 0), torch.Generator()
     )
     return torch.from_numpy(join(synthesizer.decode(latents, speaker)))[None, None], case(name)["expect"]["infer_audio"]
+
+
+def transformers_vits(folder, letters=f"_{LETTERS} ", tokenizer=(), **settings):
+    """A small random VitsModel and its tokenizer, saved by transformers."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "ffn_dim": 32, "flow_size": 8, "num_hidden_layers": 2, "spectrogram_bins": 129}
+    sizes |= {"prior_encoder_num_flows": 2, "posterior_encoder_num_wavenet_layers": 2, "upsample_initial_channel": 16}
+    sizes |= {"upsample_rates": [8, 4], "upsample_kernel_sizes": [16, 8]}
+    sizes |= {"resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[1, 3, 5]]}
+    model = transformers.VitsModel(transformers.VitsConfig(vocab_size=len(letters), **sizes | settings))
+    for weight in model.requires_grad_(False).parameters():  # so that no layer is zero, and tanh does not saturate
+        weight.copy_(0.5 * weight + 0.05 * torch.randn_like(weight))
+    model.save_pretrained(folder)
+    table = save(folder, {"vocab.json": {letter: row for row, letter in enumerate(letters)}})
+    options = {"pad_token": letters[0], "language": "eng", "phonemize": False, **dict(tokenizer)}
+    transformers.VitsTokenizer(table, **options).save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def transformers_speech(folder, text, speaker=None):
+    import transformers
+
+    model, tokenizer = (
+        transformers.VitsModel.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+    )
+    model.noise_scale = model.noise_scale_duration = 0
+    return model(**tokenizer(text, return_tensors="pt"), speaker_id=speaker).waveform[0].numpy()
+
+
+def speecht5_hifigan(folder, **settings):
+    """Save a small random SpeechT5HifiGan, and return it."""
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.SpeechT5HifiGan(transformers.SpeechT5HifiGanConfig(upsample_initial_channel=32, **settings))
+    for weight in model.requires_grad_(False).parameters():
+        weight.normal_(std=0.1)
+    model.mean.normal_(-2), model.scale.uniform_(0.5, 2)
+    model.save_pretrained(folder)
+    return model

@@ -16,6 +16,7 @@ from helpers import CPU
 from tenuto.checkpoints.pretrained import load_matching
 from tenuto.checkpoints.reader import read_model
 from tenuto.cli import main
+from tenuto.data.phonemes import phonemise
 from tenuto.data.sentences import prepare
 from upstream import assert_agrees, case, tone, weights
 
@@ -150,3 +151,57 @@ def test_a_published_piper_voice_speaks_as_in_piper():
     np.testing.assert_allclose(voice.say(text, noise=0, duration_noise=0), theirs, atol=1e-3 * np.abs(theirs).max())
     with pytest.raises(tenuto.TenutoError, match="only speaks"):
         voice.convert(theirs)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes), encoding="utf-8")
+
+
+def symbols_of(path, text):
+    model = read_model(path)
+    return " ".join(line.symbols for line in prepare(text, None, None, model.vocabulary, model.config.text).lines)
+
+
+def test_coquis_cleaners(folder, capsys):
+    path, letters = standins.coqui_vits(folder), standins.LETTERS + "\u0131"
+    edit_config(
+        folder,
+        characters={"characters_class": "VitsCharacters", "pad": "_", "punctuations": " .,-:&", "characters": letters},
+    )
+    for cleaner, expected in {
+        "basic_cleaners": "dr. li - b&b: x-y.",
+        "basic_turkish_cleaners": "dr. l\u0131 - b&b: x-y.",
+        "multilingual_cleaners": "dr. li b&b, x y.",
+        "french_cleaners": "dr. li b et b, x y.",
+        "portuguese_cleaners": "dr. li b e b, x y.",
+        "english_cleaners": "doctor li b and b, x y.",
+        "my_cleaners": "dr. li - b&b: x-y.",
+    }.items():
+        edit_config(folder, text_cleaner=cleaner)
+        assert symbols_of(path, "Dr. LI - (B&B): x-y.") == expected
+        assert ("lacks the cleaner" in capsys.readouterr().err) == (cleaner == "my_cleaners")
+
+
+def test_vits_transliterates(folder):
+    pytest.importorskip("unidecode", reason="needs the phonemes extra")
+    path = standins.vits(folder)
+    edit_config(folder, data=case("vits_ljs")["config"]["data"] | {"text_cleaners": ["transliteration_cleaners"]})
+    assert symbols_of(path, "Straße, Привет") == "strasse, privet"
+
+
+def test_an_arabic_piper_voice_gets_vowel_marks(folder):
+    piper = pytest.importorskip("piper", reason="needs the phonemes extra")
+    path, text = standins.piper(folder), "ذهب الولد إلى المدرسة"
+    table = {symbol: [row] for symbol, (row,) in piper.phoneme_ids.DEFAULT_PHONEME_ID_MAP.items()}
+    edit_config(folder, phoneme_type="espeak", espeak={"voice": "ar"}, phoneme_id_map=table)
+    theirs = piper.PiperVoice(None, piper.PiperConfig(256, 1, 22050, "ar", {}, "espeak")).phonemize(text)
+    assert symbols_of(path, text) == "".join(theirs[0]) != phonemise(text, "ar")
+
+
+def test_pipers_default_speaker(folder, capsys):
+    path = standins.piper(folder, "vits_vctk")
+    edit_config(folder, speaker_id_map={"anna": 0, "ben": 5}, default_speaker_id=5)
+    model = read_model(path)
+    assert [prepare("a", name, None, model.vocabulary, model.config.text).speaker for name in (None, "anna")] == [5, 0]
+    assert "no speaker was chosen" not in capsys.readouterr().err

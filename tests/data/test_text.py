@@ -207,3 +207,19 @@ def test_say_skips_a_word_that_espeak_would_spell_out(capsys):
     assert "skipped Привет" in capsys.readouterr().err
     with pytest.raises(TenutoError, match="double brackets"):
         prepare("θˈæŋk", None, None, vocabulary, config)
+
+
+@pytest.mark.parametrize("symbols", ["characters", pytest.param("espeak", marks=needs_piper)])
+@pytest.mark.parametrize(
+    ("text", "count"),
+    [
+        ("Dr. Smith met Mrs. J. R. Jones. They left.", 2),
+        ("Take fruit, e.g. Apples, i.e. No. 5, or e.g. pears.", 1),
+        ("So am I. He said no. 5 came 1st. Fine.", 4),
+        ("Obst, z. B. Birnen, bzw. Nr. 5.", 1),
+    ],
+)
+def test_an_abbreviation_does_not_end_a_sentence(symbols, text, count):
+    espeak = symbols == "espeak"
+    vocabulary = Vocabulary(piper_table(), 256, [], [""], ["en"], ["en"]) if espeak else vocabulary_of(text)
+    assert len(prepare(text, None, None, vocabulary, TextConfig(symbols)).lines) == count

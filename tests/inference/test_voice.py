@@ -1,5 +1,9 @@
 """A loaded voice: `say`, the stream and conversion."""
 
+import io
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import soundfile
@@ -113,3 +117,26 @@ def test_the_commands_refuse_the_wrong_model_and_missing_text(voice_run, model, 
         assert main(["say", *map(str, arguments), "-o", output]) == 2
         assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def test_phonemes_shows_what_the_voice_is_given(voice_run, capsys):
+    assert main(["say", str(voice_run), "Hello THERE. A dog€?", "--speaker=ben", "--phonemes"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out == "hello there.\na dog?\n"
+    assert "U+20AC" in printed.err
+
+
+def test_standard_output_holds_only_the_wav_stream(voice_run, capsysbinary):
+    assert main(["say", str(voice_run), TEXT, "--speaker=ben", "--phonemes", "--device=cpu", "-o", "-"]) == 0
+    printed = capsysbinary.readouterr()
+    samples, sample_rate = soundfile.read(io.BytesIO(printed.out))
+    np.testing.assert_allclose(samples, tenuto.load(voice_run, "cpu").say(TEXT, speaker="ben"), atol=1e-4)
+    assert (sample_rate, printed.err) == (8000, TEXT.lower().encode() + b"\n")
+
+
+def test_a_player_that_quits_ends_the_stream_quietly(voice_run):
+    command = [sys.executable, "-m", "tenuto", "say", voice_run, f"{TEXT} " * 500, "--speaker=ben", "-o", "-"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.read(100).startswith(b"RIFF")
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)

@@ -34,8 +34,8 @@ class HubPath(NamedTuple):
         options = {"repo_type": self.kind, "revision": self.revision}
         for path in (posixpath.normpath(posixpath.join(self.path, name)) for name in names):
             try:
-                if path != ".":
-                    return self._replace(path=path), Path(hub.hf_hub_download(self.repo, path, **options))
+                if path != "." and (file := Path(hub.hf_hub_download(self.repo, path, **options))).is_file():
+                    return self._replace(path=path), file
             except hub.errors.GatedRepoError:
                 raise TenutoError(
                     f"{self.repo} is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN."

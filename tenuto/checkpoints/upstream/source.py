@@ -18,6 +18,7 @@ from tenuto.runtime.messages import TenutoError, note, shorten
 
 HUB = "hf://"
 USUAL_NAMES = ("bigvgan_generator.pt", "pytorch_model.bin", "model.safetensors", "best_model.pth", "model.pth")
+SUFFIXES = (".onnx", ".ckpt", ".pth", ".pt", ".safetensors")
 NUMBERED = r"g_\d+|generator_v\d|G_\d+\.pth|checkpoint_\d+\.pth|epoch=.*\.ckpt"
 CONFIG_FOLDERS = ("", "../", "../../", "../../../")  # Lightning and Amphion keep the config above the weights
 
@@ -35,7 +36,8 @@ class ModelSource:
         given = Path(config) if config else None
         if model.startswith(HUB):
             address = HubPath.parse(model)
-            if found := address.first([".", *USUAL_NAMES]):
+            is_file = address.path.endswith((*SUFFIXES, ".bin")) or re.fullmatch(NUMBERED, address.path.split("/")[-1])
+            if found := address.first(["."] if is_file else [*USUAL_NAMES, "."]):
                 return ModelSource(model, found[1], given, with_discriminators, found[0])
             missing = f"file {address.path}" if address.path else f"file named {' or '.join(USUAL_NAMES)}"
             raise TenutoError(f"{address.repo} has no {missing}. Give the path of the model's file in the repository.")
@@ -75,7 +77,7 @@ def _choose(folder: Path) -> Path:
     files = sorted(folder.iterdir(), key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])
     usual = [folder / name for name in USUAL_NAMES if (folder / name).is_file()]
     numbered = [path for path in files if re.fullmatch(NUMBERED, path.name)]
-    others = [path for path in files if path.suffix in (".onnx", ".ckpt", ".pth", ".pt", ".safetensors")]
+    others = [path for path in files if path.suffix in SUFFIXES]
     if not (chosen := usual[:1] or numbered[-1:] or others):
         raise TenutoError(f"{folder} holds no checkpoints. Give the folder that was train's --out, or a model's file.")
     if len(chosen) > 1:
