@@ -113,6 +113,10 @@ def newest(run_folder: Path, lazy: bool = False) -> tuple[Path, Checkpoint] | No
             checkpoint = parse(path, read_tensors(path, lazy))
         except UnreadableError:
             continue
+        except FileNotFoundError:
+            if path.is_symlink():
+                raise
+            return newest(run_folder, lazy)  # the running trainer has saved a later checkpoint and deleted this one
         for damaged in paths[:tried]:
             warn(f"{damaged} is damaged; going back to {path.name}.")
         return path, checkpoint

@@ -1,5 +1,7 @@
 """Reading an untrusted tensor file. No code in it runs, and it takes little more memory than its size on disk."""
 
+import errno
+import os
 import warnings
 import zipfile
 from pathlib import Path
@@ -8,7 +10,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from tenuto.runtime.messages import TenutoError
+from tenuto.runtime.devices import is_out_of_memory
+from tenuto.runtime.messages import RunError, TenutoError
 
 MAX_INFLATION = 4  # unzipped size / file size. PyTorch does not compress, and weights compress poorly
 MAX_PICKLE = 2**26
@@ -29,13 +32,13 @@ class _Placeholder(dict[Any, Any]):
 
 
 def read_tensors(path: Path, lazy: bool = True) -> dict[str, Any]:
-    """Read a PyTorch or safetensors file. With `lazy`, it is memory-mapped and its checksums are not verified."""
+    """Read a PyTorch or safetensors file, and verify its checksums if it has any. With `lazy`, it is memory-mapped."""
     with path.open("rb") as file:  # outside the `try`: a permission error does not mean damage
         archive = zipfile.is_zipfile(file)  # PyTorch has written zip archives since 1.6
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        if b"bytearray" in _read_pickle(path, archive, lazy):  # the safe unpickler would allocate any size
+        if b"bytearray" in _read_pickle(path, archive):  # the safe unpickler would allocate any size
             raise ValueError
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path) if archive else []
         # The safe unpickler sets items only on real dicts, and it needs a distinct object for each name.
@@ -46,9 +49,12 @@ def read_tensors(path: Path, lazy: bool = True) -> dict[str, Any]:
         with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(placeholders):
             content = dict(torch.load(path, map_location="cpu", weights_only=True, mmap=archive and lazy))
         _check_sizes(content, path.stat().st_size)
-    except MemoryError:
-        raise
-    except Exception:  # a broken file can fail in any way
+    except Exception as error:  # a broken file can fail in any way
+        path.stat()  # raises if a running trainer has just deleted the file
+        if is_out_of_memory(error) or os.strerror(errno.ENOMEM) in str(error):
+            raise RunError(f"Memory ran out while reading {path}. Free some and repeat the command.") from None
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL is a seek to a bad offset
+            raise OSError(error.errno, error.strerror, str(path)) from None
         raise UnreadableError(
             f"{path} is damaged, is not a checkpoint, or can be opened only by running code in it, which tenuto never "
             "does. Copy it again, or ask its author to save only the state dict."
@@ -56,7 +62,7 @@ def read_tensors(path: Path, lazy: bool = True) -> dict[str, Any]:
     return content
 
 
-def _read_pickle(path: Path, archive: bool, lazy: bool) -> bytes:
+def _read_pickle(path: Path, archive: bool) -> bytes:
     if not archive:
         with path.open("rb") as file:
             return file.read(MAX_PICKLE)
@@ -65,7 +71,7 @@ def _read_pickle(path: Path, archive: bool, lazy: bool) -> bytes:
         inflated = sum(each.file_size for each in zipped.infolist())
         if inflated > MAX_INFLATION * path.stat().st_size or pickle.file_size > MAX_PICKLE:
             raise ValueError
-        if not lazy and zipped.testzip():
+        if pickle.CRC and zipped.testzip():  # PyTorch can be told to leave the checksums at zero
             raise ValueError
         return zipped.read(pickle)
 

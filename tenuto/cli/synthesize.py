@@ -24,6 +24,8 @@ from tenuto.runtime.messages import RunError, TenutoError, duration, muted, note
 
 OUTPUT_HELP = "a .wav, .flac, .mp3 or .ogg file"
 STANDARD_STREAM = Path("-")
+TORCH_SUFFIXES = {".pt", ".pth"}
+TORCH_MEL = "a mel must be a .npy file, so convert it with numpy.save(NAME, torch.load(FILE).numpy())"
 
 
 def add_commands(commands: arguments.Commands) -> None:
@@ -111,7 +113,10 @@ def _jobs(source: Path, output: Path) -> dict[Path, Path]:
         raise TenutoError(f"-o {output} lies inside the input. Name a folder outside {source}.")
     else:
         jobs = {}
-        for entry in walk(source, SUFFIXES | {".npy"}):
+        for entry in walk(source, SUFFIXES | TORCH_SUFFIXES | {".npy"}):
+            if entry.path.suffix.lower() in TORCH_SUFFIXES:
+                warn(f"left out {entry.path}: {TORCH_MEL}.")
+                continue
             target = (output / entry.name).with_suffix(".wav")
             if jobs.setdefault(target, entry.path) != entry.path:
                 raise TenutoError(f"{jobs[target]} and {entry.path} would both become {target}. Rename or move one.")
@@ -137,6 +142,8 @@ def _vocode_file(
     target_speaker: str | None,
 ) -> None:
     sample_rate, remark = model.sample_rate, ""
+    if path.suffix.lower() in TORCH_SUFFIXES:
+        raise AudioError(path, TORCH_MEL)
     if path.suffix.lower() != ".npy":
         pieces = read_pieces(path, sample_rate)
         if (original := probe(path)[1]) != sample_rate:

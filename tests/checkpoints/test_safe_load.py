@@ -1,5 +1,6 @@
 """Untrusted and oversized files are refused quickly, clearly and in little memory."""
 
+import errno
 import os
 import shutil
 import tracemalloc
@@ -10,12 +11,13 @@ import torch
 
 import tenuto
 from helpers import TINY, stored, train
+from tenuto.checkpoints import format as checkpoint
 from tenuto.checkpoints.upstream.source import read_settings
 from tenuto.cli import main
 from tenuto.config.recipes import load_recipe
 from tenuto.data.tables import Table
 from tenuto.runtime import limits
-from tenuto.runtime.messages import TenutoError
+from tenuto.runtime.messages import RunError, TenutoError
 
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(30))
 
@@ -132,3 +134,49 @@ def test_file_names_cannot_escape_the_run_folder_or_control_the_terminal(corpus,
     printed = "".join(capsys.readouterr())
     assert "\x1b" not in printed
     assert r"\x1b[2J[bold]gone.wav" in printed
+
+
+def test_flipped_bits_are_refused_by_every_command(model, corpus, tmp_path, capsys):
+    content = bytearray((model / "checkpoints/final.pt").read_bytes())
+    weight = stored(model / "checkpoints/final.pt")["state"]["average"]["input.bias"]
+    content[content.index(weight.numpy().tobytes())] ^= 1
+    (bad := tmp_path / "bad.pt").write_bytes(content)
+    for command in (
+        ["vocode", bad, corpus, "-o", tmp_path / "out"],
+        ["export", bad, "-o", tmp_path / "out.safetensors"],
+        ["train", TINY, "--from", bad, "--data", corpus, "--out", tmp_path / "run"],
+    ):
+        assert main(list(map(str, command))) == 2
+        assert "bad.pt is damaged" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("failure", "raised"),
+    [
+        (MemoryError(), RunError),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), RunError),
+        (RuntimeError(f"unable to mmap 9 bytes from file: {os.strerror(errno.ENOMEM)} (12)"), RunError),
+        (OSError(errno.EMFILE, "Too many open files"), OSError),
+    ],
+)
+def test_a_failure_of_the_machine_is_not_damage(model, monkeypatch, failure, raised):
+    def load(*_, **__):
+        raise failure
+
+    monkeypatch.setattr(torch, "load", load)
+    with pytest.raises(raised, match=r"Memory ran out|Too many open files"):
+        checkpoint.newest(model)
+
+
+def test_a_checkpoint_that_is_pruned_while_it_is_read_gives_way_to_the_next(model, tmp_path, monkeypatch, capsys):
+    run, load = shutil.copytree(model, tmp_path / "run"), torch.load
+    old, new = run / "checkpoints/step_00000006.pt", run / "checkpoints/step_00000007.pt"
+
+    def prune_and_load(path, **options):
+        if path == old:
+            old.rename(new)
+        return load(path, **options)
+
+    monkeypatch.setattr(torch, "load", prune_and_load)
+    assert checkpoint.newest(run, lazy=True)[0] == new
+    assert not capsys.readouterr().err

@@ -9,9 +9,10 @@ from helpers import GENERATORS, train, train_voice, write_voices
 from tenuto.cli import main
 from tenuto.data.synthetic import babble
 from tenuto.export import onnx_graphs as graphs
+from tenuto.export import piper as piper_export
 
 runtime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
-pytest.importorskip("onnx", reason="needs the onnx extra")
+pytest.importorskip("onnxscript", reason="needs the onnx extra")
 
 
 def export(model, path):
@@ -41,18 +42,30 @@ def in_piper(path, text, speaker=None):
     return np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text, no_noise)])
 
 
-def test_a_multilingual_voice_is_a_piper_pair_for_each_language(voice_run, tmp_path):
+def in_sherpa(path, text, speaker=0, phonemes=()):
+    sherpa = pytest.importorskip("sherpa_onnx", "2", reason="needs sherpa-onnx")
+    files = {"model": str(path), "tokens": str(path.with_suffix(".tokens.txt"))}
+    model = sherpa.OfflineTtsModelConfig(vits=sherpa.OfflineTtsVitsModelConfig(**files, noise_scale=0, noise_scale_w=0))
+    options = sherpa.GenerationConfig()
+    options.sid, options.silence_scale = speaker, 1
+    options.phoneme_codepoints = [list(map(ord, sentence)) for sentence in phonemes]
+    return np.array(sherpa.OfflineTts(sherpa.OfflineTtsConfig(model)).generate(text, options).samples)
+
+
+def test_a_multilingual_voice_speaks_in_piper_and_sherpa_onnx(voice_run, tmp_path):
     assert export(voice_run, tmp_path / "v.onnx") == 0
     assert {path.name for path in tmp_path.iterdir()} == {
-        f"v.{code}.onnx{end}" for code in ("en-us", "fa") for end in ("", ".json")
+        f"v.{code}.{end}" for code in ("en-us", "fa") for end in ("onnx", "onnx.json", "tokens.txt")
     }
     voice = tenuto.load(voice_run, "cpu")
     for language in voice.languages:
         expected = voice.say("The Dog.", speaker="ben", language=language, noise=0, duration_noise=0)
         assert_close(in_piper(tmp_path / f"v.{language}.onnx", "The Dog.", "ben"), expected)
+    expected = voice.say("The Dog", speaker="ben", noise=0, duration_noise=0)
+    assert_close(in_sherpa(tmp_path / "v.en-us.onnx", "The Dog", speaker=1), expected)
 
 
-def test_an_espeak_voice_speaks_in_piper_and_the_graph_draws_noise(tmp_path):
+def test_an_espeak_voice_speaks_in_both_runtimes_and_the_graph_draws_noise(tmp_path):
     pytest.importorskip("piper", reason="needs the phonemes extra")
     options = ("text.symbols=espeak", "model.durations=deterministic", "delivery.noise=0.3")
     run = train_voice(write_voices(tmp_path / "clips", speakers=("anna",)), tmp_path / "run", *options, steps=1)
@@ -63,6 +76,48 @@ def test_an_espeak_voice_speaks_in_piper_and_the_graph_draws_noise(tmp_path):
     session = runtime.InferenceSession(tmp_path / "v.onnx")
     inputs = {"input": np.array([[1]]), "input_lengths": np.array([1]), "scales": np.ones(3, np.float32)}
     assert not np.array_equal(session.run(None, inputs)[0], session.run(None, inputs)[0])
+    voice = tenuto.load(run, "cpu")
+    assert_close(in_sherpa(tmp_path / "v.onnx", text, phonemes=voice.symbols(text)), voice.say(text, noise=0, pause=0))
+
+
+@pytest.fixture
+def front_end(tmp_path, monkeypatch):
+    """Train on one text and export all but the graph. Gives the JSON, and a test of whether Piper's ids are ours."""
+    piper = pytest.importorskip("piper", reason="needs the phonemes extra")
+    monkeypatch.setattr(piper_export, "verified_onnx", lambda *_: b"")
+
+    def build(transcript, language, *options):
+        clips = write_voices(tmp_path / "clips", 4, seconds=(1, 1.2))
+        (clips / "metadata.csv").write_text("".join(f"{name}|{transcript}\n" for name in range(4)), encoding="utf-8")
+        run = train_voice(f"{clips},language={language}", tmp_path / "run", *options, steps=1)
+        assert export(run, tmp_path / "v.onnx") == 0
+        settings, ours = json.loads((tmp_path / "v.onnx.json").read_bytes()), tenuto.load(run, "cpu")
+        theirs = piper.PiperVoice(None, piper.PiperConfig.from_dict(settings))
+        return (
+            settings,
+            lambda text: (
+                ours._vocabulary.ids(ours.symbols(text)[0]) == theirs.phonemes_to_ids(theirs.phonemize(text)[0])
+            ),
+        )
+
+    return build
+
+
+def test_turkish_capitals_reach_piper_or_are_named(front_end, capsys):
+    _, agrees = front_end("Irmak İzmir çok", "tr")
+    assert agrees("IRMAK izmir Çok")
+    assert not agrees("İzmir")
+    assert "Piper will misread 'İ' (U+0130)." in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "code"),
+    [("ar", "ذهب الولد", "ar"), ("ar_JO", "ذهب الولد", "ar_JO"), ("en_GB", "Only", "en_GB")],
+)
+def test_piper_phonemises_as_training_did(front_end, language, text, code):
+    settings, agrees = front_end(text, language, "text.symbols=espeak")
+    assert agrees(text)
+    assert (settings["language"]["code"], settings["dataset"], settings["audio"]["quality"]) == (code, "v", "low")
 
 
 def test_a_graph_that_is_right_only_at_its_traced_length_is_not_written(model, tmp_path, monkeypatch, capsys):

@@ -185,3 +185,15 @@ def test_vocode_refuses_and_loses_nothing(model, tmp_path, capsys, source, outpu
     assert vocode(model, tmp_path / source, tmp_path / output) == 2
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_several_mels_are_not_joined_and_a_torch_mel_is_named(model, tmp_path, capsys):
+    mel = np.zeros((16, 20), np.float32)
+    with pytest.raises(tenuto.TenutoError, match="takes one array"):
+        tenuto.load(model, "cpu").vocode([mel, mel])
+    (tmp_path / "in").mkdir()
+    np.save(tmp_path / "in/first.npy", mel)
+    torch.save(torch.tensor(mel), tmp_path / "in/second.pt")
+    for source, status in (("in", 0), ("in/second.pt", 2)):
+        assert vocode(model, tmp_path / source, tmp_path / "out") == status
+        assert "second.pt: a mel must be a .npy file" in capsys.readouterr().err
