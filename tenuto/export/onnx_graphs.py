@@ -22,6 +22,7 @@ from tenuto.runtime import cpu_conv
 from tenuto.runtime.messages import RunError, extra, note
 
 OPSET = 18  # the lowest that PyTorch's current exporter writes
+USE_TRACING = torch.__version__ < "2.9"  # the version that deprecated the tracing exporter
 EXPORT_LENGTH = 50  # frames or tokens
 DYNAMIC_AXES = {
     "mel": {0: "batch", 2: "frames"},
@@ -128,29 +129,36 @@ def _export(graph: nn.Module, inputs: dict[str, Tensor]) -> Any:
         if isinstance(module, cpu_conv.Conv1d | cpu_conv.ConvTranspose1d):  # their fast paths branch on the length
             module.__class__ = nn.Conv1d if isinstance(module, nn.Conv1d) else nn.ConvTranspose1d  # type: ignore[assignment]
     output = "audio" if "mel" in inputs else "output"
-    names: dict[str, Any] = {"input_names": list(inputs), "output_names": [output]}
+    options = {"input_names": list(inputs), "output_names": [output], "opset_version": OPSET, "verbose": False}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        if torch.__version__ < "2.9":  # where the tracing exporter is still the default
-            file: Any = io.BytesIO()
-            names["dynamic_axes"] = {name: DYNAMIC_AXES[name] for name in (*inputs, output)}
-            torch.onnx.export(
-                graph.eval(), (*inputs.values(),), file, opset_version=OPSET, do_constant_folding=False, **names
-            )
-            return extra("onnx", "onnx").load_model_from_string(file.getvalue())
-        optimizer = extra("onnxscript", "onnx").optimizer
-        logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the libraries that it does not find
-        note("Building the ONNX graph. For a voice this takes about a minute.")
-        # A batch of two, because torch.export takes any size of one for a constant.
-        batch = tuple(torch.cat([each, each]) if DYNAMIC_AXES[name] else each for name, each in inputs.items())
-        names["dynamic_shapes"] = tuple(DYNAMIC_AXES[name] for name in inputs)
-        try:
-            program: Any = torch.onnx.export(
-                graph.eval(), batch, opset_version=OPSET, optimize=False, verbose=False, **names
-            )
-        except torch.onnx.OnnxExporterError as error:
-            raise RunError(f"PyTorch could not export the network, so nothing was written: {error.__cause__}") from None
+        return (_by_tracing if USE_TRACING else _by_torch_export)(graph.eval(), inputs, options)
+
+
+def _by_tracing(graph: nn.Module, inputs: dict[str, Tensor], options: dict[str, Any]) -> Any:
+    file: Any = io.BytesIO()
+    axes = {name: DYNAMIC_AXES[name] for name in (*inputs, *options["output_names"])}
+    example = tuple(inputs.values())
+    torch.onnx.export(graph, example, file, dynamic_axes=axes, do_constant_folding=False, dynamo=False, **options)
+    return extra("onnx", "onnx").load_model_from_string(file.getvalue())
+
+
+def _by_torch_export(graph: nn.Module, inputs: dict[str, Tensor], options: dict[str, Any]) -> Any:
+    optimizer = extra("onnxscript", "onnx").optimizer
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # it lists the libraries that it does not find
+    note("Building the ONNX graph. For a voice this takes about a minute.")
+    # A batch of two, because torch.export takes any size of one for a constant.
+    batch = tuple(torch.cat([each, each]) if DYNAMIC_AXES[name] else each for name, each in inputs.items())
+    shapes = tuple(DYNAMIC_AXES[name] for name in inputs)
+    try:
+        program: Any = torch.onnx.export(graph, batch, dynamic_shapes=shapes, optimize=False, dynamo=True, **options)
+    except torch.onnx.OnnxExporterError as error:
+        raise RunError(f"PyTorch could not export the network, so nothing was written: {error.__cause__}") from None
     optimizer.fold_constants(program.model, should_fold=lambda _: False)  # only simplifies casts and shapes
     optimizer.remove_unused_nodes(program.model)
+    weights = graph.state_dict()
+    for value in list(program.model.graph.initializers.values()):
+        if value.name not in weights:  # a filter or a window, which the importer must not take for a weight
+            value.name = f"constant.{value.name}"
     model = program.model_proto
     for node in model.graph.node:
         node.ClearField("metadata_props")  # stack traces, with this machine's paths

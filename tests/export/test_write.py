@@ -59,8 +59,10 @@ def test_a_multilingual_voice_speaks_in_piper_and_sherpa_onnx(voice_run, tmp_pat
     }
     voice = tenuto.load(voice_run, "cpu")
     for language in voice.languages:
-        expected = voice.say("The Dog.", speaker="ben", language=language, noise=0, duration_noise=0)
+        options = {"speaker": "ben", "language": language, "noise": 0, "duration_noise": 0}
+        expected = voice.say("The Dog.", **options)
         assert_close(in_piper(tmp_path / f"v.{language}.onnx", "The Dog.", "ben"), expected)
+    assert_close(tenuto.load(tmp_path / "v.fa.onnx", "cpu").say("The Dog.", **options), expected)
     expected = voice.say("The Dog", speaker="ben", noise=0, duration_noise=0)
     assert_close(in_sherpa(tmp_path / "v.en-us.onnx", "The Dog", speaker=1), expected)
 
@@ -122,7 +124,7 @@ def test_piper_phonemises_as_training_did(front_end, language, text, code):
 
 def test_a_graph_that_is_right_only_at_its_traced_length_is_not_written(model, tmp_path, monkeypatch, capsys):
     def forward(self, mel):
-        return self.network(mel) * (torch.ones_like(mel[0, 0]).sum() / len(mel[0, 0]))
+        return self.network(mel) * (torch.ones_like(mel[0, 0]).sum() / graphs.EXPORT_LENGTH)
 
     monkeypatch.setattr(graphs.VocoderGraph, "forward", forward)
     assert export(model, tmp_path / "a.onnx") == 1

@@ -124,8 +124,9 @@ def test_adding_or_removing_speakers_keeps_the_output_at_step_0(durations, voice
     assert np.array_equal(said(at_step(tmp_path / "back", 0)), said(many, speaker="ben"))
 
 
-def test_an_onnx_voice_is_distilled_with_its_imported_weights_frozen(voice_run, voices, tmp_path, capsys):
-    pytest.importorskip("onnxscript", reason="needs the onnx extra")
+def test_an_onnx_voice_is_distilled_with_its_imported_weights_frozen(voice_run, voices, tmp_path, capsys, monkeypatch):
+    pytest.importorskip("onnx", reason="needs the onnx extra")
+    monkeypatch.setattr("tenuto.export.onnx_graphs.USE_TRACING", True)  # it is quicker, and no other test runs it
     export(str(voice_run), tmp_path / "voice.onnx")
     options = ("train.rebuild_steps=40", "train.log_every=10", "train.discriminator_warmup_steps=2", *NO_WARM_UP[1:])
     final = train_voice(voices, run := tmp_path / "run", *options, base=tmp_path / "voice.fa.onnx", steps=3)
