@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 MAX_SHAPES = 16
 GROUP_COST = 200  # the overhead of one more group in a batch, in frames of padding
+CUDA_GROUP_COST = 10_000  # the same on CUDA, where each group launches thousands of kernels whatever its size
 TOKEN_PAIRS_PER_FRAME = 1500  # this many entries of an attention matrix take as much memory as one frame
 IntArray = NDArray[np.int64]
 
@@ -49,7 +50,14 @@ class Group(NamedTuple):
 
 
 class Buckets:
-    def __init__(self, frames: IntArray, tokens: IntArray, weights: NDArray[np.float64], batch_size: int) -> None:
+    def __init__(
+        self,
+        frames: IntArray,
+        tokens: IntArray,
+        weights: NDArray[np.float64],
+        batch_size: int,
+        group_cost: int = GROUP_COST,
+    ) -> None:
         """Clips are drawn in proportion to `weights`. With equal weights, every epoch has each clip at least once."""
         self.batch_size, self.steps_per_epoch = batch_size, -(-len(frames) // batch_size)
         slots = self.steps_per_epoch * batch_size
@@ -60,7 +68,7 @@ class Buckets:
         frames, tokens = frames[self._order], tokens[self._order]
         first = np.searchsorted(self._ends, np.arange(slots), "right")
         last = np.searchsorted(self._ends, np.arange(slots) + 1, "left")
-        self._edges = _choose_edges(frames[first], batch_size)
+        self._edges = _choose_edges(frames[first], batch_size, group_cost)
         self.shapes = [
             Shape(
                 math.gcd(batch_size, start, end),
@@ -99,7 +107,7 @@ def shard(groups: list[Group], share: slice) -> Iterator[Group]:
         first = (first - shape.rows) % share.step
 
 
-def _choose_edges(lengths: IntArray, batch_size: int) -> list[int]:
+def _choose_edges(lengths: IntArray, batch_size: int, group_cost: int) -> list[int]:
     """Choose the bucket boundaries for `lengths`, which are sorted in descending order.
 
     Dynamic programming over a grid of candidate boundaries minimises the padding plus the overhead of small groups.
@@ -110,7 +118,7 @@ def _choose_edges(lengths: IntArray, batch_size: int) -> list[int]:
     units = {1, *(batch_size // parts for parts in (1, 2, 3, 4, 8) if batch_size % parts == 0)}
     candidates = np.unique([likely // unit * unit for unit in units])
     start, end = candidates[:-1, None], candidates[None]
-    per_slot = lengths[start] + GROUP_COST / np.gcd(np.gcd(start, end), batch_size)
+    per_slot = lengths[start] + group_cost / np.gcd(np.gcd(start, end), batch_size)
     costs = np.where(end > start, (end - start) * per_slot, np.inf)
 
     best, choices = np.where(candidates == 0, 0, np.inf), []

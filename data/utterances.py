@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tenuto.data.audio import AudioError, Wave, read_whole
-from tenuto.data.buckets import Buckets, Group, Shape, shard
+from tenuto.data.buckets import GROUP_COST, Buckets, Group, Shape, shard
 from tenuto.data.corpus import Clip, Corpus
 from tenuto.data.loader import EVERY_ROW, Batch, DataConfig, load_batches
 from tenuto.data.text import Vocabulary, count_tokens
@@ -58,6 +58,7 @@ class UtteranceLoader:
         sample_rate: int,
         hop: int,
         share: slice = EVERY_ROW,
+        group_cost: int = GROUP_COST,
     ) -> None:
         """`share` selects this rank's clips of each batch."""
         self.corpus, self.vocabulary, self.seed, self.hop = corpus, vocabulary, seed, hop
@@ -65,7 +66,7 @@ class UtteranceLoader:
         self._speakers = {name: row for row, name in enumerate(vocabulary.speakers)}
         frames = np.array([max(count_frames(clip, sample_rate, hop), data.segment // hop) for clip in corpus])
         tokens = np.array([count_tokens(clip.symbols, vocabulary.frame) for clip in corpus])
-        self.buckets = Buckets(frames, tokens, np.array(_weights(corpus, data.balance)), batch_size)
+        self.buckets = Buckets(frames, tokens, np.array(_weights(corpus, data.balance)), batch_size, group_cost)
         self.steps_per_epoch = self.buckets.steps_per_epoch
         self.share, ranks = share, share.step
         rounded = ((shape, (shape.rows + extra) // ranks) for shape in self.buckets.shapes for extra in {0, ranks - 1})

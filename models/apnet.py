@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu, mse_loss, pad
 
-from tenuto.dsp import STFT, AudioSpec, InverseSTFT
+from tenuto.dsp import STFT, AudioSpec, InverseSTFT, angle
 from tenuto.models.base import Generator
 from tenuto.models.hifigan import EDGE_KERNEL, OUTPUT_SLOPE, ResidualBlock, check_blocks, fuse_blocks, normed_conv
 
@@ -79,7 +79,7 @@ class APNet(Generator):
         wave, spectrum = self.inverse_stft(amplitude, phase), torch.polar(amplitude, phase)
 
         # The phase loss has three terms: the phase itself, and its differences along frequency and along time.
-        error = phase - target.angle()
+        error = phase - angle(target)
         group_delay, time_difference = pad(error, (0, 0, 1, 0)).diff(dim=1), pad(error, (1, 0)).diff(dim=2)
         inconsistency = torch.view_as_real(spectrum - self.stft(wave)).square().sum(-1).mean()
         parts = torch.view_as_real(spectrum - target).abs().sum(-1).mean()

@@ -1,12 +1,10 @@
-"""The interface of a generator, gradient checkpointing, and a cache for weight normalisation."""
+"""The interface of a generator, and gradient checkpointing."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.checkpoint import checkpoint
 
 
@@ -50,30 +48,6 @@ def stored_buffers(network: nn.Module) -> list[str]:
     """The names of the buffers that checkpoints hold, such as batch norm's statistics. The others are constants."""
     stored = network.state_dict()
     return [name for name, _ in network.named_buffers() if name in stored]
-
-
-@contextmanager
-def cached_weight_norm(network: nn.Module) -> Iterator[None]:
-    """Compute each weight-normalised weight once, and reuse it for all micro-batches within the `with` block.
-
-    The cached weights are detached, so several backward passes can accumulate gradients on them, which PyTorch's own
-    `parametrize.cached()` does not allow. On exit, those gradients are backpropagated to the underlying parameters.
-    Spectral norm is cached in the same way.
-    """
-    norms = [module for module in network.modules() if isinstance(module, ParametrizationList)]
-    weights = [norm() for norm in norms]
-    cached = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
-    for norm, copy in zip(norms, cached, strict=True):
-        vars(norm)["forward"] = lambda copy=copy: copy  # hides the method that computes the weight
-    try:
-        yield
-    finally:
-        for norm in norms:
-            del vars(norm)["forward"]
-    while cached:  # pop them, so that each cached gradient is freed as soon as it has been used
-        weight, gradient = weights.pop(), cached.pop().grad
-        if gradient is not None:
-            weight.backward(gradient)
 
 
 class Block(CheckpointedBlock):

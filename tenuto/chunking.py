@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tenuto.runtime.devices import tf32
+
 WINDOW = 256  # frames that the function sees at once, context included
 
 
@@ -47,7 +49,7 @@ def apply_in_chunks(
         while done < frames and (piece is None or max(done - context, 0) + window < frames):
             start = min(max(done - context, 0), frames - window)
             last = start + window == frames
-            with torch.no_grad():
+            with torch.no_grad(), tf32(False):
                 output = function(buffer[..., start * takes : (start + window) * takes])
             yield output[..., (done - start) * gives : None if last else (window - context) * gives]
             done = frames if last else start + window - context

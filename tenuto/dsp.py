@@ -93,6 +93,11 @@ def _reflect(wave: Tensor, padding: int) -> Tensor:
     return wave
 
 
+def angle(spectrum: Tensor) -> Tensor:
+    """PyTorch 2.6 has no `Tensor.angle` on Apple's GPUs."""
+    return torch.atan2(spectrum.imag, spectrum.real) if spectrum.is_mps else spectrum.angle()
+
+
 class STFT(nn.Module):
     """(B, T) -> complex (B, bins, F). F is T // hop, plus one when centred."""
 
@@ -109,7 +114,7 @@ class STFT(nn.Module):
 
     def polar(self, wave: Tensor) -> tuple[Tensor, Tensor]:
         spectrum: Tensor = self(wave)
-        return spectrum.abs(), spectrum.angle()
+        return spectrum.abs(), angle(spectrum)
 
     def magnitude(self, wave: Tensor) -> Tensor:
         spectrum: Tensor = self(wave)

@@ -4,6 +4,7 @@ from collections.abc import ItemsView, Sequence, ValuesView
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
@@ -48,8 +49,8 @@ class Discriminator(nn.Module):
 class Discriminators(nn.ModuleDict):
     """All sub-discriminators of a run, under names such as mpd0."""
 
-    def __init__(self, groups: dict[str, list[Discriminator]]) -> None:
-        super().__init__({f"{name}{index}": each for name in groups for index, each in enumerate(groups[name])})
+    def __init__(self, discriminators: dict[str, Discriminator]) -> None:
+        super().__init__(discriminators)
         self._trainable = [weight for weight in self.parameters() if weight.requires_grad]  # a plug-in may freeze some
 
     def prepare(self, trainable: bool) -> None:
@@ -59,6 +60,10 @@ class Discriminators(nn.ModuleDict):
         for discriminator in self.values():
             discriminator.update_spectral_norm()
 
+    def groups(self, joint: bool) -> list["Discriminators"]:
+        """Those that share a backward pass: all together, or each by itself."""
+        return [self] if joint else [Discriminators({name: each}) for name, each in self.items()]
+
     if TYPE_CHECKING:
 
         def values(self) -> ValuesView[Discriminator]: ...
@@ -67,7 +72,14 @@ class Discriminators(nn.ModuleDict):
 
 def activations(layers: nn.Module, x: Tensor, slope: float) -> list[Tensor]:
     """Apply the layers in turn, each followed by a leaky ReLU, and return every layer's output."""
-    return [x := leaky_relu(layer(x), slope, inplace=True) for layer in layers.children()]
+    first, *others = layers.children()
+    # bf16 would add noise only 56 dB below the waveform, which hides its quiet bands. So the first layer reads fp32.
+    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    with torch.autocast(x.device.type, enabled=False):
+        outputs = [leaky_relu(first(x.float()).to(dtype), slope, inplace=True)]
+    for layer in others:
+        outputs.append(leaky_relu(layer(outputs[-1]), slope, inplace=True))
+    return outputs
 
 
 def scale_channels(channels: int, width: float, multiple: int = 1) -> int:

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import hardtanh, pad, softplus
 
 BINS = 10
 BOUND = 5.0  # outside [-BOUND, BOUND] the spline is the identity
@@ -12,7 +12,8 @@ MINIMUM = 1e-3  # the smallest slope, and the smallest bin as a fraction of the 
 def _knots(logits: Tensor) -> Tensor:
     fractions = MINIMUM + (1 - MINIMUM * BINS) * logits.softmax(-1)
     inner = BOUND * (2 * fractions.cumsum(-1)[..., :-1] - 1)
-    return pad(pad(inner, (1, 0), value=-BOUND), (0, 1), value=BOUND)
+    low, high = (torch.full_like(inner[..., :1], end) for end in (-BOUND, BOUND))
+    return torch.cat([low, inner, high], -1)
 
 
 def spline(x: Tensor, widths: Tensor, heights: Tensor, slopes: Tensor, inverse: bool = False) -> tuple[Tensor, Tensor]:
@@ -20,11 +21,14 @@ def spline(x: Tensor, widths: Tensor, heights: Tensor, slopes: Tensor, inverse: 
 
     `widths` and `heights` (..., BINS) and the slopes at the inner knots (..., BINS - 1) are unnormalised.
     """
-    xs, ys, slopes = _knots(widths), _knots(heights), pad(MINIMUM + softplus(slopes), (1, 1), value=1.0)
-    value = x.clamp(-BOUND, BOUND)
-    index = (value[..., None] >= (ys if inverse else xs)[..., 1:-1]).sum(-1, keepdim=True)
+    # The knots' x, y and slope are stacked, since a GPU is slowed by the number of operations here, not their size.
+    slopes = pad(MINIMUM + softplus(slopes), (1, 1), value=1.0)
+    knots = torch.cat([_knots(torch.stack([widths, heights])), slopes[None]])
+    value = hardtanh(x, -BOUND, BOUND)
+    index = (value[..., None] >= knots[int(inverse), ..., 1:-1]).sum(-1, keepdim=True)
     ends = torch.cat([index, index + 1], -1)
-    (left, right), (bottom, top), (d_left, d_right) = (knots.gather(-1, ends).unbind(-1) for knots in (xs, ys, slopes))
+    at_ends = knots.gather(-1, ends.expand(3, *[-1] * ends.ndim))
+    left, bottom, d_left, right, top, d_right = torch.cat(at_ends.unbind(-1)).unbind()
     width, height = right - left, top - bottom
     secant = height / width  # the paper's s. Its xi is the position within the bin, from 0 to 1
     curvature = d_left + d_right - 2 * secant
@@ -42,5 +46,5 @@ def spline(x: Tensor, widths: Tensor, heights: Tensor, slopes: Tensor, inverse: 
     derivative = (secant / denominator).square() * (
         d_right * xi.square() + 2 * secant * middle + d_left * (1 - xi) ** 2
     )
-    inside = x.abs() <= BOUND
-    return torch.where(inside, y, x), torch.where(inside, derivative.log(), 0)
+    inside = value == x
+    return torch.where(inside, y, x), derivative.log() * inside

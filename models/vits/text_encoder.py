@@ -8,7 +8,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from tenuto.models.base import CheckpointedBlock
-from tenuto.models.vits.layers import ChannelNorm
+from tenuto.models.vits.layers import ChannelNorm, PointwiseConv
 
 RELATIVE_WINDOW = 4  # tokens further apart than this get no relative position embedding
 
@@ -25,7 +25,7 @@ class Attention(nn.Module):
     def __init__(self, channels: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads, width = heads, channels // heads
-        self.query, self.key, self.value, self.output = (nn.Conv1d(channels, channels, 1) for _ in range(4))
+        self.query, self.key, self.value, self.output = (PointwiseConv(channels, channels) for _ in range(4))
         for conv in (self.query, self.key, self.value):
             nn.init.xavier_uniform_(conv.weight)
         self.relative_keys = nn.Parameter(torch.randn(1, 2 * RELATIVE_WINDOW + 1, width) / math.sqrt(width))
@@ -41,8 +41,8 @@ class Attention(nn.Module):
         length = x.shape[-1]
         offsets = torch.arange(-RELATIVE_WINDOW, RELATIVE_WINDOW + 1, device=x.device)
         neighbours = torch.arange(length, device=x.device)[:, None] + offsets
-        band = neighbours.clamp(0, length - 1).expand(x.shape[0], self.heads, -1, -1)
-        inside = (neighbours >= 0) & (neighbours < length)
+        clamped = neighbours.clamp(0, length - 1)
+        band, inside = clamped.expand(x.shape[0], self.heads, -1, -1), clamped == neighbours
 
         by_position = (query @ self.relative_keys.transpose(1, 2)) * inside
         scores = (query @ key.transpose(2, 3)).scatter_add_(-1, band, by_position)

@@ -60,14 +60,16 @@ def plan(
 
     vocabulary, shapes = None, [Shape(config.train.batch_size, 0, 0)]
     if data:
-        training_data = load_data(config, data, None, None)
+        training_data = load_data(config, data, None, None, cuda=target.type == "cuda")
         vocabulary, shapes = training_data.vocabulary, training_data.loader.shapes
     elif config.is_voice:
         vocabulary = Vocabulary({}, 256, [], [""], [""], [])
         shapes = [Shape(config.train.batch_size, SECONDS * config.audio.sample_rate // config.audio.hop, TOKENS)]
         note(f"Without --data, this is for one speaker and clips of {SECONDS} s with {TOKENS} tokens.")
     process = resident() if target.type == "cpu" else None
-    planner = Planner(config, vocabulary, shapes, precision in HALVES, process, config.data.workers or 0)
+    planner = Planner(
+        config, vocabulary, shapes, precision in HALVES, process, config.data.workers or 0, cuda=target.type == "cuda"
+    )
     chosen = planner.choose(limit)
     parts, least = planner.breakdown(chosen), planner.least()
     peak = sum(parts.values())

@@ -57,7 +57,8 @@ class Optimizer:
         self.parameters = [weight for network in self.networks for weight in network]
         self.enabled = True  # false in the dry run, a trial step that checks whether a batch fits in memory
         self.is_updating = False  # tells the runner that an error came from within `update`
-        self.fused = self.parameters[0].device.type in ("cpu", "cuda")
+        self.device = self.parameters[0].device
+        self.fused = self.device.type in ("cpu", "cuda")
         by_decay: dict[float, list[Tensor]] = {}
         for key, weight in nn.ModuleList(networks).named_parameters():
             is_bias_or_gain = weight.ndim == 1 or key.endswith("original0")  # original0 is weight norm's gain
@@ -65,10 +66,13 @@ class Optimizer:
             by_decay.setdefault(decay, []).append(weight)
         groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]
         self.adamw = torch.optim.AdamW(groups, config.learning_rate, config.betas, config.epsilon, fused=self.fused)
+        self._lr = torch.zeros((), device=self.device)
 
     def set_lr(self, lr: float) -> None:
+        """On CUDA the learning rate is a tensor, so that a CUDA graph sees it change."""
+        settings = {"lr": self._lr.fill_(lr), "capturable": True} if self._lr.is_cuda else {"lr": lr}
         for group in self.adamw.param_groups:
-            group["lr"] = lr
+            group.update(settings)
 
     def update(self, losses: Metrics, step_metrics: Metrics) -> None:
         """Sum the gradients over the ranks, clip them, apply them and free them.
@@ -82,7 +86,7 @@ class Optimizer:
         step_metrics |= losses
         if any(gradients):
             self.scaler.unscale_(self.adamw)
-            norms = [_norm(each).to(self.parameters[0].device) for each in gradients]
+            norms = [_norm(each).to(self.device) for each in gradients]
             if self.clip_norm:
                 for network, norm in zip(self.networks, norms, strict=True):
                     nn.utils.clip_grads_with_norm_(network, self.clip_norm, norm)

@@ -18,6 +18,7 @@ class Plan:
     frames: int | None = None  # for a voice, the most frames in a micro-batch
     checkpointing: bool = False  # gradient checkpointing
     window: int = WINDOW  # the frames that validation generates at once
+    joint_backward: bool = False  # one backward pass for all sub-discriminators, which is faster on a GPU
 
     def micro_batch_shape(self, group: Shape) -> Shape:
         """The shape of the micro-batches into which a group of clips is split."""
@@ -26,7 +27,9 @@ class Plan:
         return group._replace(rows=min(self.rows or group.rows, group.rows))
 
     def smaller(self, batch_size: int) -> "Plan | None":
-        """The plan to try after running out of memory: halve the micro-batch, and at one clip add checkpointing."""
+        """The plan to try after running out of memory: the fastest one that needs less."""
+        if self.joint_backward:
+            return replace(self, joint_backward=False)
         if (clips := min(self.rows or batch_size, batch_size)) > 1:
             return replace(self, rows=math.ceil(clips / 2), frames=self.frames and math.ceil(self.frames / 2))
         return None if self.checkpointing else replace(self, checkpointing=True)
@@ -36,6 +39,8 @@ class Plan:
         parts = [f"at most {' and '.join(limits)} at a time" if limits else "the whole batch at once"]
         if self.checkpointing:
             parts.append("with gradient checkpointing")
+        if self.joint_backward:
+            parts.append("all discriminators in one backward pass")
         if self.window != WINDOW:
             parts.append(f"validating {self.window} frames at a time")
         return ", ".join(parts)

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tenuto.gan.cuda_graphs import Graphs, Reseed
 from tenuto.gan.optimizer import Metrics, all_finite
 from tenuto.gan.state import GAN
 from tenuto.gan.step import Phase, train_step
 from tenuto.gan.tasks import ForwardPass, Output
 from tenuto.models.base import set_checkpointing, stored_buffers
-from tenuto.runtime.devices import is_out_of_memory, tuned
+from tenuto.runtime.devices import check_compiler, is_out_of_memory, training_settings
 from tenuto.runtime.distributed import SINGLE_PROCESS
 from tenuto.runtime.messages import IncompleteStepError, RunError, TenutoError, nearest, warn
 
@@ -32,7 +33,13 @@ class StepRunner(GAN):
         self._stored_buffers = [
             (each, name) for each in (self.task, self.discriminators) for name in stored_buffers(each)
         ]
+        self.graphs = None
+        if self.config.cuda_graphs and self.device.type == "cuda" and self.ranks.world_size == 1:
+            self.graphs = Graphs(self)
+        elif self.config.cuda_graphs:
+            warn("train.cuda_graphs is ignored, since it needs one process on one CUDA GPU.")
         if self.config.compile:
+            check_compiler(self.device)
             self.task.compile_networks()
             for discriminator in self.discriminators.values():
                 discriminator.compile()
@@ -60,7 +67,8 @@ class StepRunner(GAN):
         with_discriminators = bool(self.discriminators) and step >= self.config.reconstruction_steps
         for optimizer in self.optimizers:
             optimizer.set_lr(lr)
-        metrics = self._run(batch, step, Phase(with_discriminators, with_discriminators and not warming_up))
+        phase = Phase(with_discriminators, with_discriminators and not warming_up)
+        metrics = (self.graphs and self._replay(self.graphs, batch, step, phase)) or self._run(batch, step, phase)
         self.update_ema(step)
         return metrics
 
@@ -89,51 +97,87 @@ class StepRunner(GAN):
 
     def _run(self, batch: Any, step: int, phase: Phase) -> Metrics:
         """Take the step. Whenever memory runs out, repeat what is left of it with a plan that needs less."""
-        denominators = self.task.denominators(batch)
-        self.ranks.all_reduce([denominators])
+        denominators = self._denominators(batch)
         metrics: Metrics = {}
         restore_buffers = _snapshot(self._stored_buffers)
-        while not self._try(self._forward_passes(batch, denominators, step), phase, metrics):
+        while cause := self._try(
+            batch, denominators, phase, lambda index: torch.manual_seed(self._seed(step, index)), metrics
+        ):
             if metrics:  # the discriminators' update is complete, and must not be applied twice
                 phase = phase._replace(train_discriminators=False)
             else:
                 restore_buffers()
             if not (smaller := self.plan.smaller(self.task.batch_size(batch))):
                 error = IncompleteStepError if metrics else RunError
-                raise error(f"Memory ran out even for one clip at a time. {OUT_OF_MEMORY}")
+                raise error(f"Memory ran out even for one clip at a time. {OUT_OF_MEMORY} PyTorch said: {cause}")
             self.plan = smaller
             warn(f"memory ran out in step {step + 1:,}, which is taken again with {smaller}.")
-        metrics["skipped"] = (~all_finite(metrics)).float()
-        metrics["loss_scale"] = self.scaler.scale(torch.ones((), device=self.device))
-        self.scaler.update()
         return metrics
 
-    def _try(self, forward_passes: list[ForwardPass], phase: Phase, metrics: Metrics) -> bool:
-        """Return False if memory ran out. Returning drops the traceback, which holds the failed step's tensors."""
+    def _try(self, batch: Any, denominators: Tensor, phase: Phase, reseed: Reseed, metrics: Metrics) -> str | None:
+        """If memory runs out, return the message. Returning drops the traceback, which holds the step's tensors."""
         try:
-            with tuned(self.precision, self.device, self.config.compile):
-                train_step(self, forward_passes, phase, metrics)
+            self._step(batch, denominators, phase, reseed, metrics)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             if any(optimizer.is_updating for optimizer in self.optimizers):
                 raise IncompleteStepError(f"Memory ran out while updating the weights. {OUT_OF_MEMORY}") from None
-            for optimizer in self.optimizers:
-                optimizer.adamw.zero_grad()
-            return False
-        return True
+            self._discard_gradients()
+            return str(error).partition("\n")[0][:200] or "out of memory"
+        return None
 
-    def _forward_passes(self, batch: Any, denominators: Tensor, step: int) -> list[ForwardPass]:
-        """Give each micro-batch a seed of its own, which depends only on its position in the run.
+    def _replay(self, graphs: Graphs, batch: Any, step: int, phase: Phase) -> Metrics | None:
+        """Take the step as a CUDA graph. If that fails, turn graphs off and return None."""
+
+        def whole_step(batch: Any, reseed: Reseed) -> Metrics:
+            return self._step(batch, self._denominators(batch), phase, reseed, {})
+
+        seeds = [self._seed(step, index) for index, _ in enumerate(self.task.split(batch, self.plan, torch.ones(())))]
+        try:
+            return graphs.run(whole_step, batch, seeds, (phase, self.warming_up, self.plan))
+        except RuntimeError as error:
+            warn(f"training goes on without CUDA graphs, which failed in step {step + 1:,}: {error}")
+        self._discard_gradients()
+        self.release_graphs()
+        self.graphs = None
+        return None
+
+    def release_graphs(self) -> None:
+        """Free the memory that CUDA graphs hold, so that validation can use it."""
+        if self.graphs:
+            self.graphs.release()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.release_graphs()  # they point at the optimisers' old moments
+        super().load_state_dict(state)
+
+    def _step(self, batch: Any, denominators: Tensor, phase: Phase, reseed: Reseed, metrics: Metrics) -> Metrics:
+        set_checkpointing(self.task, self.plan.checkpointing)
+        forward_passes = enumerate(self.task.split(batch, self.plan, denominators))
+        with training_settings(self.precision, self.device, self.config.compile):
+            train_step(self, [partial(_seeded, each, reseed, index) for index, each in forward_passes], phase, metrics)
+        metrics["skipped"] = (~all_finite(metrics)).float()
+        metrics["loss_scale"] = self.scaler.scale(torch.ones((), device=self.device))
+        self.scaler.update()
+        return metrics
+
+    def _denominators(self, batch: Any) -> Tensor:
+        denominators = self.task.denominators(batch)
+        self.ranks.all_reduce([denominators])
+        return denominators
+
+    def _seed(self, step: int, micro_batch: int) -> int:
+        """Each micro-batch has a seed of its own, which depends only on its position in the run.
 
         Its second forward pass then draws the same noise and dropout as its first, and checkpoints need no RNG state.
         """
-        set_checkpointing(self.task, self.plan.checkpointing)
-        rank, world_size = self.ranks.rank, self.ranks.world_size
-        return [
-            partial(_seeded, forward, hash((self.config.seed, step, index * world_size + rank)) % 2**63)
-            for index, forward in enumerate(self.task.split(batch, self.plan, denominators))
-        ]
+        return hash((self.config.seed, step, micro_batch * self.ranks.world_size + self.ranks.rank)) % 2**63
+
+    def _discard_gradients(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.adamw.zero_grad()
+            optimizer.is_updating = False
 
 
 def _frozen_weights(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
@@ -152,8 +196,8 @@ def _frozen_weights(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
     return frozen
 
 
-def _seeded(forward: ForwardPass, seed: int, with_losses: bool) -> Output:
-    torch.manual_seed(seed)
+def _seeded(forward: ForwardPass, reseed: Reseed, index: int, with_losses: bool) -> Output:
+    reseed(index)
     return forward(with_losses=with_losses)
 
 

@@ -1,6 +1,7 @@
 """Everything that a step changes: the networks, their optimisers, the fp16 loss scale and the generator's EMA."""
 
 import copy
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from tenuto.gan.optimizer import Fraction, Optimizer, OptimizerConfig
 from tenuto.gan.plan import Plan
 from tenuto.gan.tasks import Task
+from tenuto.gan.weight_cache import cached_weights
 from tenuto.losses import LossConfig
 from tenuto.models.base import Generator, stored_buffers
 from tenuto.models.discriminators.base import Discriminator, Discriminators
@@ -30,6 +32,7 @@ class StepConfig:
     micro_batch_frames: PositiveInt | None = None
     checkpointing: bool | None = None
     compile: bool = False
+    cuda_graphs: bool = False
     reconstruction_steps: NonNegativeInt = 0  # the first steps, which train without the discriminators
     discriminator_warmup_steps: NonNegativeInt = 500  # only when fine-tuning with new discriminators
     freeze: tuple[str, ...] = ()
@@ -49,7 +52,8 @@ class GAN:
     ) -> None:
         """`discriminators` maps a name, such as "mpd", to its sub-discriminators. A rank is one process of torchrun."""
         self.task, self.config, self.loss, self.device, self.ranks = task, config, loss, device, ranks
-        self.discriminators = Discriminators(discriminators)
+        named = {f"{name}{index}": each for name, subs in discriminators.items() for index, each in enumerate(subs)}
+        self.discriminators = Discriminators(named)
         if device.type != "cpu":
             nn.ModuleList([task, self.discriminators]).to(device)
         self.ema_generator = copy.deepcopy(task.generator).requires_grad_(False).eval() if config.ema else None
@@ -68,6 +72,14 @@ class GAN:
     def autocast(self) -> torch.autocast:
         """Mixed precision (Micikevicius et al., 2018; arXiv 1710.03740). It does nothing in fp32."""
         return torch.autocast(self.device.type, HALVES.get(self.precision), enabled=self.precision in HALVES)
+
+    def cached_weights(self, network: nn.Module) -> AbstractContextManager[None]:
+        """Within the `with` block, weight norm is computed once for all passes through `network`.
+
+        Gradients reach the parameters at the end of the block. On CUDA, autocast's casts are also made only once.
+        """
+        half = HALVES.get(self.precision) if self.device.type == "cuda" and not self.config.compile else None
+        return cached_weights(network, half)
 
     def update_ema(self, step: int) -> None:
         """Average the generator's weights over time (Yazici et al., 2019; arXiv 1806.04498)."""

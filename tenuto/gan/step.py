@@ -3,11 +3,13 @@
 The gradients are those of HiFi-GAN's and VITS's own training loops. The order of the work differs, to save memory:
 - The batch may be split into micro-batches, whose gradients accumulate.
 - Each sub-discriminator's loss is backpropagated before the next one runs, so only one holds activations at a time.
+  (On a GPU with memory to spare, the plan puts them all in one group, which takes a single backward pass.)
 
 This file does tensor work only. Its caller, runner.py, splits the batch, sets the seeds and the learning rate, updates
 the EMA and the fp16 loss scale, and retries a step that runs out of memory.
 """
 
+from functools import reduce
 from typing import NamedTuple, cast
 
 import torch
@@ -17,7 +19,6 @@ from tenuto.gan.optimizer import Metrics
 from tenuto.gan.state import GAN
 from tenuto.gan.tasks import ForwardPass, Output
 from tenuto.losses import feature_matching_loss
-from tenuto.models.base import cached_weight_norm
 from tenuto.models.discriminators.base import Discriminator
 
 
@@ -33,70 +34,58 @@ def train_step(gan: GAN, forward_passes: list[ForwardPass], phase: Phase, metric
 
     Each update adds its losses and its gradient norm to `metrics`. It is skipped if any of them is not finite.
     """
-    outputs = generate(gan, forward_passes) if phase.train_discriminators or phase.adversarial_losses else []
-    if phase.train_discriminators:
-        update_discriminators(gan, outputs, metrics)
-    update_generator(gan, forward_passes, outputs, phase, metrics)
+    with gan.cached_weights(gan.task):
+        outputs = generate(gan, forward_passes) if phase.train_discriminators or phase.adversarial_losses else []
+
+        if phase.train_discriminators:
+            assert gan.discriminator_optimizer
+            gan.discriminators.prepare(trainable=True)
+            gan.discriminator_optimizer.update(discriminator_backward(gan, outputs), metrics)
+            gan.discriminators.prepare(trainable=False)
+
+        losses = generator_backward(gan, forward_passes, outputs, phase.adversarial_losses)
+    gan.generator_optimizer.update(losses, metrics)
 
 
 def generate(gan: GAN, forward_passes: list[ForwardPass]) -> list[Output]:
     """Return the real and the generated waveforms of each micro-batch.
 
     A single micro-batch keeps its autograd graph for the generator's update. The graphs of several would not fit in
-    memory, so those are generated without one here, and a second time in `update_generator`.
+    memory, so those are generated without one here, and a second time in `generator_backward`.
     """
-    if len(forward_passes) == 1:
+    keep_graph = len(forward_passes) == 1
+    with torch.set_grad_enabled(keep_graph), gan.autocast():
+        return [forward(with_losses=keep_graph) for forward in forward_passes]
+
+
+def discriminator_backward(gan: GAN, outputs: list[Output]) -> Metrics:
+    """Backpropagate each sub-discriminator's loss for telling real waveforms from generated ones."""
+    sums: Metrics = {}
+    for group in gan.discriminators.groups(gan.plan.joint_backward):
+        with gan.cached_weights(group):
+            for output in outputs:
+                _backward(gan, [_discriminator_loss(gan, name, each, output, sums) for name, each in group.items()])
+    return sums
+
+
+def generator_backward(
+    gan: GAN, forward_passes: list[ForwardPass], outputs: list[Output], adversarial: bool
+) -> Metrics:
+    """Backpropagate the task's own losses, such as the mel loss, and the adversarial ones through the generator."""
+    sums: Metrics = {}
+    waveform_grads = _adversarial_gradients(gan, outputs, sums) if adversarial else []
+    graph_was_kept = len(outputs) == 1  # false if the batch is split, or if this phase did not call `generate`
+    for index, forward in enumerate(forward_passes):
         with gan.autocast():
-            return [forward_passes[0](with_losses=True)]
-    with torch.no_grad(), cached_weight_norm(gan.task), gan.autocast():
-        return [forward(with_losses=False) for forward in forward_passes]
-
-
-def update_discriminators(gan: GAN, outputs: list[Output], metrics: Metrics) -> None:
-    """Train each sub-discriminator to tell the real waveforms from the generated ones."""
-    assert gan.discriminator_optimizer
-    sums: Metrics = {}
-    gan.discriminators.prepare(trainable=True)
-    for name, discriminator in gan.discriminators.items():
-        with cached_weight_norm(discriminator):
-            for real, fake, batch_fraction, _ in outputs:
-                with gan.autocast():
-                    real_logits, fake_logits = discriminator(torch.cat([real, fake.detach()])).logits.chunk(2)
-                loss = (
-                    batch_fraction * discriminator.loss_weight * gan.loss.discriminator_loss(real_logits, fake_logits)
-                )
-                _log_and_scale(gan, {"discriminator": loss}, sums).backward()
-                _accumulate(sums, f"accuracy/{name}", batch_fraction * gan.loss.accuracy(real_logits, fake_logits))
-    gan.discriminator_optimizer.update(sums, metrics)
-    gan.discriminators.prepare(trainable=False)  # for the generator's update
-
-
-def update_generator(
-    gan: GAN, forward_passes: list[ForwardPass], outputs: list[Output], phase: Phase, metrics: Metrics
-) -> None:
-    """Train the generator on the task's own losses, such as the mel loss, and on the adversarial ones."""
-    sums: Metrics = {}
-    waveform_grads = _adversarial_gradients(gan, outputs, sums) if phase.adversarial_losses else []
-
-    def backward(index: int, output: Output) -> None:
-        loss = _log_and_scale(gan, output.losses, sums)
-        if waveform_grads:
+            output = outputs[0] if graph_was_kept else forward(with_losses=True)
+        loss = gan.scaler.scale(_logged_sum(output.losses, sums))
+        if adversarial:
             # The gradient of (fake * g).sum() with respect to fake is g. So this term backpropagates the adversarial
             # losses' gradient g through the generator. Under fp16, g already includes the loss scale.
             loss = loss + (output.fake * waveform_grads[index]).sum()
         if loss.requires_grad:  # false while the whole generator is frozen for the discriminator warm-up
             loss.backward()
-
-    graph_was_kept = len(outputs) == 1
-    if graph_was_kept:
-        backward(0, outputs[0])
-    else:  # the batch is split, or this phase did not call `generate`
-        with cached_weight_norm(gan.task):
-            for index, forward in enumerate(forward_passes):
-                with gan.autocast():
-                    output = forward(with_losses=True)
-                backward(index, output)
-    gan.generator_optimizer.update(sums, metrics)
+    return sums
 
 
 def _adversarial_gradients(gan: GAN, outputs: list[Output], sums: Metrics) -> list[Tensor]:
@@ -105,32 +94,43 @@ def _adversarial_gradients(gan: GAN, outputs: list[Output], sums: Metrics) -> li
     Each sub-discriminator's loss is backpropagated only as far as a detached copy of the waveform, where the gradients
     add up. The caller then backpropagates the sum through the generator once.
     """
-    fakes = [output.fake.detach().requires_grad_() for output in outputs]
-    for discriminator in gan.discriminators.values():
-        with cached_weight_norm(discriminator):
-            for (real, _, batch_fraction, _), fake in zip(outputs, fakes, strict=True):
-                weight = batch_fraction * discriminator.loss_weight
-                _log_and_scale(gan, _adversarial_losses(gan, discriminator, real, fake, weight), sums).backward()
-    return [cast(Tensor, fake.grad) for fake in fakes]
+    detached = [output._replace(fake=output.fake.detach().requires_grad_()) for output in outputs]
+    for group in gan.discriminators.groups(gan.plan.joint_backward):
+        with gan.cached_weights(group):
+            for output in detached:
+                _backward(gan, [_adversarial_loss(gan, each, output, sums) for each in group.values()])
+    return [cast(Tensor, output.fake.grad) for output in detached]
 
 
-def _adversarial_losses(
-    gan: GAN, discriminator: Discriminator, real: Tensor, fake: Tensor, weight: Tensor
-) -> dict[str, Tensor]:
+def _discriminator_loss(gan: GAN, name: str, discriminator: Discriminator, output: Output, sums: Metrics) -> Tensor:
     with gan.autocast():
-        on_real, on_fake = discriminator(real), discriminator(fake)  # its weights are frozen: only `fake` has a graph
-    matching = feature_matching_loss(on_real.features, on_fake.features)
-    return {
-        "adversarial": weight * gan.loss.adversarial * gan.loss.generator_loss(on_fake.logits),
+        real_logits, fake_logits = discriminator(torch.cat([output.real, output.fake.detach()])).logits.chunk(2)
+    _accumulate(sums, f"accuracy/{name}", output.batch_fraction * gan.loss.accuracy(real_logits, fake_logits))
+    weight = output.batch_fraction * discriminator.loss_weight
+    return _logged_sum({"discriminator": weight * gan.loss.discriminator_loss(real_logits, fake_logits)}, sums)
+
+
+def _adversarial_loss(gan: GAN, discriminator: Discriminator, output: Output, sums: Metrics) -> Tensor:
+    with gan.autocast():  # the discriminator is frozen, so only the second pass builds a graph
+        real, fake = discriminator(output.real), discriminator(output.fake)
+    matching = feature_matching_loss(real.features, fake.features)
+    weight = output.batch_fraction * discriminator.loss_weight
+    losses = {
+        "adversarial": weight * gan.loss.adversarial * gan.loss.generator_loss(fake.logits),
         "feature_matching": weight * gan.loss.feature_matching * matching,
     }
+    return _logged_sum(losses, sums)
 
 
-def _log_and_scale(gan: GAN, losses: dict[str, Tensor], sums: Metrics) -> Tensor:
-    """Add the losses to `sums` for the log. Return their total, which under fp16 is multiplied by the loss scale."""
+def _backward(gan: GAN, losses: list[Tensor]) -> None:
+    """Under fp16, the scaler multiplies the losses so that small gradients do not underflow."""
+    torch.autograd.backward(gan.scaler.scale(losses))
+
+
+def _logged_sum(losses: dict[str, Tensor], sums: Metrics) -> Tensor:
     for name, loss in losses.items():
         _accumulate(sums, f"loss/{name}", loss)
-    return gan.scaler.scale(torch.stack(list(losses.values())).sum())
+    return reduce(torch.add, losses.values())
 
 
 def _accumulate(sums: Metrics, name: str, value: Tensor) -> None:

@@ -20,6 +20,7 @@ from tenuto.dsp import STFT, AudioSpec
 from tenuto.inference.vocoder import Array, checked, join
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
+from tenuto.runtime.devices import tf32
 from tenuto.runtime.messages import TenutoError
 
 TOKEN_SIZES = (64, 128, 256, 512)  # ids are padded to one of these lengths, to keep tensor shapes few
@@ -63,6 +64,7 @@ class Synthesizer:
         )
 
     @torch.no_grad()
+    @tf32(False)
     def _predict_prior(
         self, ids: list[int], prepared: PreparedText, settings: SynthesisConfig, random: torch.Generator
     ) -> tuple[Tensor, Tensor]:

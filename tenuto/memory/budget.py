@@ -1,6 +1,7 @@
 """Finding how much memory is free, and keeping a run within its budget."""
 
 import ctypes
+import os
 import platform
 import threading
 from collections.abc import Iterator
@@ -44,7 +45,8 @@ def enforced(device: torch.device, expected: float, budget: float) -> Iterator[N
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(min(budget / total, 1.0), device)
         try:
-            yield
+            with _expandable_segments(device):
+                yield
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0, device)
     elif device.type == "cpu" and platform.libc_ver()[0] == "glibc":
@@ -52,6 +54,24 @@ def enforced(device: torch.device, expected: float, budget: float) -> Iterator[N
             yield
     else:
         yield
+
+
+@contextmanager
+def _expandable_segments(device: torch.device) -> Iterator[None]:
+    """Let CUDA's allocator grow its blocks, so that it reserves little more than the tensors take."""
+    if platform.system() != "Linux" or any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
+        yield  # they exist only on Linux, and the user's own settings come first
+        return
+    configure = getattr(torch._C, "_accelerator_setAllocatorSettings", torch.cuda.memory._set_allocator_settings)
+    configure("expandable_segments:True")
+    try:
+        torch.empty(32 * MIB, dtype=torch.uint8, device=device)
+    except RuntimeError:  # some drivers and virtual GPUs refuse them
+        configure("expandable_segments:False")
+    try:
+        yield
+    finally:
+        configure("expandable_segments:False")
 
 
 @contextmanager

@@ -101,7 +101,7 @@ class MemoryEstimate:
         import_module("torch._dynamo")  # an optimiser imports it, and the import must not run on fake tensors
         symbols, speakers, languages = sizes
         self.config, self._trace = config, Trace()
-        self._steps: dict[tuple[bool, bool], Polynomial] = {}
+        self._steps: dict[tuple[bool, ...], Polynomial] = {}
         self._windows: dict[int, Polynomial] = {}
         with self._tracing():
             vocabulary = Vocabulary({}, symbols, [], [""] * speakers, [""] * languages, [])
@@ -114,11 +114,13 @@ class MemoryEstimate:
         for optimizer in gan.optimizers:
             vars(optimizer)["update"] = partial(_free_gradients, optimizer)
 
-    def step(self, micro_batch: Shape, is_whole_batch: bool, checkpointing: bool) -> tuple[float, float]:
+    def step(
+        self, micro_batch: Shape, is_whole_batch: bool, checkpointing: bool, joint_backward: bool = False
+    ) -> tuple[float, float]:
         """A split batch is traced as two micro-batches, which take as much memory as any larger number."""
-        key = is_whole_batch, checkpointing
+        key = is_whole_batch, checkpointing, joint_backward
         if key not in self._steps:
-            self._gan.plan = Plan(PROBE.rows, None, checkpointing)
+            self._gan.plan = Plan(PROBE.rows, None, checkpointing, joint_backward=joint_backward)
             with self._tracing(), torch.enable_grad():
                 self._gan(self._batch(PROBE.rows * (1 if is_whole_batch else 2)), 0, 0)
             self._steps[key] = self._trace.take()

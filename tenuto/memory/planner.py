@@ -7,7 +7,7 @@ from itertools import groupby
 
 from tenuto.chunking import WINDOW
 from tenuto.config.schema import Config
-from tenuto.data.buckets import Shape
+from tenuto.data.buckets import CUDA_GROUP_COST, Shape
 from tenuto.data.text import Vocabulary
 from tenuto.gan.plan import Plan
 from tenuto.memory.estimate import estimate_memory
@@ -21,7 +21,10 @@ CPU_SHAPE = 12 * MIB  # the kernels that oneDNN builds for each batch shape
 WORKER = 75 * MIB  # one loader process
 DISTILLATION = 250 * MIB  # the generated speech and the activations in training/distill.py
 PASSES = 12  # a step's work in forward passes: three for the generator and nine for the discriminators
-OVERHEAD = 1.0  # the fixed cost of a micro-batch, in clips' worth of work
+# The fixed cost of a micro-batch is one clip's worth of work on a CPU. On CUDA it is that of launching its kernels.
+CUDA_LAUNCH_CLIPS = 32  # as a number of a vocoder's clips; for a voice, see CUDA_GROUP_COST
+SEPARATE_BACKWARD = 0.3  # on CUDA, the passes that a backward call for each sub-discriminator adds
+GRAPH_SLACK = 0.15  # of the activations, since the pool of a CUDA graph cannot be defragmented
 
 
 class Planner:
@@ -35,6 +38,7 @@ class Planner:
         workers: int = 0,
         ranks: int = 1,
         needs_distillation: bool = False,
+        cuda: bool = False,
     ) -> None:
         """`shapes` are those of one rank's batches. On a CPU, `process` is its memory before the networks are built."""
         self.config, self.shapes, self.process, self.workers = config, shapes, process, workers
@@ -43,13 +47,14 @@ class Planner:
             math.ceil(config.train.batch_size / ranks),
             config.train.batch_size // ranks,
         )
+        self.cuda = cuda
         self.estimate = estimate_memory(config, vocabulary, half_precision)
         self.distillation = needs_distillation * (3 * self.estimate.generator + DISTILLATION)
 
     def breakdown(self, plan: Plan) -> dict[str, float]:
         """The bytes at the peak, by what they hold. The names are keys of `tenuto plan --json`."""
         config, estimate = self.config, self.estimate
-        peaks = [self._step(plan.micro_batch_shape(shape), plan.checkpointing) for shape in self.shapes]
+        peaks = [self._step(plan.micro_batch_shape(shape), plan) for shape in self.shapes]
         live, workspace = max([*peaks, estimate.validation(plan.window)], key=sum)
         samples = 3 * config.data.segment + max(shape.frames for shape in self.shapes) * config.audio.hop
         parts = {
@@ -60,6 +65,7 @@ class Planner:
             "batch": 4 * self.batch_size * samples,
         }
         parts["rebuilding"] = max(0, self.distillation + estimate.weights - live - estimate.moments)
+        parts["CUDA graphs"] = GRAPH_SLACK * (live - estimate.weights) * (self.cuda and config.train.cuda_graphs)
         if self.process is not None:
             parts["Python and libraries"] = self.process + CPU_LIBRARIES + CPU_SHAPE * len(self.shapes)
             parts["loader workers"] = WORKER * self.workers
@@ -89,8 +95,10 @@ class Planner:
         leanest = min(self.peak(Plan(1, None, each, WINDOWS[-1])) for each in self._checkpointing())
         return math.ceil(20 * 1.01 * leanest / GIB) / 20 * GIB
 
-    def _step(self, micro_batch: Shape, checkpointing: bool) -> tuple[float, float]:
-        return self.estimate.step(micro_batch, micro_batch.rows >= self.smallest_batch, checkpointing)
+    def _step(self, micro_batch: Shape, plan: Plan) -> tuple[float, float]:
+        return self.estimate.step(
+            micro_batch, micro_batch.rows >= self.smallest_batch, plan.checkpointing, plan.joint_backward
+        )
 
     def _checkpointing(self) -> list[bool]:
         return [False, True] if self.config.train.checkpointing is None else [self.config.train.checkpointing]
@@ -108,9 +116,10 @@ class Planner:
             ),
         ]
         plans = [
-            Plan(None if rows == self.batch_size else rows, train.micro_batch_frames, checkpointing)
+            Plan(None if rows == self.batch_size else rows, train.micro_batch_frames, checkpointing, WINDOW, joint)
             for rows in limits
             for checkpointing in self._checkpointing()
+            for joint in {False, self.cuda}
         ]
         return sorted(((self._cost(plan), plan) for plan in plans), key=lambda pair: pair[0])
 
@@ -131,6 +140,10 @@ class Planner:
         total = 0.0
         for shape in self.shapes:
             rows = plan.micro_batch_shape(shape).rows
-            passes = PASSES + (rows < self.smallest_batch) + plan.checkpointing
-            total += passes * (shape.frames or 1) * (1 + OVERHEAD * -(-shape.rows // rows) / shape.rows)
+            passes: float = PASSES + (rows < self.smallest_batch) + plan.checkpointing
+            clip = overhead = shape.frames or 1
+            if self.cuda:
+                passes += SEPARATE_BACKWARD * (not plan.joint_backward)
+                overhead = CUDA_GROUP_COST if shape.frames else CUDA_LAUNCH_CLIPS
+            total += passes * (clip + overhead * math.ceil(shape.rows / rows) / shape.rows)
         return total

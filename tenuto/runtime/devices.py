@@ -1,30 +1,62 @@
 """Choosing the device and the precision, and PyTorch's settings for them."""
 
-from collections.abc import Iterator
+import os
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
 
 from tenuto.runtime.distributed import local_ranks
-from tenuto.runtime.messages import TenutoError
+from tenuto.runtime.messages import TenutoError, plural, warn
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 MAX_GRAPHS = 256  # torch.compile's limit per method; all sub-discriminators share one, and each needs three graphs
+OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "_ALLOC_FAILED",
+    "unable to find an engine",  # cuDNN, when no algorithm has room for its workspace
+    "Unable to find a valid cuDNN algorithm",
+)
 
 
 def pick_device(name: str | None = None) -> torch.device:
-    """The named device, or the best one present: CUDA, then Apple's, then the CPU. Each rank takes its own card."""
+    """The named device, or the best one present: CUDA, then Apple's, then the CPU. Each rank takes its own GPU."""
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
-    local, chosen = local_ranks(), present[0].split(":")[0] if name in (None, "auto") else str(name).strip().lower()
+    is_automatic, local = name in (None, "auto"), local_ranks()
+    chosen = present[0].split(":")[0] if is_automatic else str(name).strip().lower()
+    if (is_automatic or chosen.startswith("cuda")) and "cuda:0" not in present and (problem := _unusable_gpu()):
+        if not is_automatic:
+            raise TenutoError(f"--device {chosen}: {problem}")
+        warn(f"the CPU is used, since {problem}")
     if local.world_size > 1 and chosen.startswith("cuda:"):
         raise TenutoError(f"All ranks would share {chosen}. Give --device cuda, and choose by CUDA_VISIBLE_DEVICES.")
     chosen = f"cuda:{local.rank}" if chosen == "cuda" else chosen
     if chosen not in present:
         raise TenutoError(f"There is no device '{chosen}' here. Choose from: auto, {', '.join(present)}.")
     return torch.device(chosen)
+
+
+def _unusable_gpu() -> str | None:
+    """Why PyTorch does not see the NVIDIA GPU that this machine has, if it has one that the user did not hide."""
+    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if "GPU 0" not in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, errors="replace").stdout:
+        return None
+    if torch.version.cuda is None:
+        return "this PyTorch was built without CUDA. To use the GPU, install a CUDA build from pytorch.org."
+    return (
+        f"this PyTorch, built for CUDA {torch.version.cuda}, cannot use the GPU. If nvidia-smi shows a lower CUDA "
+        "version, update the driver or install a build for that version from pytorch.org."
+    )
 
 
 def pick_precision(precision: Precision, device: torch.device) -> Precision:
@@ -41,35 +73,76 @@ def pick_precision(precision: Precision, device: torch.device) -> Precision:
     return precision
 
 
+def check_compiler(device: torch.device) -> None:
+    if device.type == "cuda" and not find_spec("triton"):
+        raise TenutoError(
+            "train.compile=true needs Triton, which is not installed. Install it (on Windows, `pip install "
+            "triton-windows`), or leave train.compile out."
+        )
+
+
 @contextmanager
-def tuned(precision: Precision, device: torch.device, compiled: bool) -> Iterator[None]:
-    """Apply the settings for training, and restore the caller's afterwards. cuDNN autotunes, since shapes are few."""
+def training_settings(precision: Precision, device: torch.device, compiled: bool) -> Iterator[None]:
+    """Apply PyTorch's global settings for a training step, and restore the caller's afterwards."""
     with ExitStack() as stack:
         if compiled:
             stack.enter_context(torch._dynamo.config.patch(cache_size_limit=MAX_GRAPHS))
+            # By default a compiled backward pass runs under the forward's autocast, even for its fp32 layers.
+            if hasattr(config := import_module("torch._functorch.config"), "backward_pass_autocast"):
+                stack.enter_context(config.patch(backward_pass_autocast="off"))
         if device.type == "cuda":
-            # Under autocast, the matrix products that stay in fp32 are those that need its full precision.
-            stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
-            stack.enter_context(torch.backends.cudnn.flags(True, benchmark=True, allow_tf32=precision != "fp32"))
+            stack.enter_context(_setting(torch.backends.cudnn, "benchmark", True))  # there are few shapes to tune for
+            stack.enter_context(tf32(precision == "tf32"))
         yield
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Whether CUDA may round fp32 inputs to TF32's 10 bits. PyTorch allows that for convolutions by default.
+
+    PyTorch 2.9 has new settings for this. Reading the old ones raises an error once a program has used the new.
+    """
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    with ExitStack() as stack:
+        if hasattr(cudnn, "conv"):
+            for backend in (matmul, cudnn.conv):
+                stack.enter_context(_setting(backend, "fp32_precision", "tf32" if allowed else "ieee"))
+        else:
+            for backend in (matmul, cudnn):
+                stack.enter_context(_setting(backend, "allow_tf32", allowed))
+        yield
+
+
+@contextmanager
+def _setting(owner: Any, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's allocator has an exception type for this. Other errors are recognised by their text."""
-    signs = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY)
 
 
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+    return f"cpu ({plural(torch.get_num_threads(), 'thread')})" if device.type == "cpu" else str(device)
 
 
-def send(arrays: Any, device: torch.device) -> Any:
-    """Copy an array, or lists and tuples of them, to the device. On CUDA, the copy does not block the host."""
-    if isinstance(arrays, list | tuple):
-        return getattr(arrays, "_make", list)(send(each, device) for each in arrays)  # a named tuple stays one
-    tensor = torch.as_tensor(arrays)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+def map_batch(function: Callable[[Any], torch.Tensor], batch: Any) -> Any:
+    """Apply `function` to an array, or to each array in nested lists and named tuples."""
+    if isinstance(batch, list | tuple):
+        return getattr(batch, "_make", list)(map_batch(function, each) for each in batch)
+    return function(batch)
+
+
+def send(batch: Any, device: torch.device) -> Any:
+    """Copy a batch to the device. On CUDA, the copy does not block the host."""
+    if device.type == "cuda":
+        return map_batch(lambda array: torch.as_tensor(array).pin_memory().to(device, non_blocking=True), batch)
+    return map_batch(lambda array: torch.as_tensor(array, device=device), batch)

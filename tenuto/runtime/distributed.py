@@ -1,6 +1,7 @@
 """Communication between the processes (ranks) that torchrun starts. With one process, every method does nothing."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor, distributed
 from tenuto.runtime.messages import IncompleteStepError, TenutoError, stdout
 
 BUCKET = 2**23  # the numbers that are sent in one all-reduce
+PEER_GONE = re.compile("closed by peer|reset by peer|broken pipe|remote process exited", re.IGNORECASE)
 Value = TypeVar("Value")
 
 
@@ -75,8 +77,9 @@ def joined(device: torch.device) -> Iterator[Ranks]:
         raise TenutoError("Apple's GPU takes one process. Start without torchrun, or give --device cpu.")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    use_nccl = device.type == "cuda" and distributed.is_nccl_available()  # Windows has none; Gloo is slower
     try:
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if use_nccl else "gloo")
     except ValueError as error:
         raise TenutoError(f"WORLD_SIZE is set, but {error}. Start through torchrun, or unset it.") from None
     ranks = Ranks(distributed.get_rank(), distributed.get_world_size())
@@ -102,7 +105,8 @@ def _collective() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError:
+    except RuntimeError as error:
+        cause = "Another rank has stopped" if PEER_GONE.search(str(error)) else "The ranks could not communicate"
         raise IncompleteStepError(
-            "Another rank has stopped. Repeat the command to resume from the last checkpoint."
+            f"{cause}. Repeat the command to resume from the last checkpoint. PyTorch said: {error}"
         ) from None

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenuto.config.schema import Config
+from tenuto.data.buckets import CUDA_GROUP_COST, GROUP_COST
 from tenuto.data.corpus import Listing, Split, load_split, recordings
 from tenuto.data.crops import CropLoader
 from tenuto.data.filtering import ClipFilter, with_known_speakers
@@ -33,6 +34,7 @@ def load_data(
     vocabulary: Vocabulary | None = None,
     resuming: bool = False,
     ranks: Ranks = SINGLE_PROCESS,
+    cuda: bool = False,
 ) -> TrainingData:
     """Scan and split the data, and build the loader.
 
@@ -64,6 +66,14 @@ def load_data(
         split = load_split(sources, validation_source, config.data.held_out, held_out, run_folder, accept)
     vocabulary = clip_filter.vocabulary(split.training, resuming)
     loader = UtteranceLoader(
-        split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop, share
+        split.training,
+        vocabulary,
+        config.data,
+        batch_size,
+        seed,
+        audio.sample_rate,
+        audio.hop,
+        share,
+        CUDA_GROUP_COST if cuda else GROUP_COST,
     )
     return TrainingData(with_known_speakers(split, vocabulary.speakers), loader, vocabulary)

@@ -94,7 +94,15 @@ class Launch:
         origin, resumes, before = self.saved or self.base, bool(self.saved), resident()
         known, held_out = origin.vocabulary if origin else None, self.progress.held_out
         training_data = load_data(
-            self.config, sources, validation, self.run.folder, held_out, known, resumes, self.ranks
+            self.config,
+            sources,
+            validation,
+            self.run.folder,
+            held_out,
+            known,
+            resumes,
+            self.ranks,
+            self.device.type == "cuda",
         )
         self.process += resident() - before
         return training_data
@@ -158,6 +166,7 @@ class Launch:
             workers,
             world_size,
             needs_distillation,
+            self.device.type == "cuda",
         )
         settings = f"{self.requested} {world_size} {self.device.type} {self.is_half_precision}"
         settings += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"

@@ -82,6 +82,7 @@ class Trainer:
         progress = self.progress
         if progress.validated == progress.step:
             return False
+        self.runner.release_graphs()
         with self.monitor.paused():
             error = self.validator(self.monitor.show, self.stop)
         if error is None:

@@ -130,7 +130,7 @@ def test_half_precision_follows_fp32(generator, precision, dtype, monkeypatch):
     gan = tiny(*overrides, f"train.precision={precision}").build_step(CPU)
     used = set()
     first = next(layer for layer in gan.task.generator.modules() if isinstance(layer, torch.nn.Conv1d))
-    for layer in (first, gan.discriminators.mpd0.layers[0], gan.discriminators.cqt0.layers[0]):
+    for layer in (first, gan.discriminators.mpd0.layers[1], gan.discriminators.cqt0.layers[1]):
         layer.register_forward_hook(lambda _, __, output: used.add(output.dtype))
     if precision == "fp16":
         gan.scaler.load_state_dict(gan.scaler.state_dict() | {"scale": 16.0})

@@ -14,7 +14,7 @@ from tenuto.data.utterances import TTSBatch
 from tenuto.dsp import STFT
 from tenuto.gan.plan import Plan
 from tenuto.inference.voice import Synthesizer
-from tenuto.models.vits.alignment import log_densities, search
+from tenuto.models.vits.alignment import log_densities, search, search_by_blocks, search_by_tokens
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS
 from tenuto.models.vits.spline import BINS, spline
@@ -147,3 +147,15 @@ def test_the_duration_loss_trains_only_its_predictor(durations):
     ).duration.backward()
     trained = {name for name, weight in model.named_parameters() if weight.grad is not None}
     assert trained == {f"durations.{name}" for name, _ in model.durations.named_parameters()}
+
+
+@pytest.mark.parametrize(("length", "count"), [(1, 1), (2, 2), (7, 1), (9, 9), (50, 13), (201, 80)])
+def test_the_search_by_blocks_finds_the_same_paths(length, count):
+    torch.manual_seed(length)
+    scores, tokens = torch.randn(32, length, count), torch.randint(1, count + 1, (32,))
+    frames = torch.randint(1, length + 1, (32,)).maximum(tokens)
+    before = scores.clone()
+    assert torch.equal(search_by_blocks(scores, frames, tokens), search_by_tokens(scores, frames, tokens))
+    assert torch.equal(scores, before)
+    broken = search_by_blocks(scores * torch.nan, frames, tokens)
+    assert 0 <= broken.min() <= broken.max() < count

@@ -1,0 +1,128 @@
+"""Replaying a whole step as a CUDA graph, which the host launches with one call instead of thousands."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tenuto.gan.optimizer import Metrics
+from tenuto.gan.state import GAN
+from tenuto.runtime.devices import map_batch
+
+Reseed = Callable[[int], object]  # is called with a micro-batch's index before each of its forward passes
+Step = Callable[[Any, Reseed], Metrics]  # trains on a batch
+
+METRIC_TOLERANCE = 0.05  # a GPU's sums are not deterministic, and the second update of a step amplifies that
+UPDATE_TOLERANCE = 0.3  # relative; Adam's first updates follow the gradient's sign, which rounding may flip
+
+
+class Graph:
+    """One captured step. It reads the batch from fixed buffers and writes its metrics to another."""
+
+    def __init__(self, step: Step, batch: Any, micro_batches: int, pool: Any, stream: torch.cuda.Stream) -> None:
+        self.graph, self.batch = torch.cuda.CUDAGraph(), map_batch(torch.clone, batch)
+        # A capture cannot set a seed. So each forward pass gets its own generator, which is seeded before a replay.
+        default = torch.cuda.default_generators[stream.device.index]
+        unused = [torch.Generator(stream.device) for _ in range(2 * micro_batches)]
+        self.generators: list[tuple[int, torch.Generator]] = []
+        for generator in unused:
+            self.graph.register_generator_state(generator)
+
+        def next_generator(index: int) -> None:
+            self.generators.append((index, unused.pop()))
+            default.graphsafe_set_state(self.generators[-1][1])
+
+        original = default.graphsafe_get_state()
+        with torch.cuda.graph(self.graph, pool, stream):
+            try:
+                metrics = step(self.batch, next_generator)
+            finally:
+                default.graphsafe_set_state(original)
+            self.names, self.values = list(metrics), torch.stack(list(metrics.values()))
+
+    def replay(self, batch: Any, seeds: list[int]) -> Metrics:
+        for buffer, tensor in zip(_tensors(self.batch), _tensors(batch), strict=True):
+            buffer.copy_(tensor)
+        for index, generator in self.generators:
+            generator.manual_seed(seeds[index])
+        self.graph.replay()
+        return dict(zip(self.names, self.values.clone(), strict=True))  # the next replay overwrites the buffer
+
+
+class Graphs:
+    """A graph for each shape of batch. They run one at a time, so they share one memory pool."""
+
+    def __init__(self, gan: GAN) -> None:
+        self.gan, self.stream = gan, torch.cuda.Stream(gan.device)
+        self._checked: set[Any] = set()
+        self._graphs: dict[Any, Graph] = {}
+
+    def release(self) -> None:
+        """Free the pool, which nothing else can use. The graphs are captured again when they are next needed."""
+        self._graphs.clear()
+        torch.cuda.empty_cache()
+
+    def run(self, step: Step, batch: Any, seeds: list[int], settings: Any) -> Metrics:
+        """Take the step. `settings` is whatever else decides which kernels it runs. After an error, nothing changed."""
+        key = settings, *(tensor.shape for tensor in _tensors(batch))
+        if key in self._checked:
+            return self._replay(key, step, batch, seeds)
+        self.release()
+        start, scale = (
+            {tensor: tensor.detach().to("cpu", copy=True) for tensor in self._state()},
+            self.gan.scaler.state_dict(),
+        )
+        try:
+            # The eager step also lets cuDNN autotune and Adam allocate its moments, which a capture must not do.
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self.stream):
+                expected = step(batch, lambda index: torch.manual_seed(seeds[index])), self._update_since(start)
+            torch.cuda.synchronize()
+            self._restore(start, scale)
+            metrics = self._replay(key, step, batch, seeds)
+            _compare(metrics, self._update_since(start), *expected)
+        except RuntimeError:
+            self._restore(start, scale)
+            raise
+        self._checked.add(key)
+        return metrics
+
+    def _replay(self, key: Any, step: Step, batch: Any, seeds: list[int]) -> Metrics:
+        if key not in self._graphs:
+            pool = next((each.graph.pool() for each in self._graphs.values()), None)
+            self._graphs[key] = Graph(step, batch, len(seeds), pool, self.stream)
+        return self._graphs[key].replay(batch, seeds)
+
+    def _state(self) -> list[Tensor]:
+        networks, optimizers = (self.gan.task, self.gan.discriminators), self.gan.optimizers
+        moments = [
+            each for optimizer in optimizers for state in optimizer.state_dict().values() for each in state.values()
+        ]
+        return [*moments, *(each for network in networks for each in network.state_dict(keep_vars=True).values())]
+
+    @torch.no_grad()
+    def _restore(self, start: dict[Tensor, Tensor], scale: dict[str, Any]) -> None:
+        for tensor in self._state():
+            tensor.copy_(start.get(tensor, torch.zeros(())))  # moments that were allocated since begin at zero
+        self.gan.scaler.load_state_dict(scale)
+
+    def _update_since(self, start: dict[Tensor, Tensor]) -> list[Tensor]:
+        """How each optimiser's weights have changed, on the host."""
+        changes = (
+            [weight.detach().cpu() - start[weight] for weight in each.parameters] for each in self.gan.optimizers
+        )
+        return [torch.cat([change.flatten() for change in each]) for each in changes]
+
+
+def _compare(metrics: Metrics, updates: list[Tensor], eager_metrics: Metrics, eager_updates: list[Tensor]) -> None:
+    for name, value in metrics.items():
+        if not value.isclose(eager_metrics[name], METRIC_TOLERANCE, 0.01, equal_nan=True):
+            raise RuntimeError(f"{name} is {value:.4g} in the replay, but {eager_metrics[name]:.4g} in an eager step")
+    for update, expected in zip(updates, eager_updates, strict=True):
+        if (update - expected).norm() > UPDATE_TOLERANCE * expected.norm():
+            raise RuntimeError("the replay changed the weights otherwise than an eager step")
+
+
+def _tensors(batch: Any) -> list[Tensor]:
+    return [batch] if isinstance(batch, Tensor) else [tensor for part in batch for tensor in _tensors(part)]

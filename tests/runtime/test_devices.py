@@ -1,0 +1,108 @@
+"""What goes wrong around GPUs, as far as a machine without one can show it."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from helpers import CPU, crops, distance, gradients_of, python, tiny
+from tenuto.data.buckets import Shape
+from tenuto.gan.plan import Plan
+from tenuto.memory.planner import Planner
+from tenuto.runtime import devices, distributed
+from tenuto.runtime.messages import RunError, TenutoError
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the stand-in for nvidia-smi is a shell script")
+@pytest.mark.parametrize(("version", "cure"), [(None, "install a CUDA build"), ("13.0", "update the driver")])
+def test_a_gpu_that_pytorch_cannot_use_is_reported(tmp_path, monkeypatch, capsys, version, cure):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce RTX 3090'\n", encoding="utf-8")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", version)
+    devices.pick_device()
+    assert cure in capsys.readouterr().err
+    with pytest.raises(TenutoError, match=cure):
+        devices.pick_device("cuda")
+    devices.pick_device("cpu")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    devices.pick_device()
+    assert not capsys.readouterr().err
+
+
+def test_cudnns_words_for_a_lack_of_memory():
+    assert devices.is_out_of_memory(RuntimeError("FIND was unable to find an engine to execute this computation"))
+    assert not devices.is_out_of_memory(RuntimeError("cuDNN error: CUDNN_STATUS_BAD_PARAM"))
+
+
+def test_compiling_without_triton_is_refused(monkeypatch):
+    monkeypatch.setattr(devices, "find_spec", lambda _: None)
+    with pytest.raises(TenutoError, match="needs Triton"):
+        devices.check_compiler(torch.device("cuda"))
+
+
+@pytest.mark.skipif(not hasattr(torch.backends.cudnn, "conv"), reason="this PyTorch has only the old TF32 settings")
+@pytest.mark.parametrize(
+    ("setting", "value"), [("cuda.matmul.fp32_precision", "'tf32'"), ("cuda.matmul.allow_tf32", "True")]
+)
+def test_a_caller_may_use_the_old_or_the_new_tf32_settings(setting, value):
+    code = f"""
+import torch
+from tenuto.runtime.devices import training_settings
+torch.backends.{setting} = {value}
+with training_settings("bf16", torch.device("cuda"), compiled=False):
+    print(torch.backends.cuda.matmul.fp32_precision, torch.backends.cudnn.conv.fp32_precision)
+print(torch.backends.{setting} == {value}, torch.backends.cudnn.benchmark)
+"""
+    assert python("-c", code).split() == ["ieee", "ieee", "True", "False"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="older versions have no such setting")
+def test_a_compiled_backward_pass_keeps_its_fp32_layers():
+    weight, x = torch.randn(64, 64, requires_grad=True), torch.randn(8, 64)
+
+    def network(x):
+        with torch.autocast("cpu", enabled=False):
+            return (x @ weight).sum()
+
+    with devices.training_settings("bf16", CPU, compiled=True), torch.autocast("cpu"):
+        loss = torch.compile(network, backend="aot_eager")(x)
+    assert distance(torch.autograd.grad(loss, weight)[0], x.T @ torch.ones(8, 64)) < 1e-6
+
+
+def test_a_discriminators_first_layer_reads_fp32():
+    gan, seen = tiny("train.precision=bf16").build_step(CPU), set()
+    for discriminator in gan.discriminators.values():
+        discriminator.layers[0].register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    gan(crops(), 0, 1e-3)
+    assert seen == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("Connection closed by peer", "Another rank has stopped"), ("NCCL error 5", "could not")]
+)
+def test_a_failed_collective_keeps_pytorchs_text(monkeypatch, text, cause):
+    def fail(_):
+        raise RuntimeError(text)
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", fail)
+    with pytest.raises(RunError, match=f"{cause}.*{text}"):
+        distributed.Ranks(0, 2).all_reduce([torch.ones(2)])
+
+
+@pytest.mark.parametrize("plan", [Plan(), Plan(3)], ids=str)
+def test_one_backward_pass_for_all_discriminators_gives_the_same_gradients(plan):
+    separate, joint = tiny().build_step(CPU), tiny().build_step(CPU)
+    separate.plan, joint.plan = plan, replace(plan, joint_backward=True)
+    assert max(map(distance, gradients_of(joint, crops()), gradients_of(separate, crops()))) < 1e-5
+
+
+def test_on_cuda_the_planner_prefers_few_launches():
+    config, shapes = tiny("data.segment=65536", "train.batch_size=32"), [Shape(32, 0, 0)]
+    cpu, cuda = (Planner(config, None, shapes, False, cuda=is_cuda) for is_cuda in (False, True))
+    assert (cpu.choose(2**40), cuda.choose(2**40)) == (Plan(), Plan(joint_backward=True))
+    budget = cpu.peak(Plan(8))
+    assert cuda.choose(budget).rows > cpu.choose(budget).rows
