@@ -8,7 +8,6 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from tenuto import __version__
 from tenuto.checkpoints.format import FORMAT
 from tenuto.checkpoints.pretrained import Pretrained
 from tenuto.checkpoints.reader import read_model
@@ -48,7 +47,7 @@ def hifigan_files(pretrained: Pretrained) -> dict[str, bytes]:
         "seed": config.train.seed,
         "segment_size": config.data.segment,
         "fmax_for_loss": config.loss.mel_fmax,
-        FORMAT: __version__,
+        "exported_by": FORMAT,
     }
     name = f"g_{pretrained.step:08d}"
     files = {name: weights.getvalue(), "config.json": json.dumps(settings, indent=1).encode()}

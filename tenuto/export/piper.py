@@ -1,7 +1,6 @@
 """Exporting a voice for Piper, wyoming-piper and sherpa-onnx: an ONNX graph, Piper's JSON file and a tokens file."""
 
 import json
-import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -79,14 +78,8 @@ def _table(vocabulary: Vocabulary, text: TextConfig, language: str) -> Table:
     if text.symbols == "espeak":
         return {symbol: [row] for symbol, row in vocabulary.symbols.items()}
     wanted = readings(vocabulary, text, language)
-    runtimes = {  # what each looks up for a character, and whether an entry may have several ids
-        "Piper": lambda each: "".join(
-            wanted.get(part, "") for part in unicodedata.normalize("NFD", each) if part not in "^_$"
-        ),
-        "sherpa-onnx": lambda each: re.sub("..+", "", wanted.get(each.lower() if each.isascii() else each, "")),
-    }
-    for runtime, reading in runtimes.items():
-        if wrong := [each for each, symbols in wanted.items() if reading(each) != symbols]:
+    for runtime, reading in (("Piper", _in_piper), ("sherpa-onnx", _in_sherpa)):
+        if wrong := [each for each, symbols in wanted.items() if reading(each, wanted) != symbols]:
             warn(f"{runtime} will misread {list_symbols(wrong)}. Where you can, give it what `say --phonemes` prints.")
     blank = vocabulary.frame[1]
     return {
@@ -96,10 +89,21 @@ def _table(vocabulary: Vocabulary, text: TextConfig, language: str) -> Table:
     }
 
 
+def _in_piper(character: str, table: dict[str, str]) -> str:
+    """Piper splits accents from letters before it looks them up, and reserves three marks for its special tokens."""
+    return "".join(table.get(part, "") for part in unicodedata.normalize("NFD", character) if part not in "^_$")
+
+
+def _in_sherpa(character: str, table: dict[str, str]) -> str:
+    """sherpa-onnx lower-cases ASCII letters before it looks them up, and has one id for each character."""
+    symbols = table.get(character.lower() if character.isascii() else character, "")
+    return symbols if len(symbols) == 1 else ""
+
+
 def _settings(config: Config, vocabulary: Vocabulary, language: str, name: str) -> dict[str, Any]:
     assert isinstance(config.model, VITSConfig)
     delivery, speakers, espeak = config.delivery, vocabulary.speakers, config.text.symbols == "espeak"
-    voice = espeak_voice(language) if espeak else language or "en-us"  # Piper requires one even for characters
+    voice = (espeak_voice(language) if espeak else language) or "en-us"  # Piper requires one even for characters
     if voice == "ar" and "arabic_vowels" not in vocabulary.cleaners:
         voice = "sem/ar"  # the same espeak voice. Under the name "ar", Piper would add vowel marks first
     if not language:
