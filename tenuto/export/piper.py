@@ -2,7 +2,7 @@
 
 import json
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,42 +23,26 @@ Table = dict[str, list[int]]  # the ids for each character
 def piper_files(pretrained: Pretrained, network: VITS, output: Path) -> Iterator[tuple[Path, bytes]]:
     config, vocabulary = pretrained.config, pretrained.vocabulary
     assert vocabulary
-    espeak, (bos, blank, eos) = config.text.symbols == "espeak", vocabulary.frame
     warn_of_cleaners(vocabulary)
+    special = {mark: list(ids) for mark, ids in zip("^_$", vocabulary.frame, strict=True)}
     for row, language in enumerate(vocabulary.languages):
         name = "".join(letter if letter.isalnum() else "-" for letter in language)
         path = output.with_suffix(f".{name}.onnx") if len(vocabulary.languages) > 1 else output
         table = _table(vocabulary, config.text, language)
-        special = {mark: list(ids) for mark, ids in zip("^_$", vocabulary.frame, strict=True)}
-        settings = _settings(config, vocabulary, language, path.stem) | {"phoneme_id_map": table | special}
-        metadata = {  # for sherpa-onnx, which chooses the graph's inputs and the special tokens by the comment
-            "model_type": "vits",
-            "comment": "piper" if not espeak or (bos and blank and eos) else "coqui",
-            "language": settings["language"]["code"],
-            "sample_rate": config.audio.sample_rate,
-            "n_speakers": len(vocabulary.speakers),
-            "add_blank": len(blank),
-            "use_eos_bos": len(bos),
-            **{key: ids[0] for key, ids in zip(("bos_id", "blank_id", "eos_id"), vocabulary.frame, strict=True) if ids},
-            **({"voice": espeak_voice(language), "has_espeak": 1} if espeak else {"frontend": "characters"}),
-        }
-        if metadata["comment"] == "coqui":
-            warn("sherpa-onnx will add a comma to each sentence, as it does for every voice without BOS and EOS.")
+        settings = _piper_settings(config, vocabulary, language, path.stem) | {"phoneme_id_map": table | special}
         graph = PiperGraph(network, row, max_token_frames(config.audio))
-        yield path, verified_onnx(pretrained, graph, row, metadata)
+        yield path, verified_onnx(pretrained, graph, row, _sherpa_metadata(settings, vocabulary))
         yield path.with_suffix(".onnx.json"), json.dumps(settings, ensure_ascii=False, indent=1).encode()
-        tokens = (table | special if metadata["comment"] == "piper" and espeak else table).items()
-        yield (
-            path.with_suffix(".tokens.txt"),
-            "".join(f"{key} {ids[0]}\n" for key, ids in tokens if len(ids) == 1).encode(),
-        )
+        tokens = table | special if config.text.symbols == "espeak" else table
+        lines = (f"{symbol} {ids[0]}\n" for symbol, ids in tokens.items() if len(ids) == 1)
+        yield path.with_suffix(".tokens.txt"), "".join(lines).encode()
 
 
-def readings(vocabulary: Vocabulary, text: TextConfig, language: str, texts: Iterable[str] = ()) -> dict[str, str]:
-    """The known symbols that tenuto makes of each text. By default, of each character that a user may type."""
+def readings(vocabulary: Vocabulary, text: TextConfig, language: str) -> dict[str, str]:
+    """The symbols that tenuto makes of each character that the voice can read."""
     typed = {*vocabulary.symbols, *"".join(vocabulary.symbols).upper(), *map(chr, COMMON_CHARACTERS)}
     found = {}
-    for each in texts or sorted(each for each in typed if each == " " or tidy(each) == each):
+    for each in sorted(each for each in typed if each == " " or tidy(each) == each):
         try:  # between digits, because some cleaners strip the ends
             symbols = to_symbols(clean(f"0{each}0", language, text, vocabulary), text)[1:-1]
         except TextError:
@@ -100,7 +84,7 @@ def _in_sherpa(character: str, table: dict[str, str]) -> str:
     return symbols if len(symbols) == 1 else ""
 
 
-def _settings(config: Config, vocabulary: Vocabulary, language: str, name: str) -> dict[str, Any]:
+def _piper_settings(config: Config, vocabulary: Vocabulary, language: str, name: str) -> dict[str, Any]:
     assert isinstance(config.model, VITSConfig)
     delivery, speakers, espeak = config.delivery, vocabulary.speakers, config.text.symbols == "espeak"
     voice = (espeak_voice(language) if espeak else language) or "en-us"  # Piper requires one even for characters
@@ -128,4 +112,22 @@ def _settings(config: Config, vocabulary: Vocabulary, language: str, name: str) 
         "num_speakers": len(speakers),
         "speaker_id_map": {speaker: row for row, speaker in enumerate(speakers)} if len(speakers) > 1 else {},
         "default_speaker_id": speakers.index(vocabulary.default_speaker or speakers[0]),
+    }
+
+
+def _sherpa_metadata(settings: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+    """sherpa-onnx chooses the graph's inputs, and an espeak voice's special tokens, by the comment."""
+    espeak, (bos, blank, _) = settings["phoneme_type"] == "espeak", vocabulary.frame
+    if like_coqui := espeak and not all(vocabulary.frame):
+        warn("sherpa-onnx will add a comma to each sentence, as it does for every espeak voice without BOS and EOS.")
+    return {
+        "model_type": "vits",
+        "comment": "coqui" if like_coqui else "piper",
+        "language": settings["language"]["code"],
+        "sample_rate": settings["audio"]["sample_rate"],
+        "n_speakers": settings["num_speakers"],
+        "add_blank": len(blank),
+        "use_eos_bos": len(bos),
+        **{key: ids[0] for key, ids in zip(("bos_id", "blank_id", "eos_id"), vocabulary.frame, strict=True) if ids},
+        **({"voice": settings["espeak"]["voice"], "has_espeak": 1} if espeak else {"frontend": "characters"}),
     }

@@ -111,10 +111,11 @@ def _tokenizer(library: Any, vocabulary: Vocabulary, text: TextConfig) -> Any:
 
 @torch.no_grad()
 def _verify(model: Any, tokenizer: Any, pretrained: Pretrained) -> None:
-    assert pretrained.vocabulary
-    letters = " ".join(filter(str.isalpha, pretrained.vocabulary.symbols))
-    expected = readings(pretrained.vocabulary, pretrained.config.text, pretrained.vocabulary.languages[0], [letters])
-    if tokenizer(letters).input_ids != pretrained.vocabulary.ids(expected[letters]):
+    vocabulary = pretrained.vocabulary
+    assert vocabulary
+    readable = readings(vocabulary, pretrained.config.text, vocabulary.languages[0])
+    letters = "".join(letter for letter, symbols in readable.items() if letter == symbols and letter.isalpha())
+    if tokenizer(letters).input_ids != vocabulary.ids(letters):
         raise RunError("The exported tokenizer gave other ids than tenuto, so nothing was written.")
     model.noise_scale, model.noise_scale_duration, pairs = 0, 0, []
     for inputs, waveform in examples(pretrained):
