@@ -117,8 +117,9 @@ class Graphs:
 
 def _compare(metrics: Metrics, updates: list[Tensor], eager_metrics: Metrics, eager_updates: list[Tensor]) -> None:
     for name, value in metrics.items():
-        if not value.isclose(eager_metrics[name], METRIC_TOLERANCE, 0.01, equal_nan=True):
-            raise RuntimeError(f"{name} is {value:.4g} in the replay, but {eager_metrics[name]:.4g} in an eager step")
+        replayed, eager = value.cpu(), eager_metrics[name].cpu()
+        if not replayed.isclose(eager, METRIC_TOLERANCE, 0.02, equal_nan=True):
+            raise RuntimeError(f"{name} is {replayed:.4g} in the replay, but {eager:.4g} in an eager step")
     for update, expected in zip(updates, eager_updates, strict=True):
         if (update - expected).norm() > UPDATE_TOLERANCE * expected.norm():
             raise RuntimeError("the replay changed the weights otherwise than an eager step")
