@@ -1,117 +1,310 @@
-"""Our training step and our vocoding beside the plain way's, and beside coqui-tts if it is installed.
+"""The speed of training, synthesis and loading, beside other ways to do the same. Run it on an idle machine."""
 
-Each runs in fp32 in a process of its own, after a warm-up. Nothing else should be running.
-"""
-
-import argparse
+import io
+import os
+import re
+import subprocess
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sized
+from contextlib import closing, redirect_stderr
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from itertools import islice
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
+import baseline
+import common
+import psutil
 import torch
+from common import FAILED, JOHN, SENTENCES, Row, Rows, in_new_process, target
 from torch.nn.utils import parametrize
 
-from coqui import coqui_step
-from measure import apart, verdict
-from plain import plain_layers, plain_step
+import tenuto
+from tenuto.checkpoints.reader import read_model
 from tenuto.config.recipes import load_recipe
+from tenuto.config.schema import Config
 from tenuto.data.buckets import Shape
-from tenuto.data.text import Vocabulary
-from tenuto.data.utterances import TTSBatch
-from tenuto.inference.vocoder import Vocoder
+from tenuto.data.corpus import recordings, scan
+from tenuto.data.crops import CropLoader
 from tenuto.memory import budget
 from tenuto.memory.planner import Planner
 from tenuto.memory.usage import resident
 from tenuto.models.base import Generator
-from tenuto.runtime.devices import HALVES, describe_device, pick_device, send
-from tenuto.runtime.units import GIB
+from tenuto.runtime.devices import HALVES, is_out_of_memory, pick_device, pick_precision, send
+from tenuto.runtime.units import GIB, MIB, size
 
-WORKS = {  # recipe, batch, and the least ratio that is wanted
-    "batch32": ("hifigan_v1", Shape(32, 0, 0), 1.6),
-    "batch8": ("hifigan_v1", Shape(8, 0, 0), 1.25),
-    "vits": ("vits", Shape(8, 560, 200), 1.25),  # LJSpeech's mean clip, 6.5 s
-    "vocode": ("hifigan_v1", Shape(1, 3445, 0), 2.3),  # 40 s
-}
-VOCABULARY = Vocabulary({}, 60, [], [""], [""], [])
+FRAMES, TOKENS = 560, 200  # of a voice's clips: LJSpeech's mean, 6.5 s
+GPU_STEPS = 10  # are timed together, so that the host can run ahead of the card as it does in training
+PLAIN, ACCUMULATING = "plain loop", "plain loop with accumulation"
+MICRO_BATCH, MEMORY, SECONDS = "Clips at a time", "Peak MiB", "Seconds a step"
 
 
-def batch_of(shape: Shape, segment: int = 8192) -> Any:
-    if not shape.tokens:
-        return 0.1 * torch.randn(shape.rows, segment)
-    audio, zeros = 0.1 * torch.randn(shape.rows, shape.frames * 256), torch.zeros(shape.rows, dtype=torch.long)
-    ids = torch.randint(VOCABULARY.rows, (shape.rows, shape.tokens))
-    return [TTSBatch(audio, ids, zeros + shape.frames, zeros + shape.tokens, zeros, zeros, zeros)]
+class Case(NamedTuple):
+    recipe: str
+    batch_size: int
+    overrides: tuple[str, ...]
+    rounds: int  # timed ones, after one to warm up
+    device: str = "cpu"
+
+    @property
+    def config(self) -> Config:
+        return load_recipe(self.recipe, [f"train.batch_size={self.batch_size}", *self.overrides])
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.batch_size, FRAMES, TOKENS) if self.config.is_voice else Shape(self.batch_size, 0, 0)
+
+    def row(self, trainer: str) -> Row:
+        return {"Recipe, batch": f"`{self.recipe}`, {self.batch_size}", "Trainer": trainer}
 
 
-def timed(work: Callable[[Any], object], given: Any, device: torch.device, rounds: int = 1) -> float:
-    """The first rounds build and tune kernels, and are not timed."""
-    first, rounds = (3, 10) if device.type == "cuda" else (1, rounds)
-    given, wait = send(given, device), torch.get_device_module(device).synchronize
-    for _ in range(first):
-        work(given)
-    wait()
-    start = time.perf_counter()
-    for _ in range(rounds):
-        work(given)
-    wait()
-    return (time.perf_counter() - start) / rounds
+def measure(case: Case, step: Callable[..., object]) -> Row:
+    """Time `step(batch)`, and take the peak memory of the same steps: resident on a CPU, and reserved on a GPU."""
+    device, batch = pick_device(case.device), baseline.random_batch(case.config, case.shape)
+    on_gpu, seconds = device.type == "cuda", []
+    for index in range(1 + case.rounds):
+        if on_gpu and index == 1:  # leave out the workspaces that cuDNN tried while it was tuning itself
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(device)
+        start, steps = time.perf_counter(), GPU_STEPS if on_gpu else 1
+        for _ in range(steps):
+            step(send(batch, device))
+        torch.get_device_module(device).synchronize()
+        seconds.append((time.perf_counter() - start) / steps)
+    peak = torch.cuda.max_memory_reserved(device) / MIB if on_gpu else common.PeakMemory(os.getpid()).read_and_reset()
+    return {MEMORY: round(peak), SECONDS: median(seconds[1:]), "_warm_up": seconds[0], "_rounds": seconds[1:]}
 
 
-def vocoding(contender: str, device: torch.device) -> float:
-    config = load_recipe("hifigan_v1")
-    network = config.build_task().generator.to(device).requires_grad_(False)
+def measure_tenuto(case: Case, limit: float) -> Row:
+    """Plan for a memory budget and keep to it, as `tenuto train --memory` does."""
+    config, device = case.config, pick_device(case.device)
+    precision = pick_precision(config.train.precision, device)
+    process = resident() if device.type == "cpu" else None
+    planner = Planner(config, baseline.VOCABULARY, [case.shape], precision in HALVES, process)
+    gan, steps = config.build_step(device, baseline.VOCABULARY), iter(range(sys.maxsize))
+    gan.plan = planner.choose(limit)
+    with budget.held(device, planner.peak(gan.plan), limit), redirect_stderr(io.StringIO()) as warnings:
+        measured = measure(case, lambda batch: gan(batch, next(steps), config.optimizer.learning_rate))
+    clips = gan.plan.micro_batch(case.shape).rows
+    row = {MICRO_BATCH: f"{clips}, with checkpointing" if gan.plan.checkpointing else clips, **measured}
+    row |= {"_clips": clips, "_precision": precision, "_limited": gan.plan != planner.choose(1024 * GIB)}
+    return row | ({"Notes": warnings.getvalue()} if warnings.getvalue() else {})
+
+
+def measure_plain(case: Case, clips: int) -> Row:
+    """The plain loop, which accumulates gradients if `clips` is less than the batch size."""
+    gan = case.config.build_step(pick_device(case.device), baseline.VOCABULARY)
+    with baseline.plain_layers():
+        measured = measure(case, partial(_plain_step(case, clips), gan))
+    return {MICRO_BATCH: clips, **measured, "_precision": gan.precision, "_limited": clips < case.batch_size}
+
+
+def _plain_step(case: Case, clips: int) -> Callable[..., None]:
+    if clips < case.batch_size:
+        return partial(baseline.accumulating_step, micro_batch_size=clips)
+    return baseline.plain_step
+
+
+def _even_splits(batch_size: int) -> list[int]:
+    return [clips for clips in range(batch_size, 0, -1) if batch_size % clips == 0]
+
+
+def clips_within(case: Case, mib: float, measured: Row) -> int:
+    """The largest micro-batch with which the plain loop should need at most `mib`, judged from one measured run."""
+
+    def tensors(clips: int) -> float:
+        with baseline.plain_layers():
+            return baseline.live_tensor_mib(case.config, shape, _plain_step(case, clips))
+
+    shape, known = case.shape, measured[MICRO_BATCH]
+    overhead = measured[MEMORY] - tensors(known)
+    candidates = [clips for clips in _even_splits(case.batch_size) if (clips > known) == (measured[MEMORY] <= mib)]
+    fitting = (clips for clips in candidates if clips != known and tensors(clips) + overhead <= mib)
+    return next(fitting, known if measured[MEMORY] <= mib else 1)
+
+
+def _relative(row: Row, plain: Row) -> Row:
+    return row | {"Speed-up": plain[SECONDS] / row[SECONDS]} if SECONDS in row and SECONDS in plain else row
+
+
+def training(cases: tuple[str, ...] = ("hifigan_v1:16:6GiB:2.5GiB", "vits:8:2.5GiB"), steps: int = 2) -> Rows:
+    """The time and peak memory of fp32 training steps on a CPU, beside the plain loop. This is the README's table.
+
+    A case is RECIPE:BATCH:BUDGET, with one or more budgets. Gradient accumulation is compared with tenuto under the
+    last budget, first with the same micro-batch size and then with the largest that needs no more memory.
+    """
+    for recipe, batch_size, *budgets in (each.split(":") for each in cases):
+        case = Case(recipe, int(batch_size), ("train.precision=fp32", "train.reconstruction_steps=0"), steps)
+        plain = same = in_new_process(measure_plain, case, case.batch_size)
+        yield case.row(PLAIN) | _relative(plain, plain)
+        for limit in budgets:
+            ours = in_new_process(measure_tenuto, case, size(limit))
+            yield case.row(f"**tenuto**, `--memory {limit}`") | _relative(ours, plain)
+        if ours["_clips"] < case.batch_size:
+            same = in_new_process(measure_plain, case, ours["_clips"])
+            yield case.row(ACCUMULATING) | _relative(same, plain)
+        if (clips := clips_within(case, ours[MEMORY], same)) not in (same[MICRO_BATCH], case.batch_size):
+            yield case.row(ACCUMULATING) | _relative(in_new_process(measure_plain, case, clips), plain)
+
+
+def bf16(recipe: str = "hifigan_v1", batch: int = 16, memory: str = "6GiB", steps: int = 1) -> Rows:
+    """Training steps in bf16 on a CPU, beside the plain loop in bf16. A CPU without bf16 instructions emulates them."""
+    case = Case(recipe, batch, ("train.precision=bf16", "train.reconstruction_steps=0"), steps)
+    plain = in_new_process(measure_plain, case, batch)
+    yield case.row(PLAIN) | _relative(plain, plain)
+    ours = in_new_process(measure_tenuto, case, size(memory))
+    yield case.row(f"**tenuto**, `--memory {memory}`") | _relative(ours, plain)
+
+
+def measure_coqui(case: Case) -> Row:
+    return measure(case, baseline.coqui_step(case.config.is_voice))
+
+
+def coqui(batch: int = 8, steps: int = 2) -> Rows:
+    """Training steps in fp32 on a CPU, beside coqui-tts."""
+    if not find_spec("TTS"):
+        sys.exit("This benchmark needs coqui-tts: pip install coqui-tts")
+    for recipe in ("hifigan_v1", "vits"):
+        case = Case(recipe, batch, ("train.precision=fp32",), steps)
+        theirs = in_new_process(measure_coqui, case)
+        yield case.row("coqui-tts") | {MICRO_BATCH: batch} | _relative(theirs, theirs)
+        yield case.row("**tenuto**, `--memory 6GiB`") | _relative(in_new_process(measure_tenuto, case, 6 * GIB), theirs)
+
+
+def measure_plain_on_gpu(case: Case, limit: float) -> Row:
+    """With cuDNN's autotuning and TF32. If the batch does not fit, it accumulates over the largest part that does."""
+    torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    for clips in _even_splits(case.batch_size):
+        try:
+            with budget.held(pick_device(case.device), limit, limit):
+                return measure_plain(case, clips)
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+    raise tenuto.TenutoError("One clip at a time does not fit.")
+
+
+def run_gpu_tests(timeout: float) -> Row:
+    """Count the outcomes of tests/test_gpu.py. If time runs out, those that have finished still count."""
+    workers = ["-n", str(min(6, os.cpu_count() or 1)), "--dist=worksteal"] if find_spec("xdist") else []
+    command = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", *workers, "tests/test_gpu.py"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    process = subprocess.Popen(command, cwd=common.ROOT, env=environment, stdout=subprocess.PIPE, text=True)
+    try:
+        output, problem = process.communicate(timeout=timeout)[0], "pytest ended with an error"
+    except subprocess.TimeoutExpired:
+        common.for_each_process(psutil.Process(process.pid), psutil.Process.kill)
+        output, problem = process.communicate()[0], f"the tests were stopped after {timeout:.0f} s"
+    print(output, flush=True)
+    progress = re.split(r"^=+ (?:FAILURES|ERRORS|short test summary)", output, flags=re.MULTILINE)[0]
+    outcomes = re.findall(r"\b(PASSED|FAILED|ERROR|SKIPPED)\b", progress)
+    counts = ", ".join(f"{outcomes.count(each)} {each.lower()}" for each in sorted(set(outcomes))) or "none finished"
+    notes = f"{FAILED}: {problem}; {counts}" if process.returncode else counts
+    return {"Notes": notes, "_output": output.splitlines()}
+
+
+def gpu(
+    cases: tuple[str, ...] = ("hifigan_v1:16", "vits:32"),
+    caps: tuple[str, ...] = ("6GB", "16GB", "24GB"),
+    minutes: float = 7.5,
+    tests: float = 2,
+    device: str = "cuda",
+) -> Rows:
+    """The GPU tests, and then steps a second and peak memory on a CUDA card under each cap. `make gpu` runs this.
+
+    A case is RECIPE:BATCH. Every run has its own process and time limit, so a failure is recorded and stops nothing
+    else. All of it ends within `--minutes`, of which the tests may take `--tests`.
+    """
+    deadline = time.monotonic() + 60 * minutes
+    test_results = run_gpu_tests(60 * min(tests, minutes)) if tests else {"Notes": "not run"}
+    columns = ("Recipe, batch", "Trainer", "Cap", MICRO_BATCH, MEMORY, "Steps a second", "Speed-up")
+    yield dict.fromkeys(columns, "") | {"Trainer": "the GPU tests"} | test_results
+    trainers = (
+        (PLAIN, measure_plain_on_gpu, ()),
+        ("**tenuto**", measure_tenuto, ()),
+        ("**tenuto** with CUDA graphs", measure_tenuto, ("train.cuda_graphs=true",)),
+    )
+    latest: dict[tuple[str, str], Row] = {}
+    for cap in sorted(caps, key=lambda each: size(each) or 0):
+        for name in cases:
+            for trainer, function, overrides in trainers:
+                recipe, batch_size = name.split(":")
+                case = Case(recipe, int(batch_size), ("train.reconstruction_steps=0", *overrides), 3, device)
+                row = latest.get((name, trainer), {})
+                if row.get("_limited", True):  # otherwise a smaller cap already allowed its fastest setting
+                    try:
+                        if (remaining := deadline - time.monotonic()) <= 0:
+                            raise ChildProcessError("no time was left")
+                        row = in_new_process(function, case, size(cap), timeout=min(remaining, 10 * minutes))
+                    except ChildProcessError as error:
+                        row = {"Notes": f"{FAILED}: {error}"}
+                    latest[name, trainer] = row | {"Notes": f"the same run as under {cap}"}
+                row = _relative(row, latest[name, PLAIN])
+                if seconds := row.get(SECONDS):
+                    row = {key: row[key] for key in row if key != SECONDS} | {"Steps a second": 1 / seconds}
+                yield case.row(trainer) | {"Cap": cap} | row
+
+
+def vocoding_seconds(recipe: str, seconds: float, plain: bool) -> float:
+    """The median of three passes, after one to warm up."""
+    config, times = load_recipe(recipe), []
+    network = config.build_task().generator.requires_grad_(False)
     assert isinstance(network, Generator)
-    mel = torch.randn(80, WORKS["vocode"][1].frames)
-    if contender == "tenuto":
-        return timed(Vocoder(network, config.audio).vocode, mel, device, rounds=3)
-    for module in filter(parametrize.is_parametrized, list(network.modules())):
-        parametrize.remove_parametrizations(module, "weight")
-    with plain_layers():
-        return timed(lambda whole: network(whole[None]).cpu(), mel, device, rounds=3)
+    mel = torch.randn(config.audio.bands, int(seconds * config.audio.sample_rate / config.audio.hop))
+    if plain:
+        for module in filter(parametrize.is_parametrized, list(network.modules())):
+            parametrize.remove_parametrizations(module, "weight")
+    vocode = baseline.plain_layers()(lambda mel: network(mel[None])) if plain else None
+    vocode = vocode or tenuto.Vocoder(network, config.audio).vocode
+    for _ in range(4):
+        start = time.perf_counter()
+        vocode(mel)
+        times.append(time.perf_counter() - start)
+    return median(times[1:])
 
 
-def seconds(name: str, contender: str, device: torch.device, memory: float, overrides: list[str]) -> float:
-    if name == "vocode":
-        return vocoding(contender, device)
-    recipe, shape, _ = WORKS[name]
-    config = load_recipe(recipe, [f"train.batch_size={shape.rows}", "train.precision=fp32"])
-    with ExitStack() as stack:
-        if contender == "coqui-tts":
-            step: Callable[[Any], object] = coqui_step(config.is_voice, device)
-        elif contender == "plain":
-            stack.enter_context(plain_layers())
-            step = partial(plain_step, config.build_step(device, VOCABULARY))
-        else:
-            config = load_recipe(recipe, [f"train.batch_size={shape.rows}", *(overrides or ["train.precision=fp32"])])
-            half = config.train.precision in HALVES
-            planner = Planner(config, VOCABULARY, [shape], half, resident() if device.type == "cpu" else None)
-            plan = planner.choose(memory)
-            stack.enter_context(budget.held(device, planner.peak(plan), memory))
-            gan = config.build_step(device, VOCABULARY)
-            gan.plan, step = plan, partial(gan, step=0, rate=2e-4)
-        return timed(step, batch_of(shape), device)
+def vocoding(recipe: str = "hifigan_v1", seconds: float = 40) -> Rows:
+    """Vocoding in chunks, beside one pass over the whole clip with PyTorch's own layers."""
+    plain, ours = (in_new_process(vocoding_seconds, recipe, seconds, plain) for plain in (True, False))
+    row = {"Work": f"`{recipe}`, {seconds:g} s of audio", "Whole clip, seconds": plain, "tenuto, seconds": ours}
+    yield row | {"Speed-up": target(plain / ours, at_least=2.3)}
 
 
-def main() -> bool:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--works", nargs="+", default=list(WORKS), choices=WORKS)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--gib", type=float, default=6, help="our budget")
-    parser.add_argument("overrides", nargs="*", help="ours, in place of train.precision=fp32")
-    args = parser.parse_args()
-    device, met = pick_device(args.device), []
-    print(f"on {describe_device(device)}")
-    for name in args.works:
-        contenders = ["tenuto", "plain", *["coqui-tts"] * bool(name in ("batch8", "vits") and find_spec("TTS"))]
-        times = {each: apart(seconds, name, each, device, args.gib * GIB, args.overrides) for each in contenders}
-        print(f"{name}:", ", ".join(f"{each} {taken:.3f} s" for each, taken in times.items()))
-        met.append(verdict("  times as fast as plain", times["plain"] / times["tenuto"], at_least=WORKS[name][2]))
-    return all(met)
+def piper(model: str = JOHN) -> Rows:
+    """A Piper voice says 16 sentences one at a time, in tenuto and in piper-tts on onnxruntime."""
+    from piper import PiperVoice
+
+    ours, theirs = tenuto.load(model, "cpu"), PiperVoice.load(*map(str, read_model(model).files))  # type: ignore[arg-type]
+    assert isinstance(ours, tenuto.Voice)
+    engines: dict[str, Callable[[str], Iterable[Sized]]] = {
+        "tenuto": ours.stream,
+        "piper-tts": lambda text: (chunk.audio_float_array for chunk in theirs.synthesize(text)),
+    }
+    for name, speak in engines.items():
+        list(speak(" ".join(SENTENCES)))  # to warm up
+        waits, samples, began = [], 0, time.perf_counter()
+        for sentence in SENTENCES:
+            start, chunks = time.perf_counter(), iter(speak(sentence))
+            samples += len(next(chunks))
+            waits.append(time.perf_counter() - start)
+            samples += sum(map(len, chunks))
+        speed = samples / ours.sample_rate / (time.perf_counter() - began)
+        yield {"Engine": name, "Times real time": speed, "Median ms to the first audio": 1000 * median(waits)}
+
+
+def loader(data: Path, batches: int = 200) -> Rows:
+    """How many crops of 8,192 samples one loader worker delivers in a second, from files in the system's cache."""
+    corpus = scan([recordings(data)])
+    for files, sample_rate in (("at their own sample rate", corpus[0].sample_rate), ("resampled to 24 kHz", 24000)):
+        with closing(CropLoader(corpus, 32, 0, sample_rate, 8192).batches(0, 0, workers=1)) as stream:
+            next(stream)
+            start = time.perf_counter()
+            speed = sum(len(batch.paths) for batch in islice(stream, batches)) / (time.perf_counter() - start)
+        yield {"Files": files, "Crops a second": speed if "resampled" in files else target(speed, at_least=2000)}
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    common.main(__doc__, training, bf16, coqui, gpu, vocoding, piper, loader)
