@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := dev,phonemes,onnx,hub,metrics,whisper
+RESULTS ?= benchmarks/results
+HAS_VENV := $(wildcard .venv/.extras)
 
-.PHONY: demo test lint gpu
+.PHONY: demo test lint tables gpu gpu-wheels
 
 demo: .venv/.runtime
 	$(BIN)/tenuto demo
@@ -17,14 +19,24 @@ lint: .venv/.extras
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Everything that needs a CUDA card. DATA is a folder of speech with transcripts. A missed target stops nothing.
-gpu: .venv/.extras
-	@test -n "$(DATA)" || { echo "Name a corpus: make gpu DATA=FOLDER"; exit 2; }
-	$(BIN)/python -m pytest tests/test_gpu.py
-	-$(BIN)/python benchmarks/budget.py "$(DATA)" --device cuda
-	-$(BIN)/python benchmarks/speed.py --device cuda --gib 16
-	-$(BIN)/python benchmarks/speed.py --device cuda --gib 16 --works batch32 vits -- train.precision=bf16
-	-$(BIN)/python benchmarks/speed.py --device cuda --gib 16 --works batch32 vits -- train.precision=bf16 train.compile=true
+# Rewrite the tables in README.md and docs/ from benchmarks/results/.
+tables: .venv/.runtime
+	$(BIN)/python benchmarks/common.py
+
+# The GPU tests and benchmarks, within 8 minutes and with no network or corpus. It uses .venv if `make test` has set
+# that up. Otherwise it uses $(PYTHON), which must have PyTorch, with the wheels that `make gpu-wheels` has fetched.
+gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/build/site$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu: $(if $(HAS_VENV),,$(if $(wildcard build/wheels),build/site))
+	$(if $(HAS_VENV),$(BIN)/python,$(PYTHON)) benchmarks/speed.py gpu --results "$(RESULTS)" $(GPU_OPTIONS)
+
+# For a GPU machine without a network. docs/benchmarks.md lists what that machine must have already.
+gpu-wheels:
+	rm -rf build/wheels build/site
+	$(PYTHON) -m pip download --no-deps --only-binary=:all: --python-version 3.12 --implementation cp \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 -d build/wheels -r benchmarks/gpu-wheels.txt
+
+build/site: build/wheels
+	$(PYTHON) -m pip install -q --no-index --no-deps --no-compile --upgrade --target $@ build/wheels/*.whl
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -38,6 +38,7 @@ RESULTS = ROOT / "benchmarks" / "results"
 TABLE = re.compile(r"(?P<start><!-- results: (?P<name>\w+) -->\n)(?P<body>.*?)(?=<!-- end -->)", re.DOTALL)
 FOLDERS = re.compile(r"(?<![\w:/.])[~.]*/[^\s'\"]*/")  # the part of a path before its last name
 MISSED, FAILED = "**missed**", "**failed**"
+ADVERSARIAL = "train.reconstruction_steps=0"  # the discriminators train from the first step
 JOHN = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx"
 SENTENCES = (ROOT / "benchmarks" / "sentences.txt").read_text(encoding="utf-8").splitlines()
 # os._exit skips the unloading of libraries. In CUDA builds of torch that touches about 120 MiB of their pages, which
@@ -127,7 +128,7 @@ def _gpu_name(device: str) -> str:
 
 
 def target(value: float, at_most: float = math.inf, at_least: float = -math.inf) -> str:
-    """A cell that holds a value, its target, and whether it was met."""
+    """A cell that holds a value and its target, and says so if the target was missed."""
     limit = f"at most {at_most:,g}" if at_most < math.inf else f"at least {at_least:,g}"
     return f"{_cell(value)} ({limit}{'' if at_least <= value <= at_most else f': {MISSED}'})"
 
@@ -159,7 +160,7 @@ def with_tables(page: str, results: Path = RESULTS) -> str:
 
 
 def in_new_process(function: Callable[..., Result], *arguments: object, timeout: float | None = None) -> Result:
-    """Call a function in a fresh interpreter. Raises ChildProcessError if it raises, crashes or runs out of time."""
+    """Call a function in a fresh interpreter. Raises ChildProcessError if it raises or crashes, or TimeoutError."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_send_result, args=(sender, function, arguments))
@@ -167,7 +168,7 @@ def in_new_process(function: Callable[..., Result], *arguments: object, timeout:
     sender.close()
     try:
         if not receiver.poll(timeout):
-            raise ChildProcessError(f"it was stopped after {timeout:.0f} s")
+            raise TimeoutError(f"it was stopped after {timeout:.0f} s")
         succeeded, value = receiver.recv()
     except EOFError:
         process.join()

@@ -87,7 +87,7 @@ def formats(names: tuple[str, ...] = ()) -> Rows:
     standins, upstream = import_module("standins"), import_module("upstream")
     for name in names or standins.FORMATS:
         write, case, recipe, present = standins.FORMATS[name]
-        new = load_recipe(recipe).discriminators.families.keys() - present
+        new = load_recipe(recipe).discriminators.enabled.keys() - present
         options = [f"discriminators.{each}.width=0.1" for each in new]
         options += ["data.segment=2560", "train.discriminator_warmup_steps=1", "train.log_every=1"]
         with TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()) as output:

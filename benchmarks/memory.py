@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 import common
 import numpy as np
 import psutil
-from common import PeakMemory, Row, Rows, for_each_process, logged, random_sentences, run_tenuto, start_tenuto, target
+from common import ADVERSARIAL, PeakMemory, Rows, logged, random_sentences, run_tenuto, start_tenuto, target
 
 import tenuto
 from tenuto.configs import BUILT_IN
@@ -29,7 +29,7 @@ from tenuto.data.crops import CropLoader
 from tenuto.runtime.messages import stdout
 from tenuto.runtime.units import GIB, MIB, size
 
-ADVERSARIAL = "train.reconstruction_steps=0"  # the discriminators train from the first step
+RESERVED = "memory/device_reserved_mib"
 BUDGETS = {  # --memory, batch size and steps
     "hifigan_v1": ("3.5GiB", 32, 1),
     "vocos": ("2.2GiB", 4, 2),
@@ -60,7 +60,9 @@ def live_tensors(recipes: tuple[str, ...] = ("hifigan_v1", "bigvgan_v2", "vits")
         peak = partial(baseline.live_tensor_mib, config, shape)
         with baseline.plain_layers():
             plain = peak(baseline.plain_step)
-            accumulating = peak(partial(baseline.accumulating_step, micro_batch_size=clips)) if clips < shape.rows else ""
+            accumulating = (
+                peak(partial(baseline.accumulating_step, micro_batch_size=clips)) if clips < shape.rows else ""
+            )
         yield {
             "Recipe": f"`{recipe}`" + (f", clips of {shape.frames:,} frames" if shape.frames else ""),
             "Batch": shape.rows,
@@ -86,14 +88,14 @@ def plans(recipes: tuple[str, ...] = tuple(BUILT_IN)) -> Rows:
 
 
 def budget(data: Path, recipes: tuple[str, ...] = tuple(BUDGETS), device: str = "cpu") -> Rows:
-    """The planner's estimate beside the measured peak of a whole `tenuto train --memory`. On a GPU, that is reserved."""
+    """The planner's estimate beside the measured peak of `tenuto train --memory`: resident, or reserved on a GPU."""
     for recipe in recipes:
         memory, batch_size, steps = BUDGETS[recipe]
         with TemporaryDirectory() as run, TemporaryFile("w+", encoding="utf-8") as log:
             options = ["--memory", memory, "--batch-size", batch_size, "--steps", steps, ADVERSARIAL]
             peak = run_tenuto("train", recipe, "--data", data, "--out", run, *options, log=log, device=device)
             if device != "cpu":
-                peak = max(line[key] for key in ["memory/device_reserved_mib"] for line in logged(Path(run), key))
+                peak = max(line[RESERVED] for line in logged(Path(run), RESERVED))
             log.seek(0)
             gib, plan = re.findall(r"^memory\D+([\d.]+) GiB.*?[:;] (.*)", log.read(), re.MULTILINE)[0]
         yield {
@@ -106,7 +108,7 @@ def budget(data: Path, recipes: tuple[str, ...] = tuple(BUDGETS), device: str = 
         }
 
 
-def _growth(work: str, first: float, second: float, percent: float) -> Row:
+def _growth(work: str, first: float, second: float, percent: float) -> common.Row:
     change = target(100 * (second / first - 1), percent)
     return {"Compared": work, "First, MiB": first, "Second, MiB": second, "Growth, %": change}
 
@@ -136,7 +138,7 @@ def _peaks_by_epoch(recipe: str, data: Path, count: int, *overrides: str) -> lis
     return peaks[1:-1]
 
 
-def _early_and_late(work: str, peaks: list[float], span: int) -> Row:
+def _early_and_late(work: str, peaks: list[float], span: int) -> common.Row:
     work += f": epochs 3 to {2 + span}, and the last {span} of {len(peaks)}"
     return _growth(work, max(peaks[2 : 2 + span]), max(peaks[-span:]), 3) | {"_peaks": peaks}
 
@@ -215,7 +217,7 @@ def soak(data: Path, recipes: tuple[str, ...] = ("vocoder_small", "vits_small"),
         with TemporaryDirectory() as run:
             process = start_tenuto("train", recipe, "--data", data, "--out", run, *options)
             while process.poll() is None:
-                if found := for_each_process(psutil.Process(process.pid), _resources):
+                if found := common.for_each_process(psutil.Process(process.pid), _resources):
                     readings.append(np.sum(found, 0))
                 time.sleep(1)
             if process.returncode:
@@ -240,13 +242,13 @@ def _load_large_corpus(listing: Path) -> tuple[float, float, list[float]]:
         for _ in range(10):
             for _ in islice(batches, -(-loader.steps_per_epoch // 10)):
                 pass
-            levels.append(sum(each[0] for each in for_each_process(psutil.Process(), _resources)[1:]))
+            levels.append(sum(each[0] for each in common.for_each_process(psutil.Process(), _resources)[1:]))
     return seconds, len(pickle.dumps(corpus)) / len(corpus) - text, levels
 
 
 def scale(counts: tuple[int, ...] = (13_000, 130_000, 1_300_000)) -> Rows:
     """Start-up time, index size and worker memory on large corpora. The clips are hard links to files of 25 ms."""
-    fastest = None
+    first_pace = None
     for count in counts:
         with TemporaryDirectory() as scratch:
             os.environ["XDG_CACHE_HOME"], listing = scratch, Path(scratch, "list.txt")
@@ -258,11 +260,11 @@ def scale(counts: tuple[int, ...] = (13_000, 130_000, 1_300_000)) -> Rows:
                     os.link(original, Path(scratch, name))
             listing.write_text("".join(f"{name}|Go.\n" for name in names), encoding="utf-8")
             seconds, index_bytes, levels = common.in_new_process(_load_large_corpus, listing)
-        fastest = fastest or seconds / count
+        first_pace = first_pace or seconds / count
         yield {
             "Clips": count,
             "CPU seconds to start": seconds,
-            "Time a clip, relative to the first row": target(seconds / count / fastest, 1.2),
+            "Time a clip, relative to the first row": target(seconds / count / first_pace, 1.2),
             "Index bytes a clip, without its text": target(index_bytes, 300),
             "Worker, MiB": levels[1],
             "Its growth in an epoch, MiB": target(levels[-1] - levels[1], 2),  # Python takes memory a MiB at a time
@@ -301,11 +303,13 @@ def _watch(arguments: list[str], gib: float, ranks: int) -> tuple[list[list[floa
     command = [sys.executable, *([*torchrun, "--no-python", sys.executable] if ranks > 1 else []), *arguments]
     process, points, exceeded = psutil.Popen(command, stdout=subprocess.DEVNULL), [], False
     while process.poll() is None:
-        if readings := for_each_process(process, lambda each: (sum(each.cpu_times()[:2]), each.memory_info().rss / GIB)):
+        if readings := common.for_each_process(
+            process, lambda each: (sum(each.cpu_times()[:2]), each.memory_info().rss / GIB)
+        ):
             points.append(np.max(readings, 0))
             if points[-1][1] > gib:
                 exceeded = True
-                for_each_process(process, psutil.Process.kill)
+                common.for_each_process(process, psutil.Process.kill)
                 process.wait()
         time.sleep(0.05)
     if process.returncode and not exceeded:
@@ -314,7 +318,7 @@ def _watch(arguments: list[str], gib: float, ranks: int) -> tuple[list[list[floa
     return [part.max(0).round(3).tolist() for part in np.array_split(series, min(60, len(series)))], exceeded
 
 
-def _draw_failures(rows: list[Row], chart: Path) -> None:
+def _draw_failures(rows: list[common.Row], chart: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(13, 3.2), layout="constrained")
@@ -333,7 +337,9 @@ def _draw_failures(rows: list[Row], chart: Path) -> None:
     figure.savefig(chart, dpi=100)
 
 
-def failures(data: Path, cases: tuple[int, ...] = (1, 2, 3, 4, 5), chart: Path = common.ROOT / "docs/memory.png") -> Rows:
+def failures(
+    data: Path, cases: tuple[int, ...] = (1, 2, 3, 4, 5), chart: Path = common.ROOT / "docs/memory.png"
+) -> Rows:
     """Five memory failures that users of other trainers have reported, reproduced on a CPU. Draws the README's chart.
 
     A limit on each process's resident memory stands in for the GPU: a process that exceeds it is killed.
@@ -344,7 +350,7 @@ def failures(data: Path, cases: tuple[int, ...] = (1, 2, 3, 4, 5), chart: Path =
         for number in cases:
             title, gib, ranks, arguments = known[number - 1]
             ours = ["-c", common.TENUTO, "train", f"--out={scratch}/{number}", f"--memory={gib}GiB", "--device=cpu"]
-            row: Row = {"Case": title, "Limit, GiB": gib}
+            row: common.Row = {"Case": title, "Limit, GiB": gib}
             for name, program in (("Plain loop", [str(common.ROOT / "benchmarks/baseline.py")]), ("tenuto", ours)):
                 points, exceeded = row[f"_{name}"] = _watch([*program, *arguments], gib, ranks)
                 out_of_memory = common.FAILED if name == "tenuto" else "out of memory"

@@ -66,7 +66,7 @@ def recipes(data: Path, names: tuple[str, ...] = tuple(NARROW_CHANNELS), steps: 
     """Each published vocoder recipe takes two steps at full size. With narrow networks, it must then learn."""
     for name in names:
         config = load_recipe(name)
-        narrow = [f"discriminators.{each}.width=0.06" for each in config.discriminators.families]
+        narrow = [f"discriminators.{each}.width=0.06" for each in config.discriminators.enabled]
         narrow += [f"model.channels={NARROW_CHANNELS[name]}", f"data.segment={4096 - 4096 % config.audio.hop}"]
         with TemporaryDirectory() as scratch:
             short, full, small = (Path(scratch, each) for each in ("short.wav", "full", "small"))

@@ -7,10 +7,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Sized
-from contextlib import closing, redirect_stderr
+from contextlib import closing, nullcontext, redirect_stderr
 from functools import partial
 from importlib.util import find_spec
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -19,7 +19,7 @@ import baseline
 import common
 import psutil
 import torch
-from common import FAILED, JOHN, SENTENCES, Row, Rows, in_new_process, target
+from common import ADVERSARIAL, FAILED, JOHN, SENTENCES, Row, Rows, in_new_process, target
 from torch.nn.utils import parametrize
 
 import tenuto
@@ -38,6 +38,7 @@ from tenuto.runtime.units import GIB, MIB, size
 
 FRAMES, TOKENS = 560, 200  # of a voice's clips: LJSpeech's mean, 6.5 s
 GPU_STEPS = 10  # are timed together, so that the host can run ahead of the card as it does in training
+GPU_RUN_SECONDS = 90
 PLAIN, ACCUMULATING = "plain loop", "plain loop with accumulation"
 MICRO_BATCH, MEMORY, SECONDS = "Clips at a time", "Peak MiB", "Seconds a step"
 
@@ -79,7 +80,7 @@ def measure(case: Case, step: Callable[..., object]) -> Row:
 
 
 def measure_tenuto(case: Case, limit: float) -> Row:
-    """Plan for a memory budget and keep to it, as `tenuto train --memory` does."""
+    """Keep to a budget, as `tenuto train --memory` does. `_limited` says whether more memory would change the plan."""
     config, device = case.config, pick_device(case.device)
     precision = pick_precision(config.train.precision, device)
     process = resident() if device.type == "cpu" else None
@@ -117,13 +118,12 @@ def clips_within(case: Case, mib: float, measured: Row) -> int:
 
     def tensors(clips: int) -> float:
         with baseline.plain_layers():
-            return baseline.live_tensor_mib(case.config, shape, _plain_step(case, clips))
+            return baseline.live_tensor_mib(config, shape, _plain_step(case, clips))
 
-    shape, known = case.shape, measured[MICRO_BATCH]
+    config, shape, known, known_fits = case.config, case.shape, measured[MICRO_BATCH], measured[MEMORY] <= mib
     overhead = measured[MEMORY] - tensors(known)
-    candidates = [clips for clips in _even_splits(case.batch_size) if (clips > known) == (measured[MEMORY] <= mib)]
-    fitting = (clips for clips in candidates if clips != known and tensors(clips) + overhead <= mib)
-    return next(fitting, known if measured[MEMORY] <= mib else 1)
+    candidates = [clips for clips in _even_splits(case.batch_size) if (clips > known if known_fits else clips < known)]
+    return next((clips for clips in candidates if tensors(clips) + overhead <= mib), known if known_fits else 1)
 
 
 def _relative(row: Row, plain: Row) -> Row:
@@ -137,7 +137,7 @@ def training(cases: tuple[str, ...] = ("hifigan_v1:16:6GiB:2.5GiB", "vits:8:2.5G
     last budget, first with the same micro-batch size and then with the largest that needs no more memory.
     """
     for recipe, batch_size, *budgets in (each.split(":") for each in cases):
-        case = Case(recipe, int(batch_size), ("train.precision=fp32", "train.reconstruction_steps=0"), steps)
+        case = Case(recipe, int(batch_size), ("train.precision=fp32", ADVERSARIAL), steps)
         plain = same = in_new_process(measure_plain, case, case.batch_size)
         yield case.row(PLAIN) | _relative(plain, plain)
         for limit in budgets:
@@ -152,7 +152,7 @@ def training(cases: tuple[str, ...] = ("hifigan_v1:16:6GiB:2.5GiB", "vits:8:2.5G
 
 def bf16(recipe: str = "hifigan_v1", batch: int = 16, memory: str = "6GiB", steps: int = 1) -> Rows:
     """Training steps in bf16 on a CPU, beside the plain loop in bf16. A CPU without bf16 instructions emulates them."""
-    case = Case(recipe, batch, ("train.precision=bf16", "train.reconstruction_steps=0"), steps)
+    case = Case(recipe, batch, ("train.precision=bf16", ADVERSARIAL), steps)
     plain = in_new_process(measure_plain, case, batch)
     yield case.row(PLAIN) | _relative(plain, plain)
     ours = in_new_process(measure_tenuto, case, size(memory))
@@ -189,7 +189,7 @@ def measure_plain_on_gpu(case: Case, limit: float) -> Row:
 
 def run_gpu_tests(timeout: float) -> Row:
     """Count the outcomes of tests/test_gpu.py. If time runs out, those that have finished still count."""
-    workers = ["-n", str(min(6, os.cpu_count() or 1)), "--dist=worksteal"] if find_spec("xdist") else []
+    workers = ["-n", str(min(6, len(os.sched_getaffinity(0)))), "--dist=worksteal"] if find_spec("xdist") else []
     command = [sys.executable, "-u", "-m", "pytest", "-v", "--tb=short", *workers, "tests/test_gpu.py"]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     process = subprocess.Popen(command, cwd=common.ROOT, env=environment, stdout=subprocess.PIPE, text=True)
@@ -204,6 +204,16 @@ def run_gpu_tests(timeout: float) -> Row:
     counts = ", ".join(f"{outcomes.count(each)} {each.lower()}" for each in sorted(set(outcomes))) or "none finished"
     notes = f"{FAILED}: {problem}; {counts}" if process.returncode else counts
     return {"Notes": notes, "_output": output.splitlines()}
+
+
+def _try_on_gpu(function: Callable[[Case, float], Row], case: Case, cap: str, deadline: float) -> Row:
+    """A run that fails is tried again under the next cap. One that hangs is not, since it would use up the time."""
+    try:
+        if (remaining := deadline - time.monotonic()) <= 0:
+            raise TimeoutError("no time was left")
+        return in_new_process(function, case, size(cap), timeout=min(remaining, GPU_RUN_SECONDS))
+    except (ChildProcessError, TimeoutError) as error:
+        return {"Notes": f"{FAILED}: {error}", "_limited": isinstance(error, ChildProcessError)}
 
 
 def gpu(
@@ -227,25 +237,20 @@ def gpu(
         ("**tenuto**", measure_tenuto, ()),
         ("**tenuto** with CUDA graphs", measure_tenuto, ("train.cuda_graphs=true",)),
     )
-    latest: dict[tuple[str, str], Row] = {}
-    for cap in sorted(caps, key=lambda each: size(each) or 0):
-        for name in cases:
-            for trainer, function, overrides in trainers:
-                recipe, batch_size = name.split(":")
-                case = Case(recipe, int(batch_size), ("train.reconstruction_steps=0", *overrides), 3, device)
-                row = latest.get((name, trainer), {})
-                if row.get("_limited", True):  # otherwise a smaller cap already allowed its fastest setting
-                    try:
-                        if (remaining := deadline - time.monotonic()) <= 0:
-                            raise ChildProcessError("no time was left")
-                        row = in_new_process(function, case, size(cap), timeout=min(remaining, 10 * minutes))
-                    except ChildProcessError as error:
-                        row = {"Notes": f"{FAILED}: {error}"}
-                    latest[name, trainer] = row | {"Notes": f"the same run as under {cap}"}
-                row = _relative(row, latest[name, PLAIN])
-                if seconds := row.get(SECONDS):
-                    row = {key: row[key] for key in row if key != SECONDS} | {"Steps a second": 1 / seconds}
-                yield case.row(trainer) | {"Cap": cap} | row
+    final: dict[tuple[str, str], Row] = {}  # the results that a larger cap would not change
+    for cap, name in product(sorted(caps, key=lambda each: size(each) or 0), cases):
+        recipe, batch_size = name.split(":")
+        rows: dict[str, Row] = {}
+        for trainer, function, overrides in trainers:
+            case = Case(recipe, int(batch_size), (ADVERSARIAL, *overrides), 3, device)
+            rows[trainer] = final.get((name, trainer)) or _try_on_gpu(function, case, cap, deadline)
+            if not rows[trainer]["_limited"]:
+                notes = f"the run under {cap}. {rows[trainer].get('Notes', '')}"
+                final.setdefault((name, trainer), rows[trainer] | {"Notes": notes})
+            row = case.row(trainer) | {"Cap": cap} | _relative(rows[trainer], rows[PLAIN])
+            if SECONDS in row:
+                row["Steps a second"] = 1 / row.pop(SECONDS)
+            yield row
 
 
 def vocoding_seconds(recipe: str, seconds: float, plain: bool) -> float:
@@ -257,12 +262,12 @@ def vocoding_seconds(recipe: str, seconds: float, plain: bool) -> float:
     if plain:
         for module in filter(parametrize.is_parametrized, list(network.modules())):
             parametrize.remove_parametrizations(module, "weight")
-    vocode = baseline.plain_layers()(lambda mel: network(mel[None])) if plain else None
-    vocode = vocode or tenuto.Vocoder(network, config.audio).vocode
-    for _ in range(4):
-        start = time.perf_counter()
-        vocode(mel)
-        times.append(time.perf_counter() - start)
+    vocode = partial(network, mel[None]) if plain else partial(tenuto.Vocoder(network, config.audio).vocode, mel)
+    with baseline.plain_layers() if plain else nullcontext():
+        for _ in range(4):
+            start = time.perf_counter()
+            vocode()
+            times.append(time.perf_counter() - start)
     return median(times[1:])
 
 
@@ -277,7 +282,8 @@ def piper(model: str = JOHN) -> Rows:
     """A Piper voice says 16 sentences one at a time, in tenuto and in piper-tts on onnxruntime."""
     from piper import PiperVoice
 
-    ours, theirs = tenuto.load(model, "cpu"), PiperVoice.load(*map(str, read_model(model).files))  # type: ignore[arg-type]
+    graph, settings = read_model(model).files
+    ours, theirs = tenuto.load(model, "cpu"), PiperVoice.load(graph, settings)
     assert isinstance(ours, tenuto.Voice)
     engines: dict[str, Callable[[str], Iterable[Sized]]] = {
         "tenuto": ours.stream,
