@@ -111,9 +111,9 @@ def record(function: Callable[..., Rows], arguments: Row, path: Path) -> list[Ro
 def describe_device(device: str) -> str:
     if device != "cpu":
         try:
-            return in_new_process(_gpu_name, device)
-        except ChildProcessError as error:
-            sys.exit(str(error))
+            return in_new_process(_gpu_name, device, timeout=120)
+        except (ChildProcessError, TimeoutError) as error:
+            sys.exit(f"Cannot use {device}: {error}")
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text(encoding="utf-8"))
     threads = int(os.environ.get("OMP_NUM_THREADS") or psutil.cpu_count(logical=False) or 1)
     return f"{names[0] if names else platform.machine()}, {threads} thread{'s' * (threads > 1)}"

@@ -1,5 +1,6 @@
 """The speed of training, synthesis and loading, beside other ways to do the same. Run it on an idle machine."""
 
+import gc
 import io
 import os
 import re
@@ -178,6 +179,7 @@ def measure_plain_on_gpu(case: Case, limit: float) -> Row:
     """With cuDNN's autotuning and TF32. If the batch does not fit, it accumulates over the largest part that does."""
     torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
     for clips in _even_splits(case.batch_size):
+        gc.collect()  # frees the networks of the previous attempt
         try:
             with budget.held(pick_device(case.device), limit, limit):
                 return measure_plain(case, clips)
@@ -209,7 +211,7 @@ def run_gpu_tests(timeout: float) -> Row:
 def _try_on_gpu(function: Callable[[Case, float], Row], case: Case, cap: str, deadline: float) -> Row:
     """A run that fails is tried again under the next cap. One that hangs is not, since it would use up the time."""
     try:
-        if (remaining := deadline - time.monotonic()) <= 0:
+        if (remaining := deadline - time.time()) <= 0:
             raise TimeoutError("no time was left")
         return in_new_process(function, case, size(cap), timeout=min(remaining, GPU_RUN_SECONDS))
     except (ChildProcessError, TimeoutError) as error:
@@ -228,7 +230,7 @@ def gpu(
     A case is RECIPE:BATCH. Every run has its own process and time limit, so a failure is recorded and stops nothing
     else. All of it ends within `--minutes`, of which the tests may take `--tests`.
     """
-    deadline = time.monotonic() + 60 * minutes
+    deadline = psutil.Process().create_time() + 60 * minutes
     test_results = run_gpu_tests(60 * min(tests, minutes)) if tests else {"Notes": "not run"}
     columns = ("Recipe, batch", "Trainer", "Cap", MICRO_BATCH, MEMORY, "Steps a second", "Speed-up")
     yield dict.fromkeys(columns, "") | {"Trainer": "the GPU tests"} | test_results
@@ -245,7 +247,7 @@ def gpu(
             case = Case(recipe, int(batch_size), (ADVERSARIAL, *overrides), 3, device)
             rows[trainer] = final.get((name, trainer)) or _try_on_gpu(function, case, cap, deadline)
             if not rows[trainer]["_limited"]:
-                notes = f"the run under {cap}. {rows[trainer].get('Notes', '')}"
+                notes = f"Not repeated after {cap}. {rows[trainer].get('Notes', '')}"
                 final.setdefault((name, trainer), rows[trainer] | {"Notes": notes})
             row = case.row(trainer) | {"Cap": cap} | _relative(rows[trainer], rows[PLAIN])
             if SECONDS in row:
