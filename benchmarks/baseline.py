@@ -58,7 +58,7 @@ def plain_layers() -> Iterator[None]:
 def plain_step(gan: GAN, batch: Any) -> None:
     """HiFi-GAN's and VITS's own step: the whole batch and all discriminators at once. The update is tenuto's."""
     assert gan.discriminator_optimizer
-    (forward,) = gan.task.split(batch, Plan(), gan.task.totals(batch))
+    (forward,) = gan.task.split(batch, Plan(), gan.task.denominators(batch))
     with gan.autocast():
         output = forward(with_losses=True)
     for optimizer, loss in (
@@ -79,7 +79,7 @@ def accumulating_step(gan: GAN, batch: Any, micro_batch_size: int) -> None:
     discriminators from before their update. That saves the second generator pass that tenuto makes.
     """
     gan.discriminators.update_spectral_norm()
-    for forward in gan.task.split(batch, Plan(micro_batch_size), gan.task.totals(batch)):
+    for forward in gan.task.split(batch, Plan(micro_batch_size), gan.task.denominators(batch)):
         with gan.autocast():
             output = forward(with_losses=True)
         for loss in (discriminator_loss, generator_loss):
@@ -184,7 +184,7 @@ def _validate(gan: GAN, clips: list[Clip], config: Config, vocabulary: Vocabular
 
     for start in range(0, len(clips), config.train.batch_size):
         batch = _collate(clips[start : start + config.train.batch_size], config, vocabulary)
-        output = next(gan.task.split(batch, Plan(), gan.task.totals(batch)))(with_losses=True)
+        output = next(gan.task.split(batch, Plan(), gan.task.denominators(batch)))(with_losses=True)
         discriminator_loss(gan, output), generator_loss(gan, output)
     if isinstance(task := gan.task, VocoderTask):
         for clip in clips:

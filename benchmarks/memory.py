@@ -56,7 +56,7 @@ def live_tensors(recipes: tuple[str, ...] = ("hifigan_v1", "bigvgan_v2", "vits")
 
     for recipe, shape, settings, limit in (each for each in STEPS if each[0] in recipes):
         config = load_recipe(recipe, settings)
-        clips = Plan(config.train.micro_batch, config.train.micro_batch_frames).micro_batch(shape).rows
+        clips = Plan(config.train.micro_batch, config.train.micro_batch_frames).micro_batch_shape(shape).rows
         peak = partial(baseline.live_tensor_mib, config, shape)
         with baseline.plain_layers():
             plain = peak(baseline.plain_step)

@@ -88,9 +88,9 @@ def measure_tenuto(case: Case, limit: float) -> Row:
     planner = Planner(config, baseline.VOCABULARY, [case.shape], precision in HALVES, process)
     gan, steps = config.build_step(device, baseline.VOCABULARY), iter(range(sys.maxsize))
     gan.plan = planner.choose(limit)
-    with budget.held(device, planner.peak(gan.plan), limit), redirect_stderr(io.StringIO()) as warnings:
+    with budget.enforced(device, planner.peak(gan.plan), limit), redirect_stderr(io.StringIO()) as warnings:
         measured = measure(case, lambda batch: gan(batch, next(steps), config.optimizer.learning_rate))
-    clips = gan.plan.micro_batch(case.shape).rows
+    clips = gan.plan.micro_batch_shape(case.shape).rows
     row = {MICRO_BATCH: f"{clips}, with checkpointing" if gan.plan.checkpointing else clips, **measured}
     row |= {"_clips": clips, "_precision": precision, "_limited": gan.plan != planner.choose(1024 * GIB)}
     return row | ({"Notes": warnings.getvalue()} if warnings.getvalue() else {})
@@ -181,7 +181,7 @@ def measure_plain_on_gpu(case: Case, limit: float) -> Row:
     for clips in _even_splits(case.batch_size):
         gc.collect()  # frees the networks of the previous attempt
         try:
-            with budget.held(pick_device(case.device), limit, limit):
+            with budget.enforced(pick_device(case.device), limit, limit):
                 return measure_plain(case, clips)
         except RuntimeError as error:
             if not is_out_of_memory(error):
