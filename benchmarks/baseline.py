@@ -66,7 +66,7 @@ def plain_step(gan: GAN, batch: Any) -> None:
         (gan.generator_optimizer, generator_loss),
     ):
         optimizer.adamw.zero_grad()
-        gan.discriminators.update_spectral_norm()
+        gan.discriminators.prepare(trainable=True)
         gan.scaler.scale(loss(gan, output)).backward()
         _update(gan, optimizer)
     gan.scaler.update()
@@ -78,7 +78,7 @@ def accumulating_step(gan: GAN, batch: Any, micro_batch_size: int) -> None:
     The discriminators get the whole batch's gradient. The generator does not get the plain step's: its losses use the
     discriminators from before their update. That saves the second generator pass that tenuto makes.
     """
-    gan.discriminators.update_spectral_norm()
+    gan.discriminators.prepare(trainable=True)
     for forward in gan.task.split(batch, Plan(micro_batch_size), gan.task.denominators(batch)):
         with gan.autocast():
             output = forward(with_losses=True)

@@ -36,7 +36,7 @@ from tenuto.data.transcripts import Source, find_utterances
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 TABLE = re.compile(r"(?P<start><!-- results: (?P<name>\w+) -->\n)(?P<body>.*?)(?=<!-- end -->)", re.DOTALL)
-FOLDERS = re.compile(r"(?<![\w:/.])[~.]*/[^\s'\"]*/")  # the part of a path before its last name
+FOLDERS = re.compile(r"(?:(?<![\w:/.])|(?<=\\n))[~.]*/[^\s'\"\\]*/")  # in JSON text, a path up to its last name
 MISSED, FAILED = "**missed**", "**failed**"
 ADVERSARIAL = "train.reconstruction_steps=0"  # the discriminators train from the first step
 JOHN = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx"

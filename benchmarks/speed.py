@@ -131,7 +131,7 @@ def _relative(row: Row, plain: Row) -> Row:
     return row | {"Speed-up": plain[SECONDS] / row[SECONDS]} if SECONDS in row and SECONDS in plain else row
 
 
-def training(cases: tuple[str, ...] = ("hifigan_v1:16:6GiB:2.5GiB", "vits:8:2.5GiB"), steps: int = 2) -> Rows:
+def training(cases: tuple[str, ...] = ("hifigan_v1:16:6GiB:3GiB", "vits:8:2.5GiB"), steps: int = 1) -> Rows:
     """The time and peak memory of fp32 training steps on a CPU, beside the plain loop. This is the README's table.
 
     A case is RECIPE:BATCH:BUDGET, with one or more budgets. Gradient accumulation is compared with tenuto under the
@@ -249,7 +249,7 @@ def gpu(
             if not rows[trainer]["_limited"]:
                 notes = f"Not repeated after {cap}. {rows[trainer].get('Notes', '')}"
                 final.setdefault((name, trainer), rows[trainer] | {"Notes": notes})
-            row = case.row(trainer) | {"Cap": cap} | _relative(rows[trainer], rows[PLAIN])
+            row: Row = case.row(trainer) | {"Cap": cap} | _relative(rows[trainer], rows[PLAIN])
             if SECONDS in row:
                 row["Steps a second"] = 1 / row.pop(SECONDS)
             yield row
