@@ -84,8 +84,8 @@ def measure_tenuto(case: Case, limit: float) -> Row:
     """Keep to a budget, as `tenuto train --memory` does. `_limited` says whether more memory would change the plan."""
     config, device = case.config, pick_device(case.device)
     precision = pick_precision(config.train.precision, device)
-    process = resident() if device.type == "cpu" else None
-    planner = Planner(config, baseline.VOCABULARY, [case.shape], precision in HALVES, process)
+    process, cuda = resident() if device.type == "cpu" else None, device.type == "cuda"
+    planner = Planner(config, baseline.VOCABULARY, [case.shape], precision in HALVES, process, cuda=cuda)
     gan, steps = config.build_step(device, baseline.VOCABULARY), iter(range(sys.maxsize))
     gan.plan = planner.choose(limit)
     with budget.enforced(device, planner.peak(gan.plan), limit), redirect_stderr(io.StringIO()) as warnings:
