@@ -34,9 +34,9 @@ def cached_weights(network: nn.Module, half: torch.dtype | None = None) -> Itera
             _cast_layers(network, half, undo)
         yield
     while cached:
-        pairs = [(weights.pop(), cached.pop().grad) for _ in range(min(WEIGHTS_PER_BACKWARD, len(cached)))]
-        if pairs := [(weight, gradient) for weight, gradient in pairs if gradient is not None]:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+        popped = [(weights.pop(), cached.pop().grad) for _ in range(min(WEIGHTS_PER_BACKWARD, len(cached)))]
+        if pairs := [(weight, gradient) for weight, gradient in popped if gradient is not None]:
+            torch.autograd.backward([weight for weight, _ in pairs], [gradient for _, gradient in pairs])
 
 
 def _cast_layers(network: nn.Module, half: torch.dtype, undo: ExitStack) -> None:

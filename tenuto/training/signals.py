@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM set a flag, so that the trainer can finish its step and save."""
+"""Ctrl-C, SIGTERM and a closed terminal (SIGHUP) set a flag, so that the trainer can finish its step and save."""
 
 import signal
 import threading
@@ -19,7 +19,10 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self.request) for number in (signal.SIGINT, signal.SIGTERM)}
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+                numbers.append(signal.SIGHUP)
+            self._previous = {number: signal.signal(number, self.request) for number in numbers}
         return self
 
     def request(self, number: int, _: object = None) -> None:
