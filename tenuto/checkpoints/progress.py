@@ -1,21 +1,32 @@
-"""The position and bookkeeping of a run. Checkpoints store these fields by name, so none may be renamed."""
+"""Where a run stands, and the metrics that it has logged so far."""
 
+import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from tenuto.gan.plan import Plan
 
 
 @dataclass
 class Progress:
+    """Checkpoints store these fields by name, so none may be renamed."""
+
     step: int = 0
     epoch: int = 0  # completed epochs
     batch: int = 0  # completed batches of the current epoch
     validated: int | None = None  # the step of the last validation
-    best: float | None = None  # the lowest val/mel on the current validation clips
+    best: float | None = None  # the val/mel of best.pt, on the current validation clips
+    best_mos: float | None = None  # its val/mos, if that chose it
+    best_by: str = "val/mel"  # the metric that best.pt follows
     held_out: list[str] = field(default_factory=list)  # the names of the validation split
     training_data: str = ""  # fingerprints of the clips, to notice a change on resume
     validation_data: str = ""
     base: str | None = None  # the pretrained model of --from
+    base_metrics: dict[str, float] = field(default_factory=dict)  # its validation at step 0
+    base_validation_data: str = ""  # the fingerprint of the clips of that validation
     new_weights: list[str] = field(default_factory=list)  # the generator's tensors that the pretrained model lacked
     warm_up: bool = False  # whether the pretrained model lacked some of the discriminators
     plan: Plan = field(default_factory=Plan)
@@ -29,3 +40,13 @@ class Progress:
     def epoch_of_step(self) -> int:
         """The epoch that the last step belongs to, counted from 1."""
         return self.epoch + (self.batch > 0)
+
+
+def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    """The lines of a run's metrics.jsonl, without any that a kill or a full disk left incomplete."""
+    path = folder / "metrics.jsonl"
+    if path.exists():
+        with path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError):
+                    yield json.loads(line)

@@ -10,7 +10,8 @@ from tenuto.cli import arguments
 from tenuto.data.synthetic import write_corpus
 from tenuto.runtime.messages import note
 
-OVERRIDES = ("train.reconstruction_steps=0", "train.log_every=10", "train.validate_every=25")
+# Predicted MOS means nothing on synthetic speech.
+OVERRIDES = ("train.mos=false", "train.reconstruction_steps=0", "train.log_every=10", "train.validate_every=25")
 
 
 def add_commands(commands: arguments.Commands) -> None:
@@ -38,7 +39,7 @@ def _run(args: argparse.Namespace) -> None:
 def _draw(out: Path) -> None:
     from matplotlib.figure import Figure
 
-    from tenuto.training.logs import read_metrics
+    from tenuto.checkpoints.progress import read_metrics
 
     lines = list(read_metrics(out))
     figure = Figure(figsize=(7, 5), layout="constrained")

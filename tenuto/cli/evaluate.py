@@ -28,6 +28,7 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument(
         "--whisper", default=WHISPER, metavar="NAME", help=f"a Whisper model or folder, or none (default: {WHISPER})"
     )
+    parser.add_argument("--refine", action="store_true", help="also score each model with its model.refinements")
     parser.add_argument("--device", help=arguments.DEVICE_HELP)
     arguments.add_config_option(parser)
 
@@ -39,7 +40,9 @@ def _run(args: argparse.Namespace) -> None:
     page = args.report and report.page_in(args.report)
 
     def score() -> "Results":
-        results = evaluate(args.models, args.data, args.rate, args.whisper, args.device, bool(page), args.config)
+        results = evaluate(
+            args.models, args.data, args.rate, args.whisper, args.device, bool(page), args.config, args.refine
+        )
         if page:
             report.write_page(results, page)
             note(f"Wrote {page}.")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import islice
@@ -13,23 +13,24 @@ import librosa
 import numpy as np
 from rich.progress import track
 
+from tenuto.checkpoints.reader import read_model
 from tenuto.data.audio import Wave, in_blocks, resampled
 from tenuto.data.corpus import Clip, Corpus, Listing, recordings, scan
 from tenuto.data.transcripts import Source, find_utterances
 from tenuto.evaluation.asr import Transcriber
-from tenuto.evaluation.metrics import MetricError, Pair, available_metrics, measuring_spec
-from tenuto.evaluation.results import Excerpt, Results, Row
+from tenuto.evaluation.metrics import REFERENCE_FREE, UNALIGNED, MetricError, Pair, available_metrics, measuring_spec
+from tenuto.evaluation.results import GRIFFIN_LIM, RECORDINGS, Excerpt, Results, Row
 from tenuto.inference.load import load
 from tenuto.inference.vocoder import Vocoder
 from tenuto.inference.voice import Voice
 from tenuto.memory.usage import LiveTensors
 from tenuto.runtime.devices import describe_device, pick_device
-from tenuto.runtime.messages import TenutoError, stderr, warn
+from tenuto.runtime.messages import TenutoError, note, plural, stderr, warn
 from tenuto.runtime.units import MIB
 
 BLOCK_SECONDS = 20  # a longer clip is scored in equal blocks. PESQ's C code overruns its buffers on long audio
 SHOWN_CLIPS, SHOWN_SECONDS = 8, 10  # of audio in the report
-GRIFFIN_LIM, RECORDINGS = "Griffin-Lim", "recordings"
+Metrics = dict[str, Callable[[Pair], float]]
 CopySynthesis = Callable[[Iterator[Wave], Clip], Iterator[Wave]]  # from the pieces of a recording
 
 
@@ -41,6 +42,7 @@ def evaluate(
     device: str | None,
     keep_audio: bool,
     config: Path | None = None,
+    refine: bool = False,
 ) -> Results:
     if config and len(models) > 1:
         raise TenutoError("--config is for one model. With several, put each one's config beside it.")
@@ -66,12 +68,34 @@ def evaluate(
     evaluator = Evaluator(
         clips, sample_rate or min(*sample_rates, *clips.sample_rates), transcriber, SHOWN_CLIPS if keep_audio else 0
     )
-    rows = [
-        evaluator.recordings(),
-        *(evaluator.model(name, load(name, device, config=config)) for name in models),
-        evaluator.griffin_lim(),
-    ]
+    rows = [evaluator.recordings()]
+    for name in models:
+        rows += _model_rows(evaluator, name, device, config, refine)
+    if refine and not any(row.refinements for row in rows):
+        warn("--refine changed nothing, because none of these models sets model.refinements.")
+    rows.append(evaluator.griffin_lim())
     return Results(rows, clips, evaluator.sample_rate, describe_device(target), whisper if transcriber else None)
+
+
+def _model_rows(evaluator: "Evaluator", name: str, device: str | None, config: Path | None, refine: bool) -> list[Row]:
+    """A row for the network alone and, if asked for, one for the network followed by its refinements."""
+    progress, model = read_model(name, config).progress, load(name, device, config=config)
+    row = Row(name, model.sample_rate, sum(weight.numel() for weight in model.network.parameters()))
+    if progress:
+        path = Path(name).resolve()
+        row.steps, row.base = progress.step, progress.base
+        row.run_folder = path if path.is_dir() else path.parents[1] if path.parent.name == "checkpoints" else None
+    rows, refinements = [row], getattr(model.network, "refinements", 0)
+    if refinements and refine:
+        label = f"{name} + {plural(refinements, 'refinement')}"
+        rows.append(replace(row, name=label, refinements=refinements, run_folder=None, scores={}, excerpts=[]))
+    elif refinements:
+        note(f"{name} is scored without the refinements that `tenuto vocode` applies. --refine scores both.")
+    for each in rows:
+        if isinstance(model, Vocoder):
+            model.network.postprocess = each.refinements > 0
+        evaluator.model(each, model)
+    return rows
 
 
 class Stopwatch:
@@ -98,15 +122,16 @@ class Evaluator:
     sample_rate: int
     transcriber: Transcriber | None
     shown: int
-    metrics: dict[str, Callable[[Pair], float]] = field(default_factory=available_metrics)
+    metrics: Metrics = field(default_factory=available_metrics)
 
     def recordings(self) -> Row:
-        """The recordings' own row: their audio for the report, and Whisper's error rates on them."""
-        row = Row(RECORDINGS)
-        for index, clip in self._each(row, None if self.transcriber else self.shown):
-            with row.trying(clip, ("wer", "cer") if self.transcriber else ()):
-                self._keep_excerpt(row, index, "copy synthesis", clip.read_pieces(self.sample_rate), self.sample_rate)
-                self._transcribe(row, clip, clip.read_pieces(self.sample_rate), self.sample_rate, clip.language)
+        """The recordings' own scores, on the metrics that need no reference."""
+        row, metrics = Row(RECORDINGS), self._only(REFERENCE_FREE)
+        for index, clip in self._each(row):
+            with row.trying(clip, metrics):
+                blocks = in_blocks(clip.read_pieces(self.sample_rate), self._block_size(clip))
+                self._score(row, index, clip, metrics, ([block] for block in blocks))
+            self._transcribe(row, clip, partial(clip.read_pieces, self.sample_rate), self.sample_rate)
         return row
 
     def griffin_lim(self) -> Row:
@@ -115,27 +140,23 @@ class Evaluator:
             lambda pieces, clip: _griffin_lim(pieces, self.sample_rate, self._block_size(clip)),
         )
 
-    def model(self, name: str, model: Vocoder | Voice) -> Row:
+    def model(self, row: Row, model: Vocoder | Voice) -> None:
         def synthesize(pieces: Iterator[Wave], clip: Clip) -> Iterator[Wave]:
             if isinstance(model, Vocoder):
                 return model.stream(pieces)
             return model.convert_stream(pieces, _choose(clip.speaker, model.speakers, "speaker"))
 
-        sample_rate, weights = model.sample_rate, list(model.network.parameters())
         if isinstance(model, Voice) and not model.converts:
-            warn(f"{name} only speaks: its file lacks the posterior encoder, so copy synthesis is not scored.")
-            row = Row(name, sample_rate)
+            warn(f"{row.name} only speaks: its file lacks the posterior encoder, so copy synthesis is not scored.")
+        else:
+            with LiveTensors() as tensors:  # 300 frames fill a chunk. This also warms up the device
+                speaker = model.speakers[0] if isinstance(model, Voice) and model.speakers else ""
+                silence = Clip(Path(), "", 0, row.sample_rate, speaker=speaker)
+                list(synthesize(iter([np.zeros(300 * model.audio.hop, np.float32)]), silence))
+            row.peak_mib = tensors.peak / MIB
+            self._copy_synthesis(row, synthesize)
+        if isinstance(model, Voice):
             self._text_to_speech(row, model)
-            return row
-        with LiveTensors() as tensors:  # 300 frames fill a chunk. This also warms up the device
-            speaker = model.speakers[0] if isinstance(model, Voice) and model.speakers else ""
-            silence = Clip(Path(), "", 0, sample_rate, speaker=speaker)
-            list(synthesize(iter([np.zeros(300 * model.audio.hop, np.float32)]), silence))
-        row = Row(name, sample_rate, sum(weight.numel() for weight in weights), tensors.peak / MIB)
-        self._copy_synthesis(row, synthesize)
-        if isinstance(model, Voice) and (self.transcriber or self.shown):
-            self._text_to_speech(row, model)
-        return row
 
     def _copy_synthesis(self, row: Row, synthesize: CopySynthesis) -> Row:
         watch, seconds = Stopwatch(), 0.0
@@ -144,7 +165,8 @@ class Evaluator:
                 generated = watch.timed(synthesize(watch.timed(clip.read_pieces(row.sample_rate), sign=-1), clip))
                 streams = clip.read_pieces(self.sample_rate), resampled(generated, row.sample_rate, self.sample_rate)
                 real, fake = (in_blocks(stream, self._block_size(clip)) for stream in streams)
-                self._score(row, index, clip, zip(real, fake, strict=False))
+                blocks = ([a, librosa.util.fix_length(b, size=len(a))] for a, b in zip(real, fake, strict=False))
+                self._score(row, index, clip, self.metrics, blocks)
                 seconds += clip.seconds
         row.speed = seconds / watch.seconds if seconds else None
         return row
@@ -153,17 +175,20 @@ class Evaluator:
         blocks = math.ceil(clip.seconds / BLOCK_SECONDS)
         return math.ceil(clip.seconds * self.sample_rate / blocks) + 8  # resampling may add a few samples
 
-    def _score(self, row: Row, index: int, clip: Clip, blocks: Iterable[tuple[Wave, Wave]]) -> None:
-        """A clip's score is the mean over those of its blocks that have one."""
-        values: dict[str, list[float]] = {name: [] for name in self.metrics}
-        reasons = dict.fromkeys(self.metrics, "the clip gives no samples")
-        for number, (real, fake) in enumerate(blocks):
-            if not np.isfinite(fake).all():
+    def _score(
+        self, row: Row, index: int, clip: Clip, metrics: Metrics, blocks: Iterable[list[Wave]], from_text: bool = False
+    ) -> None:
+        """Each block ends with the waveform to score. A clip's score is the mean over the blocks that have one."""
+        values: dict[str, list[float]] = {name: [] for name in metrics}
+        reasons = dict.fromkeys(metrics, "the clip gives no samples")
+        for number, waves in enumerate(blocks):
+            if not np.isfinite(waves[-1]).all():
                 raise MetricError("the model gave NaN or infinite samples")
-            if number == 0:
-                self._keep_excerpt(row, index, "copy synthesis", [fake], self.sample_rate)
-            pair = Pair(np.stack([real, librosa.util.fix_length(fake, size=len(real))]), self.sample_rate)
-            for name, metric in self.metrics.items():
+            if number == 0 and index < self.shown:
+                excerpt = waves[-1][: SHOWN_SECONDS * self.sample_rate].copy()
+                row.excerpts.append(Excerpt(index, from_text, excerpt))
+            pair = Pair(waves, self.sample_rate)
+            for name, metric in metrics.items():
                 try:
                     values[name].append(metric(pair))
                 except MetricError as error:
@@ -175,30 +200,36 @@ class Evaluator:
                 row.fail([name], clip, reasons[name])
 
     def _text_to_speech(self, row: Row, voice: Voice) -> None:
-        for index, clip in self._each(row, None if self.transcriber else self.shown):
-            with row.trying(clip, ("wer", "cer") if self.transcriber else ()):
-                if voice.text.symbols == "phonemes":
-                    raise MetricError("this voice reads phonemes, not words")
-                speaker = _choose(clip.speaker, voice.speakers, "speaker")
-                language = _choose(clip.language, voice.languages, "language") if clip.language else None
-                speak = partial(voice.stream, clip.text, speaker=speaker, language=language)
-                self._keep_excerpt(row, index, "text-to-speech", speak(), row.sample_rate)
-                self._transcribe(row, clip, speak(), row.sample_rate, clip.language)
+        """Speak each transcript. The first block of the speech is scored, and all of it is transcribed."""
 
-    def _transcribe(self, row: Row, clip: Clip, pieces: Iterable[Wave], sample_rate: int, language: str) -> None:
+        def speak(clip: Clip) -> Iterator[Wave]:
+            if voice.text.symbols == "phonemes":
+                raise MetricError("this voice reads phonemes, not words")
+            speaker = _choose(clip.speaker, voice.speakers, "speaker")
+            language = _choose(clip.language, voice.languages, "language") if clip.language else None
+            return voice.stream(clip.text, speaker=speaker, language=language)
+
+        metrics = {f"tts_{name}": metric for name, metric in self._only(UNALIGNED).items()}
+        for index, clip in self._each(row):
+            with row.trying(clip, metrics):
+                streams = clip.read_pieces(self.sample_rate), resampled(speak(clip), row.sample_rate, self.sample_rate)
+                real, fake = (in_blocks(stream, BLOCK_SECONDS * self.sample_rate) for stream in streams)
+                blocks = islice(map(list, zip(real, fake, strict=False)), 1)
+                self._score(row, index, clip, metrics, blocks, from_text=True)
+            self._transcribe(row, clip, partial(speak, clip), row.sample_rate)
+
+    def _transcribe(self, row: Row, clip: Clip, audio: Callable[[], Iterator[Wave]], sample_rate: int) -> None:
         if self.transcriber:
-            transcript = self.transcriber.transcribe(pieces, sample_rate, language)
-            for name, (value, weight) in self.transcriber.error_rates(clip.text, transcript, language).items():
-                row.add(name, clip, value, weight)
+            with row.trying(clip, ("wer", "cer")):
+                transcript = self.transcriber.transcribe(audio(), sample_rate, clip.language)
+                for name, (value, weight) in self.transcriber.error_rates(clip.text, transcript, clip.language).items():
+                    row.add(name, clip, value, weight)
 
-    def _keep_excerpt(self, row: Row, index: int, kind: str, pieces: Iterable[Wave], sample_rate: int) -> None:
-        if index < self.shown:
-            blocks = in_blocks(resampled(pieces, sample_rate, self.sample_rate), SHOWN_SECONDS * self.sample_rate)
-            for excerpt in islice(blocks, 1):
-                row.excerpts.append(Excerpt(index, kind, np.nan_to_num(excerpt)))
+    def _only(self, names: tuple[str, ...]) -> Metrics:
+        return {name: metric for name, metric in self.metrics.items() if name in names}
 
-    def _each(self, row: Row, limit: int | None = None) -> Iterable[tuple[int, Clip]]:
-        indices = range(len(self.clips))[:limit]
+    def _each(self, row: Row) -> Iterable[tuple[int, Clip]]:
+        indices = range(len(self.clips))
         shown = (
             track(indices, row.name.replace("[", "\\["), console=stderr, transient=True)
             if stderr.is_terminal

@@ -1,11 +1,12 @@
-"""Metrics that compare a recording with its copy synthesis. The functions' names are the keys of `eval --json`."""
+"""Metrics of generated audio, most of them against its recording. The functions' names are keys of `eval --json`."""
 
 import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.util import find_spec
+from typing import Any
 
 import librosa
 import numpy as np
@@ -15,11 +16,14 @@ from numpy.typing import NDArray
 
 from tenuto.data.audio import Wave
 from tenuto.dsp import STFT, AudioSpec, LogMel
-from tenuto.runtime.messages import warn
+from tenuto.mos import MOSPredictor
+from tenuto.runtime.messages import TenutoError, warn
 
 RESOLUTIONS = ((1024, 600, 120), (2048, 1200, 240), (512, 240, 50))  # n_fft, win_length, hop_length
 CEPSTRA = 13
-SPEECH_RATE = 16000  # for pitch and PESQ
+SPEECH_RATE = 16000  # for pitch, PESQ and speaker embeddings
+REFERENCE_FREE = ("mos", "median_pitch")  # these need only the generated waveform, so the recordings get them too
+UNALIGNED = (*REFERENCE_FREE, "speaker_similarity")  # these need no alignment in time, so text-to-speech gets them too
 
 
 class MetricError(Exception):
@@ -33,20 +37,24 @@ def measuring_spec(sample_rate: int) -> AudioSpec:
 
 @dataclass
 class Pair:
-    waves: Wave  # (2, T): the recording, then the generated waveform
+    """A recording, then the generated waveform. Only the UNALIGNED metrics take two different lengths."""
+
+    waves: Wave | list[Wave]
     sample_rate: int
 
     @cached_property
     def mels(self) -> Wave:
         audio = measuring_spec(self.sample_rate)
-        whole_hops = np.pad(self.waves, [(0, 0), (0, -self.waves.shape[1] % audio.hop)])
+        whole_hops = np.pad(self.waves, [(0, 0), (0, -len(self.waves[0]) % audio.hop)])
         mels: Wave = LogMel(audio)(torch.from_numpy(whole_hops)).numpy()
         return mels
 
     @cached_property
-    def pitches(self) -> NDArray[np.float64]:
-        """(2, F) in Hz, and NaN where unvoiced, by pYIN (Mauch and Dixon, 2014)."""
-        return librosa.pyin(np.stack(self.at(SPEECH_RATE)), fmin=60, fmax=600, sr=SPEECH_RATE, frame_length=1024)[0]
+    def pitches(self) -> list[NDArray[np.float64]]:
+        """Each waveform's pitch (F,) in Hz, and NaN where unvoiced, by pYIN (Mauch and Dixon, 2014)."""
+        return [
+            librosa.pyin(wave, fmin=60, fmax=600, sr=SPEECH_RATE, frame_length=1024)[0] for wave in self.at(SPEECH_RATE)
+        ]
 
     def at(self, sample_rate: int) -> list[Wave]:
         return [
@@ -64,7 +72,7 @@ def stft_error(pair: Pair) -> float:
     total = 0.0
     for sizes in RESOLUTIONS:
         stft = STFT(AudioSpec(pair.sample_rate, *sizes, fmax=None, framing="centered"))
-        real, fake = stft(torch.from_numpy(pair.waves)).abs().clamp(min=1e-4)
+        real, fake = stft(torch.from_numpy(np.stack(pair.waves))).abs().clamp(min=1e-4)
         total += float((real - fake).norm() / real.norm() + (real / fake).log().abs().mean())
     return total / len(RESOLUTIONS)
 
@@ -90,6 +98,40 @@ def voicing_f1(pair: Pair) -> float:
     return float(2 * voiced.all(0).sum() / voiced.sum())
 
 
+def median_pitch(pair: Pair) -> float:
+    """In Hz, over the voiced frames of the generated waveform."""
+    if np.isnan(pair.pitches[-1]).all():
+        raise MetricError("no frame is voiced")
+    return float(np.nanmedian(pair.pitches[-1]))
+
+
+def mos(pair: Pair) -> float:
+    if not pair.waves[-1].any():
+        raise MetricError("the audio is silent")
+    return _mos_predictor()(pair.waves[-1], pair.sample_rate)
+
+
+def speaker_similarity(pair: Pair) -> float:
+    """The cosine between Resemblyzer's speaker embeddings (GE2E: Wan et al., 2017; arXiv 1710.10467)."""
+    encoder, preprocess = _speaker_encoder()
+    speech = [preprocess(wave) if wave.any() and len(wave) > SPEECH_RATE / 4 else [] for wave in pair.at(SPEECH_RATE)]
+    if not all(map(len, speech)):
+        raise MetricError("the voice activity detector finds no speech")
+    real, fake = map(encoder.embed_utterance, speech)
+    return float(real @ fake)
+
+
+_mos_predictor = cache(MOSPredictor)
+
+
+@cache
+def _speaker_encoder() -> tuple[Any, Callable[[Wave], Wave]]:
+    """The encoder, and its preprocessing, which raises a low level and shortens silences."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        import resemblyzer
+    return resemblyzer.VoiceEncoder("cpu", verbose=False), resemblyzer.preprocess_wav
+
+
 def stoi(pair: Pair) -> float:
     """Short-time objective intelligibility (Taal et al., 2011)."""
     import pystoi
@@ -106,7 +148,7 @@ def pesq(pair: Pair) -> float:
     import pesq as library
 
     sample_rate, band = (SPEECH_RATE, "wb") if pair.sample_rate >= SPEECH_RATE else (8000, "nb")
-    if not pair.waves.any(1).all():
+    if not all(wave.any() for wave in pair.waves):
         raise MetricError("the audio is silent")
     try:
         return float(library.pesq(sample_rate, *pair.at(sample_rate), band))
@@ -116,7 +158,17 @@ def pesq(pair: Pair) -> float:
 
 
 def available_metrics() -> dict[str, Callable[[Pair], float]]:
-    metrics: list[Callable[[Pair], float]] = [mel_l1, stft_error, mcd, pitch_error, voicing_f1]
+    metrics: list[Callable[[Pair], float]] = [mel_l1, stft_error, mcd, pitch_error, voicing_f1, median_pitch]
+    try:
+        _mos_predictor()
+        metrics.append(mos)
+    except TenutoError as error:
+        warn(f"MOS is left out. {error}")
+    try:
+        _speaker_encoder()
+        metrics.append(speaker_similarity)
+    except ImportError as error:
+        warn(f"speaker similarity is left out: {error}. Run `pip install --no-deps Resemblyzer webrtcvad-wheels`.")
     if find_spec("pystoi") and find_spec("pesq"):
         metrics += [stoi, pesq]
     else:

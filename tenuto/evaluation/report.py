@@ -8,28 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import soundfile
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
 from matplotlib.image import imsave
 from rich import box
 from rich.table import Table
 
+from tenuto.checkpoints.progress import read_metrics
 from tenuto.evaluation.metrics import Pair
-from tenuto.evaluation.results import Excerpt, Results
+from tenuto.evaluation.results import GRIFFIN_LIM, METRICS, Excerpt, Results, Row
 from tenuto.pictures import spectrogram_picture
 from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import TenutoError, duration, note, plural, stdout
 
-METRICS = {  # heading and decimals
-    "mel_l1": ("mel L1, lower", 3),
-    "stft_error": ("STFT error, lower", 3),
-    "mcd": ("MCD in dB, lower", 2),
-    "pitch_error": ("pitch in cents, lower", 0),
-    "voicing_f1": ("voicing F1, higher", 3),
-    "stoi": ("STOI, higher", 3),
-    "pesq": ("PESQ, higher", 2),
-    "wer": ("word errors, lower", 3),
-    "cer": ("character errors, lower", 3),
-}
-COSTS = {
+FACTS = {  # the lines below the metrics: heading and format
+    "steps": ("training steps", "{:,}"),
+    "base": ("fine-tuned from", "{}"),
     "sample_rate": ("sample rate in Hz", "{:,}"),
     "parameters": ("parameters", "{:,}"),
     "speed": ("times real time", "{:,.1f}"),
@@ -45,9 +39,11 @@ table { border-collapse: collapse }
 th, td { border-bottom: 1px solid #ccc; padding: .4em .8em; text-align: left; white-space: pre-line }
 section > div { display: flex; gap: 1em; overflow-x: auto }
 figure { flex: 0 0 320px; margin: 0; overflow-wrap: anywhere }
-img, audio { display: block; width: 320px } img { height: 160px }
+figure img, audio { display: block; width: 320px } figure img { height: 160px }
+#curves { max-width: 100% }
 </style>
 """
+CURVES = ("val/mos", "val/mel", "loss/discriminator", "loss/adversarial")
 FULL_SCALE = 2.0  # about the largest log-mel value of speech at full scale
 
 
@@ -63,12 +59,28 @@ def _cells(summary: dict[str, Any]) -> list[list[str]]:
     """The table's text: a header of names, then a line for each metric, with a column for each model."""
     models = summary["models"]
     rows = [["which is better", *(model["name"] for model in models)]]
-    for name, (heading, decimals) in METRICS.items():
-        if any(name in model["metrics"] for model in models):
-            rows.append([heading, *(_cell(model["metrics"].get(name), decimals) for model in models)])
-    for name, (heading, pattern) in COSTS.items():
-        rows.append([heading, *(pattern.format(model[name]) if model[name] else "" for model in models)])
+    for key, (title, better, decimals) in METRICS.items():
+        if any(key in model["metrics"] for model in models):
+            heading = f"{title}, {better}" if better else title
+            rows.append([heading, *(_cell(model["metrics"].get(key), decimals) for model in models)])
+    for key, (heading, pattern) in FACTS.items():
+        if any(model[key] is not None for model in models):
+            rows.append([heading, *("" if model[key] is None else pattern.format(model[key]) for model in models)])
     return rows
+
+
+def _verdicts(summary: dict[str, Any]) -> list[str]:
+    """Sentences that say which model is best on which metrics."""
+    titles: dict[tuple[str, bool], list[str]] = {}
+    for key, winner in summary["winners"].items():
+        titles.setdefault((winner["name"], winner["clear"]), []).append(METRICS[key].title)
+    sentences = [
+        f"{name} {'is best on' if clear else 'leads, within the uncertainty of these clips, on'}: {', '.join(won)}."
+        for (name, clear), won in titles.items()
+    ]
+    if any(name == GRIFFIN_LIM for name, _ in titles):
+        sentences.append("Griffin-Lim fits the spectrum directly, so PESQ, STOI and the spectral errors flatter it.")
+    return sentences
 
 
 def _cell(scores: dict[str, Any] | None, decimals: int) -> str:
@@ -92,6 +104,7 @@ def print_table(results: Results) -> None:
         table.add_row(*row)
     note(_caption(summary) + "\n")
     stdout.print(table)
+    note("\n".join(["", *_verdicts(summary)]))
 
 
 def page_in(folder: Path) -> Path:
@@ -114,7 +127,10 @@ def _page(results: Results) -> Iterator[str]:
     for number, cells in enumerate(_cells(summary)):
         tag = "td" if number else "th"
         yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
-    yield "</table><ul>"
+    yield "</table>"
+    yield from (f"<p>{escape(sentence)}</p>\n" for sentence in _verdicts(summary))
+    yield from _curves([row for row in results.rows if row.run_folder])
+    yield "<ul>"
     for row in results.rows:
         for metric, scores in row.scores.items():
             for clip, reason in scores.failed.items():
@@ -130,13 +146,37 @@ def _page(results: Results) -> Iterator[str]:
         yield "</div></section>\n"
 
 
+def _curves(rows: list[Row]) -> Iterator[str]:
+    """The training curves of the runs. The legend is HTML, because matplotlib's font cannot show every name."""
+    logs = [list(read_metrics(row.run_folder)) for row in rows if row.run_folder]
+    keys = [key for key in CURVES if any(key in line for lines in logs for line in lines)]
+    if not keys:
+        return
+    figure, picture = Figure(figsize=(4 * len(keys), 3), layout="constrained"), io.BytesIO()
+    for key, axes in zip(keys, figure.subplots(1, len(keys), sharex=True, squeeze=False)[0], strict=True):
+        axes.set(title=key, xlabel="step")
+        for number, (row, lines) in enumerate(zip(rows, logs, strict=True)):
+            if points := [(line["step"], line[key]) for line in lines if line.get(key) is not None]:
+                axes.plot(*zip(*points, strict=True), color=f"C{number}", marker="." if len(points) < 50 else "")
+                axes.axvline(row.steps, color=f"C{number}", linestyle=":")
+    figure.savefig(picture, format="png")
+    yield f'<h2>Training</h2><img id="curves" alt="training curves" src="{_data_url("image/png", picture)}"><p>'
+    for number, row in enumerate(rows):
+        yield f'<span style="color: {to_hex(f"C{number}")}">■</span> {escape(row.name)}<br>'
+    yield "A dotted line marks the step that was scored. Each run was validated on its own clips.</p>\n"
+
+
+def _data_url(media_type: str, content: io.BytesIO) -> str:
+    return f"data:{media_type};base64,{b64encode(content.getvalue()).decode()}"
+
+
 def _figure(name: str, excerpt: Excerpt, sample_rate: int) -> str:
     wave, audio, picture = excerpt.wave.clip(-1, 1), io.BytesIO(), io.BytesIO()
     soundfile.write(audio, wave, sample_rate, format="WAV")
     imsave(picture, spectrogram_picture(Pair(wave[None], sample_rate).mels[0], FULL_SCALE), format="png")
-    label = escape(name + ", from the text" * (excerpt.kind == "text-to-speech"))
+    label = escape(name + ", from the text" * excerpt.from_text)
     return (
-        f'<figure><img alt="log-mel spectrogram" src="data:image/png;base64,{b64encode(picture.getvalue()).decode()}">'
-        f'<audio controls src="data:audio/wav;base64,{b64encode(audio.getvalue()).decode()}"></audio>'
+        f'<figure><img alt="log-mel spectrogram" src="{_data_url("image/png", picture)}">'
+        f'<audio controls src="{_data_url("audio/wav", audio)}"></audio>'
         f"<figcaption>{label}</figcaption></figure>\n"
     )

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,13 +14,39 @@ from tenuto.evaluation.metrics import MetricError
 from tenuto.runtime.messages import TenutoError, warn
 
 RESAMPLES = 2000  # of the bootstrap
+GRIFFIN_LIM, RECORDINGS = "Griffin-Lim", "recordings"
+
+
+class Metric(NamedTuple):
+    title: str
+    better: Literal["higher", "lower"] | None
+    decimals: int
+
+
+METRICS = {  # by JSON key, in the order of the table
+    "mos": Metric("predicted MOS", "higher", 2),
+    "speaker_similarity": Metric("speaker similarity", "higher", 3),
+    "median_pitch": Metric("median pitch in Hz", None, 0),
+    "pesq": Metric("PESQ", "higher", 2),
+    "stoi": Metric("STOI", "higher", 3),
+    "mel_l1": Metric("mel L1", "lower", 3),
+    "stft_error": Metric("STFT error", "lower", 3),
+    "mcd": Metric("MCD in dB", "lower", 2),
+    "pitch_error": Metric("pitch error in cents", "lower", 0),
+    "voicing_f1": Metric("voicing F1", "higher", 3),
+    "tts_mos": Metric("predicted MOS from text", "higher", 2),
+    "tts_speaker_similarity": Metric("speaker similarity from text", "higher", 3),
+    "tts_median_pitch": Metric("median pitch in Hz from text", None, 0),
+    "wer": Metric("word error rate", "lower", 3),
+    "cer": Metric("character error rate", "lower", 3),
+}
 
 
 class Excerpt(NamedTuple):
     """The start of a clip, for the report."""
 
     clip: int
-    kind: str  # "copy synthesis" or "text-to-speech"
+    from_text: bool  # text-to-speech, and not copy synthesis
     wave: Wave
 
 
@@ -31,10 +58,18 @@ class Scores:
     weights: list[float] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
 
+    def mean(self) -> float:
+        return float(np.average([*self.values.values()], weights=self.weights))
+
+    def minus(self, other: "Scores") -> "Scores":
+        """The differences on the clips that both have a value for."""
+        weights = {clip: weight for clip, weight in zip(self.values, self.weights, strict=True) if clip in other.values}
+        return Scores({clip: self.values[clip] - other.values[clip] for clip in weights}, [*weights.values()])
+
     def summary(self) -> dict[str, Any]:
         """The mean and its 95% bootstrap interval over clips. A single clip gives no interval."""
         values, weights, random = np.array([*self.values.values()]), np.array(self.weights), np.random.default_rng(0)
-        mean, interval = float(np.average(values, weights=weights)) if len(values) else None, None
+        mean, interval = self.mean() if len(values) else None, None
         if len(values) > 1:
             draws = (random.integers(len(values), size=len(values)) for _ in range(RESAMPLES))
             means = [np.average(values[drawn], weights=weights[drawn]) for drawn in draws]
@@ -51,6 +86,10 @@ class Row:
     parameters: int | None = None
     peak_mib: float | None = None
     speed: float | None = None  # seconds of audio generated per second
+    steps: int | None = None  # of training by tenuto. Only a checkpoint records them
+    base: str | None = None  # the model that it was fine-tuned from
+    run_folder: Path | None = None
+    refinements: int = 0  # that were applied after the network
     scores: dict[str, Scores] = field(default_factory=dict)
     excerpts: list[Excerpt] = field(default_factory=list)
 
@@ -83,11 +122,24 @@ class Results(NamedTuple):
     device: str
     whisper: str | None
 
+    def winner(self, metric: str) -> dict[str, Any] | None:
+        """The row with the best mean. Its lead is clear if a paired bootstrap puts it ahead of every other row."""
+        rows = [row for row in self.rows if row.name != RECORDINGS and row.scores.get(metric, Scores()).values]
+        if len(rows) < 2 or not METRICS[metric].better:
+            return None
+        sign = 1 if METRICS[metric].better == "higher" else -1
+        best, *others = sorted(rows, key=lambda row: -sign * row.scores[metric].mean())
+        leads = (best.scores[metric].minus(other.scores[metric]).summary()["interval"] for other in others)
+        return {"name": best.name, "clear": all(lead and min(sign * end for end in lead) > 0 for lead in leads)}
+
     def to_dict(self) -> dict[str, Any]:
         models = [
             {
                 "name": row.name,
                 "sample_rate": row.sample_rate or None,
+                "steps": row.steps,
+                "base": row.base,
+                "refinements": row.refinements,
                 "parameters": row.parameters,
                 "speed": row.speed,
                 "peak_mib": row.peak_mib,
@@ -97,4 +149,5 @@ class Results(NamedTuple):
             if row.scores
         ]
         facts = {"clips": len(self.clips), "seconds": self.clips.seconds, "sample_rate": self.sample_rate}
-        return {**facts, "device": self.device, "whisper": self.whisper, "models": models}
+        winners = {metric: winner for metric in METRICS if (winner := self.winner(metric))}
+        return {**facts, "device": self.device, "whisper": self.whisper, "models": models, "winners": winners}

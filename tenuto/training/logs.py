@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 from torch.utils.tensorboard import summary
 
-from tenuto.checkpoints.progress import Progress
+from tenuto.checkpoints.progress import Progress, read_metrics
+from tenuto.config.schema import Config, flatten
 from tenuto.data.audio import Wave, write_pieces
-from tenuto.dsp import AudioSpec
 from tenuto.pictures import Picture, alignment_picture, spectrogram_picture
 from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import warn
@@ -24,8 +24,8 @@ from tenuto.training.validation import Sample, Spoken
 
 
 class Logs:
-    def __init__(self, folder: Path, audio: AudioSpec, progress: Progress) -> None:
-        self.folder, self.audio, self.progress = folder, audio, progress
+    def __init__(self, folder: Path, config: Config, progress: Progress) -> None:
+        self.folder, self.audio, self.progress = folder, config.audio, progress
         self._failed: set[str] = set()
         self._board: TensorBoardWriter | None = None
         # A killed run may have logged steps after its last checkpoint. Drop them, because they will be repeated.
@@ -36,6 +36,7 @@ class Logs:
                 file.writelines(kept)
         with self._guard("TensorBoard"):
             self._board = TensorBoardWriter(folder / "tensorboard", first_new)
+            self._board.hyperparameters(config, progress.step)
 
     def scalars(self, values: dict[str, float]) -> None:
         step = self.progress.step
@@ -91,16 +92,6 @@ class Logs:
                 warn(f"could not write to {target}: {error}. Training goes on, and this is not reported again.")
 
 
-def read_metrics(folder: Path) -> Iterator[dict[str, Any]]:
-    """The lines of a run's metrics.jsonl, without any that a kill or a full disk left incomplete."""
-    path = folder / "metrics.jsonl"
-    if path.exists():
-        with path.open("rb") as file:
-            for line in file:
-                with suppress(ValueError):
-                    yield json.loads(line)
-
-
 class TensorBoardWriter:
     """Writes events synchronously. SummaryWriter uses a thread, in which a full disk's error cannot be caught."""
 
@@ -110,6 +101,16 @@ class TensorBoardWriter:
         self.path = folder / f"events.out.tfevents.{time.time():.6f}"
         self._write(file_version="brain.Event:2")
         self._write(step=first_step, session_log=SessionLog(status=SessionLog.START))
+
+    def hyperparameters(self, config: Config, step: int) -> None:
+        """Every config key, for the HParams tab. It takes only numbers and strings, so other values go as JSON."""
+        values = {
+            key: value if isinstance(value, int | float | str) else json.dumps(value)
+            for key, value in flatten(config.to_dict())
+        }
+        experiment, session_start, _ = summary.hparams(values, dict.fromkeys(["val/mel", "val/mos"]))
+        self._write(step=step, summary=experiment)
+        self._write(step=step, summary=session_start)
 
     def scalar(self, tag: str, value: float, step: int) -> None:
         self._write(step=step, summary=summary.scalar(tag, value))

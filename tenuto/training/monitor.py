@@ -25,6 +25,7 @@ from tenuto.training.validation import Sample, Spoken
 MAX_UNREAD = 16  # steps that an accelerator may run ahead before the host waits for their metrics
 MIN_LOSS_SCALE = 2.0**-8  # an overflow at this fp16 loss scale is a divergence, which no smaller scale will cure
 GROWTH_EPOCHS, GROWTH = 3, 1.2  # warn when this many epochs in a row use this multiple of the first epochs' memory
+CHANCE_STEPS, NEAR_CHANCE = 500, 0.6  # warn when no discriminator averages this accuracy over this many steps
 REPORT_SECONDS = 10  # the shortest time between two end-of-epoch lines
 SHOWN = {  # the losses on the progress line, and their labels
     "loss/mel": "mel",
@@ -45,6 +46,9 @@ class Monitor:
         self.streak = 0  # non-finite steps in a row
         self._unread: list[tuple[int, list[Path], Metrics]] = []
         self._window: dict[str, list[float]] = defaultdict(list)
+        self.last_validation: dict[str, float] = {}
+        self._accuracies: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=CHANCE_STEPS))
+        self._warned_of_chance = False
         self._first_step = progress.step
         self._started = self._window_started = time.monotonic()
         self._reported, self._metric_names = -math.inf, set[str]()
@@ -120,6 +124,8 @@ class Monitor:
             for name, number in numbers.items():
                 if math.isfinite(number):
                     self._window[name].append(number)
+                    if name.startswith("accuracy/"):
+                        self._accuracies[name].append(number)
         self._bar.update(self._task, completed=self.completed, description=self._status(numbers))
 
     def _check(self, step: int, clips: list[Path], numbers: dict[str, float]) -> None:
@@ -153,12 +159,24 @@ class Monitor:
         self._write(line | memory_metrics(self.device))
         if self._bar.disable:
             note(f"{self._status(line)}  {line['time/step']:.2f} s/step")
+        self._check_accuracies()
 
-    def validated(self, error: float, best: bool) -> None:
-        metrics = memory_metrics(self.device)
-        self._write({"val/mel": error} | metrics)
-        memory = held(self.device) / MIB
-        note(f"{self._status({})}  val/mel {error:.4f}{' (best)' if best else ''}  memory {memory:,.0f} MiB")
+    def _check_accuracies(self) -> None:
+        """Warn, once, if no discriminator can tell real audio from generated audio."""
+        means = [fmean(recent) for recent in self._accuracies.values() if len(recent) == CHANCE_STEPS]
+        if means and max(means) < NEAR_CHANCE and self.logs and not self._warned_of_chance:
+            self._warned_of_chance = True
+            warn(
+                f"the discriminators have stayed near chance for {CHANCE_STEPS} steps: the best has an accuracy of "
+                f"{max(means):.2f}, where 0.5 is chance. They are teaching the generator little. Unless the samples "
+                "already sound real, give the discriminators a larger width or add a spectral one."
+            )
+
+    def validated(self, metrics: dict[str, float], best: bool) -> None:
+        self.last_validation = metrics
+        self._write(metrics | memory_metrics(self.device))
+        scores = "".join(f"  {name} {value:.4f}" for name, value in metrics.items())
+        note(f"{self._status({})}{scores}{' (best)' if best else ''}  memory {held(self.device) / MIB:,.0f} MiB")
 
     @contextmanager
     def paused(self) -> Iterator[None]:

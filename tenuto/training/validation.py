@@ -4,12 +4,14 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tenuto import mos
 from tenuto.chunking import apply_in_chunks
 from tenuto.config.schema import Config
 from tenuto.data.audio import AudioError, Wave
@@ -28,6 +30,7 @@ from tenuto.runtime.messages import TenutoError, warn
 SAMPLE_CLIPS = 4
 SAMPLE_SECONDS = 10
 SPOKEN_SECONDS = 30
+MOS_CLIPS, MOS_SECONDS = 16, 7.5  # at most this many clips get a predicted MOS, each on one window of the predictor
 
 
 class Sample(NamedTuple):
@@ -48,6 +51,7 @@ class Spoken(NamedTuple):
 
 class Score(NamedTuple):
     error: float | None  # None if the clip could not be read
+    mos: float | None = None
     sample: Sample | None = None
 
 
@@ -81,6 +85,7 @@ class Validator:
         self.gan, self.window, model = gan, gan.plan.window, gan.eval_generator
         self.model, self.audio, self.clips, self.mels, self.delivery = model, config.audio, clips, mels, config.delivery
         self.mel = LogMel(config.audio.for_errors(None))  # up to the Nyquist frequency, whatever audio.fmax is
+        self.mos = _mos_predictor(config.train.mos)
         self.synthesizer: Vocoder | Synthesizer
         if isinstance(model, Generator):
             self.synthesizer, self.sentences = Vocoder(model, config.audio), []
@@ -89,8 +94,8 @@ class Validator:
             self.synthesizer = Synthesizer(model, config.audio, vocabulary, self.window)
             self.sentences = _test_sentences(config.text, clips, vocabulary)
 
-    def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> float | None:
-        """The log-mel L1 distance, averaged over clips. None if interrupted or if no clip could be read."""
+    def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> dict[str, float]:
+        """Return val/mel and, with the predictor, val/mos. Return neither if interrupted or if no clip was readable."""
         ranks, training = self.gan.ranks, self.model.training
         self.model.eval()
         try:
@@ -111,10 +116,11 @@ class Validator:
         scores = [score for of_rank in ranks.gather(own) for score in of_rank]
         errors = [score.error for score in scores if score and score.error is not None]
         if None in scores or not errors:
-            return None
+            return {}
         for sample in (score.sample for score in scores if score and score.sample):
             show(sample)
-        return math.fsum(errors) / len(errors)
+        opinions = [score.mos for score in scores if score and score.mos is not None]
+        return {name: fmean(values) for name, values in {"val/mel": errors, "val/mos": opinions}.items() if values}
 
     def _score(self, index: int, interrupted: Callable[[], bool]) -> Score | None:
         audio, clip, length = self.audio, self.clips[index], SAMPLE_SECONDS * self.audio.sample_rate
@@ -133,7 +139,10 @@ class Validator:
             warn(f"left out of this validation: {error}.")
             return Score(None)
         name = f"{index}_" + re.sub(r"[^\w-]", "_", clip.path.stem)[:50]  # safe as a file name and a TensorBoard tag
-        return Score(total / count, Sample(name, waves.joined(), mels.joined()) if index < SAMPLE_CLIPS else None)
+        sample, opinion = Sample(name, waves.joined(), mels.joined()), None
+        if self.mos and index % math.ceil(len(self.clips) / MOS_CLIPS) == 0:
+            opinion = self.mos(sample.waves[1, : int(MOS_SECONDS * audio.sample_rate)], audio.sample_rate)
+        return Score(total / count, opinion, sample if index < SAMPLE_CLIPS else None)
 
     def _pairs(self, clip: Clip) -> Iterator[Tensor]:
         """Consecutive chunks (2, T): the recording, and the same samples of its copy synthesis."""
@@ -152,6 +161,16 @@ class Validator:
                 buffer = np.concatenate([buffer, piece])
             real, buffer = np.split(buffer, [len(fake)])
             yield torch.from_numpy(np.stack([real, fake[: len(real)]]))
+
+
+def _mos_predictor(setting: bool | None) -> mos.MOSPredictor | None:
+    try:
+        return mos.MOSPredictor() if mos.is_enabled(setting) else None
+    except TenutoError as error:
+        if setting:
+            raise
+        warn(f"val/mos is left out. {error}")
+        return None
 
 
 def _test_sentences(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> list[PreparedText]:

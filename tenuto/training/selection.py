@@ -1,0 +1,59 @@
+"""Choosing best.pt from the validation metrics, and comparing a fine-tuned model with the one it started from."""
+
+import math
+
+from tenuto.checkpoints.progress import Progress
+from tenuto.runtime.messages import note, warn
+
+MOS_FLOOR = 2.0  # lower predictions rank nothing: silence gets 1.97, and untrained generators 1.6 to 1.9
+
+
+def choose_metric(progress: Progress, setting: bool | None, has_mos: bool) -> None:
+    """A new run follows val/mos if it is logged. A resumed run keeps its metric, unless `train.mos` is set."""
+    available = "val/mos" if has_mos else "val/mel"
+    if progress.best_by == available:
+        return
+    if setting is not None or (progress.step == 0 and progress.validated is None):
+        if progress.best is not None:
+            note(f"best.pt followed {progress.best_by}. It will be chosen anew, by {available}.")
+        progress.best_by, progress.best, progress.best_mos, progress.validated = available, None, None, None
+    elif has_mos:
+        note("best.pt still follows val/mel in this run. Set train.mos=true to choose it by val/mos.")
+    else:
+        warn(
+            "best.pt follows val/mos in this run, and will not be updated without the mos extra. Run "
+            "`pip install distillmos`, or set train.mos=false to choose it anew by val/mel."
+        )
+
+
+def record_validation(progress: Progress, metrics: dict[str, float]) -> bool:
+    """Note this step's validation in `progress`. Return whether it is the best so far."""
+    if progress.base and progress.step == 0:
+        progress.base_metrics, progress.base_validation_data = metrics, progress.validation_data
+    progress.validated = progress.step
+    if progress.best_by not in metrics or not all(map(math.isfinite, metrics.values())):
+        return False
+    mel, mos = metrics["val/mel"], metrics["val/mos"] if progress.best_by == "val/mos" else None
+    is_best = progress.best is None or _rank(mel, mos) > _rank(progress.best, progress.best_mos)
+    if is_best:
+        progress.best, progress.best_mos = mel, mos
+    return is_best
+
+
+def warn_if_worse_than_base(progress: Progress, final: dict[str, float]) -> None:
+    """`final` is the last validation. The base was validated at step 0."""
+    base = progress.base_metrics
+    if not final or not base or progress.base_validation_data != progress.validation_data:
+        return
+    by_mos = "val/mos" in base and "val/mos" in final and max(base["val/mos"], final["val/mos"]) > MOS_FLOOR
+    name, sign = ("val/mos", 1) if by_mos else ("val/mel", -1)
+    if sign * final[name] < sign * base[name]:
+        warn(
+            f"fine-tuning ended worse than it began: {name} is {final[name]:.3f}, and was {base[name]:.3f} at step 0. "
+            "Listen to samples/, and prefer checkpoints/best.pt, which may be step 0 itself."
+        )
+
+
+def _rank(mel: float, mos: float | None) -> tuple[float, float]:
+    """Higher is better. The mel error decides when there is no MOS above the floor."""
+    return max(mos or 0, MOS_FLOOR), -mel
