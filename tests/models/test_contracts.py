@@ -10,7 +10,7 @@ import torch
 from helpers import CPU, GENERATORS, SPECTRAL, crops, tiny
 from tenuto.config.recipes import load_recipe
 from tenuto.configs import BUILT_IN
-from tenuto.dsp import AudioSpec, InverseSTFT, LogMel
+from tenuto.dsp import AudioSpec, InverseSTFT, LogMel, mel_bank
 from tenuto.losses import multiscale_mel_loss
 from tenuto.memory.usage import LiveTensors
 from tenuto.models.bigvgan import BigVGANConfig, Snake
@@ -201,6 +201,15 @@ def test_narrowed_recipes_step_at_other_sample_rates(recipe, rate):
     metrics = config.build_step(CPU)(crops(1, 2560), 0, 1e-4)
     assert metrics["loss/feature_matching"] > 0
     assert not metrics["skipped"]
+
+
+@pytest.mark.parametrize("recipe", [name for name in BUILT_IN if name.endswith(("_44k", "_48k"))])
+def test_the_full_band_recipes_take_a_step(recipe):
+    narrow = [f"discriminators.{name}.width=0.03" for name in load_recipe(recipe).discriminators.enabled]
+    config = load_recipe(recipe, ["model.channels=64", *narrow])
+    assert config.audio.sample_rate == (44100 if "44k" in recipe else 48000)
+    assert mel_bank(config.audio).sum(1).all()  # no band is narrower than an FFT bin
+    assert not config.build_step(CPU)(crops(1, 4096), 0, 1e-4)["skipped"]
 
 
 @pytest.mark.parametrize(
