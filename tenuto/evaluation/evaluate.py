@@ -46,11 +46,8 @@ def evaluate(
 ) -> Results:
     if config and len(models) > 1:
         raise TenutoError("--config is for one model. With several, put each one's config beside it.")
-    target, sample_rates, voices = pick_device(device), list[int](), False
-    for name in models:  # refuse a bad model before any clip is scored
-        model = load(name, "cpu", config=config)
-        sample_rates, voices = [*sample_rates, model.sample_rate], voices or isinstance(model, Voice)
-        del model
+    target, found = pick_device(device), {name: _inspect(name, config) for name in models}
+    voices = any(is_voice for _, is_voice in found.values())
     transcriber = None
     if voices and whisper != "none" and not (find_spec("transformers") and find_spec("jiwer")):
         warn("error rates are left out. They need the whisper extra: run `pip install transformers jiwer`.")
@@ -65,32 +62,36 @@ def evaluate(
     if sample_rate is not None and not 4000 <= sample_rate <= 192_000:
         raise TenutoError(f"--rate {sample_rate} is not a sample rate. Give one in Hz, such as 16000.")
 
-    evaluator = Evaluator(
-        clips, sample_rate or min(*sample_rates, *clips.sample_rates), transcriber, SHOWN_CLIPS if keep_audio else 0
-    )
+    lowest = min(*(row.sample_rate for row, _ in found.values()), *clips.sample_rates)
+    evaluator = Evaluator(clips, sample_rate or lowest, transcriber, SHOWN_CLIPS if keep_audio else 0)
     rows = [evaluator.recordings()]
-    for name in models:
-        rows += _model_rows(evaluator, name, device, config, refine)
+    for row, _ in found.values():
+        rows += _score_model(evaluator, row, load(row.name, device, config=config), refine)
     if refine and not any(row.refinements for row in rows):
         warn("--refine changed nothing, because none of these models sets model.refinements.")
-    rows.append(evaluator.griffin_lim())
+    rows.append(evaluator.griffin_lim(lowest))  # like the models, it works at a sample rate of its own, not at --rate
     return Results(rows, clips, evaluator.sample_rate, describe_device(target), whisper if transcriber else None)
 
 
-def _model_rows(evaluator: "Evaluator", name: str, device: str | None, config: Path | None, refine: bool) -> list[Row]:
-    """A row for the network alone and, if asked for, one for the network followed by its refinements."""
-    progress, model = read_model(name, config).progress, load(name, device, config=config)
-    row = Row(name, model.sample_rate, sum(weight.numel() for weight in model.network.parameters()))
-    if progress:
-        path = Path(name).resolve()
-        row.steps, row.base = progress.step, progress.base
+def _inspect(name: str, config: Path | None) -> tuple[Row, bool]:
+    """A model's row, still without scores, and whether it is a voice. A bad model is refused here, before any work."""
+    pretrained, path = read_model(name, config), Path(name).resolve()
+    network, _ = pretrained.network()
+    row = Row(name, pretrained.config.audio.sample_rate, sum(weight.numel() for weight in network.parameters()))
+    if pretrained.progress:
+        row.steps, row.base = pretrained.progress.step, pretrained.progress.base
         row.run_folder = path if path.is_dir() else path.parents[1] if path.parent.name == "checkpoints" else None
+    return row, pretrained.config.is_voice
+
+
+def _score_model(evaluator: "Evaluator", row: Row, model: Vocoder | Voice, refine: bool) -> list[Row]:
+    """Fill in the row for the network alone. With `refine`, add one for the network followed by its refinements."""
     rows, refinements = [row], getattr(model.network, "refinements", 0)
     if refinements and refine:
-        label = f"{name} + {plural(refinements, 'refinement')}"
+        label = f"{row.name} + {plural(refinements, 'refinement')}"
         rows.append(replace(row, name=label, refinements=refinements, run_folder=None, scores={}, excerpts=[]))
     elif refinements:
-        note(f"{name} is scored without the refinements that `tenuto vocode` applies. --refine scores both.")
+        note(f"{row.name} is scored without the refinements that `tenuto vocode` applies. --refine scores both.")
     for each in rows:
         if isinstance(model, Vocoder):
             model.network.postprocess = each.refinements > 0
@@ -129,16 +130,16 @@ class Evaluator:
         row, metrics = Row(RECORDINGS), self._only(REFERENCE_FREE)
         for index, clip in self._each(row):
             with row.trying(clip, metrics):
-                blocks = in_blocks(clip.read_pieces(self.sample_rate), self._block_size(clip))
+                blocks = in_blocks(clip.read_pieces(self.sample_rate), _block_size(clip, self.sample_rate))
                 self._score(row, index, clip, metrics, ([block] for block in blocks))
             self._transcribe(row, clip, partial(clip.read_pieces, self.sample_rate), self.sample_rate)
         return row
 
-    def griffin_lim(self) -> Row:
-        return self._copy_synthesis(
-            Row(GRIFFIN_LIM, self.sample_rate),
-            lambda pieces, clip: _griffin_lim(pieces, self.sample_rate, self._block_size(clip)),
-        )
+    def griffin_lim(self, sample_rate: int) -> Row:
+        def synthesize(pieces: Iterator[Wave], clip: Clip) -> Iterator[Wave]:
+            return _griffin_lim(pieces, sample_rate, _block_size(clip, sample_rate))
+
+        return self._copy_synthesis(Row(GRIFFIN_LIM, sample_rate), synthesize)
 
     def model(self, row: Row, model: Vocoder | Voice) -> None:
         def synthesize(pieces: Iterator[Wave], clip: Clip) -> Iterator[Wave]:
@@ -164,16 +165,12 @@ class Evaluator:
             with row.trying(clip, self.metrics):
                 generated = watch.timed(synthesize(watch.timed(clip.read_pieces(row.sample_rate), sign=-1), clip))
                 streams = clip.read_pieces(self.sample_rate), resampled(generated, row.sample_rate, self.sample_rate)
-                real, fake = (in_blocks(stream, self._block_size(clip)) for stream in streams)
+                real, fake = (in_blocks(stream, _block_size(clip, self.sample_rate)) for stream in streams)
                 blocks = ([a, librosa.util.fix_length(b, size=len(a))] for a, b in zip(real, fake, strict=False))
                 self._score(row, index, clip, self.metrics, blocks)
                 seconds += clip.seconds
         row.speed = seconds / watch.seconds if seconds else None
         return row
-
-    def _block_size(self, clip: Clip) -> int:
-        blocks = math.ceil(clip.seconds / BLOCK_SECONDS)
-        return math.ceil(clip.seconds * self.sample_rate / blocks) + 8  # resampling may add a few samples
 
     def _score(
         self, row: Row, index: int, clip: Clip, metrics: Metrics, blocks: Iterable[list[Wave]], from_text: bool = False
@@ -236,6 +233,11 @@ class Evaluator:
             else indices
         )
         return ((index, self.clips[index]) for index in shown)
+
+
+def _block_size(clip: Clip, sample_rate: int) -> int:
+    blocks = math.ceil(clip.seconds / BLOCK_SECONDS)
+    return math.ceil(clip.seconds * sample_rate / blocks) + 8  # resampling may add a few samples
 
 
 def _choose(name: str, names: list[str], kind: str) -> str | None:

@@ -64,8 +64,11 @@ def _cells(summary: dict[str, Any]) -> list[list[str]]:
             heading = f"{title}, {better}" if better else title
             rows.append([heading, *(_cell(model["metrics"].get(key), decimals) for model in models)])
     for key, (heading, pattern) in FACTS.items():
-        if any(model[key] is not None for model in models):
-            rows.append([heading, *("" if model[key] is None else pattern.format(model[key]) for model in models)])
+        cells = ["" if model[key] is None else pattern.format(model[key]) for model in models]
+        if key == "steps":
+            cells = [cell or "unknown" * bool(model["parameters"]) for cell, model in zip(cells, models, strict=True)]
+        if any(cells):
+            rows.append([heading, *cells])
     return rows
 
 
@@ -75,7 +78,7 @@ def _verdicts(summary: dict[str, Any]) -> list[str]:
     for key, winner in summary["winners"].items():
         titles.setdefault((winner["name"], winner["clear"]), []).append(METRICS[key].title)
     sentences = [
-        f"{name} {'is best on' if clear else 'leads, within the uncertainty of these clips, on'}: {', '.join(won)}."
+        f"{name} {'is best on' if clear else 'leads, but not significantly, on'}: {', '.join(won)}."
         for (name, clear), won in titles.items()
     ]
     if any(name == GRIFFIN_LIM for name, _ in titles):

@@ -5,7 +5,7 @@ import math
 from tenuto.checkpoints.progress import Progress
 from tenuto.runtime.messages import note, warn
 
-MOS_FLOOR = 2.0  # lower predictions rank nothing: silence gets 1.97, and untrained generators 1.6 to 1.9
+MOS_FLOOR = 2.5  # lower predictions are no ranking: silence gets 2.0, and untrained or diverged generators up to 2.4
 
 
 def choose_metric(progress: Progress, setting: bool | None, has_mos: bool) -> None:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from tenuto.data.audio import read_pieces
 from tenuto.data.synthetic import babble, write_corpus
 from tenuto.evaluation import evaluate, metrics
 from tenuto.evaluation.asr import Transcriber
-from tenuto.evaluation.results import Scores
+from tenuto.evaluation.results import Results, Row, Scores
 from tenuto.inference.vocoder import Vocoder
 
 HOSTILE = "<img src=x onerror=\"document.title='hacked'\"> & [bold]"
@@ -28,6 +29,19 @@ def scored(capsys, *arguments):
     assert main(["eval", *map(str, arguments), "--json", "--device=cpu"]) == 0
     printed = capsys.readouterr()
     return {row["name"]: row for row in json.loads(printed.out)["models"]}, printed.err
+
+
+@pytest.fixture(autouse=True)
+def quick_scorers(monkeypatch):
+    """Stand-ins for the two slow networks, which test_metrics.py covers. The level takes the place of MOS."""
+    encoder = SimpleNamespace(embed_utterance=lambda _: np.ones(1))
+    monkeypatch.setattr(metrics, "_speaker_encoder", lambda: (encoder, lambda wave: wave))
+    monkeypatch.setattr(metrics, "_mos_predictor", lambda: lambda wave, _: float(wave.std()))
+
+
+@pytest.fixture
+def quick_pitch(monkeypatch):
+    monkeypatch.setattr(metrics.librosa, "pyin", lambda wave, **_: [np.ones(1)])
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +59,9 @@ def test_models_of_any_sample_rate_and_mel_convention_are_scored_alike(model, tm
     options = *GENERATORS["vocos centered"], "audio.sample_rate=12000"
     other = train(tmp_path / "clips", tmp_path / "run", *options, steps=1)
     rows, _ = scored(capsys, model, other, "--data", tmp_path / "clips")
-    assert list(rows) == [str(model), str(other), "Griffin-Lim"]
+    assert list(rows) == ["recordings", str(model), str(other), "Griffin-Lim"]
+    assert list(rows.pop("recordings")["metrics"]) == ["median_pitch", "mos"]
+    assert [row["steps"] for row in rows.values()] == [6, 1, None]
     assert rows[str(other)]["parameters"] == sum(weight.numel() for weight in tenuto.load(other).network.parameters())
     assert all(rows[str(name)][cost] > 0 for name in (model, other) for cost in ("speed", "peak_mib"))
     errors = [row["metrics"]["mel_l1"] for row in rows.values()]
@@ -72,10 +88,9 @@ def test_a_clip_on_which_a_metric_fails_is_counted_and_named(model, tmp_path, ca
     assert "1 failed" in capsys.readouterr().out
 
 
-def test_a_long_clip_takes_no_more_memory(model, tmp_path, monkeypatch):
+def test_a_long_clip_takes_no_more_memory(model, tmp_path, monkeypatch, quick_pitch):
     monkeypatch.setattr(evaluate, "BLOCK_SECONDS", 2)
     monkeypatch.setattr(evaluate.librosa.feature.inverse, "nnls", lambda bank, mel: bank.T @ mel)
-    monkeypatch.setattr(metrics.librosa, "pyin", lambda waves, **_: [np.ones((2, 1))])  # slow, and as local as the rest
     peaks = []
     for seconds in (1, 40, 120):  # the first does the imports, and the second fills every buffer
         soundfile.write(tmp_path / "clip.wav", babble(0, seconds, 8000), 8000)
@@ -84,6 +99,43 @@ def test_a_long_clip_takes_no_more_memory(model, tmp_path, monkeypatch):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.1 * peaks[1]
+
+
+def test_the_network_is_scored_alone_and_refinement_gets_its_own_column(corpus, tmp_path, capsys, quick_pitch):
+    run = train(corpus, tmp_path / "run", *GENERATORS["vocos refined"], steps=1)
+    data = "--data", min(corpus.rglob("*.wav"))
+    alone, messages = scored(capsys, run, *data)
+    assert "scored without the refinements" in messages
+    both, _ = scored(capsys, run, *data, "--refine")
+    refined = both[f"{run} + 2 refinements"]
+    assert both[str(run)]["metrics"] == alone[str(run)]["metrics"]
+    assert (both[str(run)]["refinements"], refined["refinements"]) == (0, 2)
+    assert refined["metrics"]["mel_l1"]["mean"] < both[str(run)]["metrics"]["mel_l1"]["mean"] - 0.3
+
+
+def test_the_baseline_does_not_change_with_the_rate_of_scoring(model, corpus, capsys, quick_pitch):
+    rows, messages = scored(capsys, model, "--data", min(corpus.rglob("*.wav")), "--rate=6000", "--refine")
+    assert rows["Griffin-Lim"]["sample_rate"] == 8000
+    assert "--refine changed nothing" in messages
+
+
+def test_a_voice_is_also_scored_from_text(voice_run, tmp_path, capsys, quick_pitch):
+    rows, _ = scored(capsys, voice_run, "--data", write_voices(tmp_path, clips=2), "--whisper=none")
+    scores = rows[str(voice_run)]["metrics"]
+    assert len(scores["tts_mos"]["clips"]) == len(scores["tts_median_pitch"]["clips"]) == 2
+    assert scores["tts_mos"]["mean"] != scores["mos"]["mean"]
+
+
+def test_a_winner_is_clear_only_if_it_leads_clip_by_clip():
+    def winner(metric, **models):
+        rows = [Row(name, scores={metric: Scores(dict(enumerate(each)), [1] * 6)}) for name, each in models.items()]
+        return Results(rows, None, 0, "", None).winner(metric)
+
+    clips = np.arange(6.0)  # they differ from each other far more than the models do
+    assert winner("mos", recordings=clips + 1, a=clips, b=clips + 0.1) == {"name": "b", "clear": True}
+    assert winner("mel_l1", a=clips, b=clips + 0.1) == {"name": "a", "clear": True}
+    assert winner("mos", a=clips, b=clips + np.tile([1, -0.9], 3)) == {"name": "b", "clear": False}
+    assert winner("median_pitch", a=clips, b=clips + 1) is None
 
 
 def test_the_bootstrap_interval_and_the_weighted_mean():
@@ -108,11 +160,11 @@ def test_whisper_transcribes_speech_and_errors_are_counted_after_normalising(whi
     assert right <= 0.6 < 1 <= wrong  # the smallest Whisper hears espeak badly
 
 
-def test_a_voice_and_the_recordings_get_error_rates(whisper, voice_run, tmp_path, capsys, monkeypatch):
+def test_a_voice_and_the_recordings_get_error_rates(whisper, voice_run, tmp_path, capsys, monkeypatch, quick_pitch):
     monkeypatch.setattr(Transcriber, "transcribe", lambda _, pieces, *__: "Hello there." if len(list(pieces)) else "")
     data = write_voices(tmp_path, clips=3, speakers=("anna", "ben", "stranger"))
     rows, _ = scored(capsys, voice_run, "--data", data, "--whisper=openai/whisper-tiny")
-    assert list(rows["recordings"]["metrics"]) == ["wer", "cer"]
+    assert list(rows["recordings"]["metrics"]) == ["median_pitch", "mos", "wer", "cer"]
     errors = rows[str(voice_run)]["metrics"]["wer"]
     assert (list(errors["clips"].values()), errors["mean"]) == ([0, 1], pytest.approx(4 / 6))
     assert "no speaker 'stranger'" in errors["failed"][str(data / "wavs/2.wav")]
@@ -125,7 +177,7 @@ def test_the_report_never_overwrites_another_page(model, tmp_path, capsys):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs < and > in file names")
-def test_the_page_in_a_browser(model, voice_run, tmp_path):
+def test_the_page_in_a_browser(model, voice_run, tmp_path, quick_pitch):
     playwright = pytest.importorskip("playwright.sync_api", reason="needs the dev extra")
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs chromium")
@@ -142,11 +194,12 @@ def test_the_page_in_a_browser(model, voice_run, tmp_path):
         page.on("request", lambda request: requests.append(request.url))
         page.goto((tmp_path / "report/index.html").as_uri())
         assert page.title() == "tenuto eval"
-        assert (page.inner_text("h2"), page.inner_text("section p")) == (f"{HOSTILE}.wav", transcript)
+        assert (page.inner_text("section h2"), page.inner_text("section p")) == (f"{HOSTILE}.wav", transcript)
         captions = ["recordings", str(named), str(voice_run), f"{voice_run}, from the text", "Griffin-Lim"]
         assert page.locator("figcaption").all_inner_texts() == captions
-        assert page.locator("th").all_inner_texts()[1] == str(named)
-        assert page.evaluate("[...document.images].map(image => image.naturalHeight)") == [80] * 5
+        assert page.locator("th").all_inner_texts()[1:3] == ["recordings", str(named)]
+        assert page.evaluate("[...document.images].map(image => image.naturalHeight)") == [300] + [80] * 5
+        assert f"■ {voice_run}" in page.inner_text("#curves + p")
         assert len({figure.bounding_box()["y"] for figure in page.locator("figure").all()}) == 1
         page.click("h1")  # a page may play sound only after a gesture
         for player in page.locator("audio").all()[:3]:

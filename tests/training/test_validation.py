@@ -1,0 +1,133 @@
+"""What validation and the monitor decide and report: val/mos, best.pt, and the warnings about a run's quality."""
+
+import shutil
+import sys
+
+import pytest
+from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+from tensorboard.plugins.hparams import metadata
+
+from helpers import ROOT, assert_identical, stored, tiny, train
+from tenuto import mos
+from tenuto.checkpoints.progress import Progress, read_metrics
+from tenuto.data.buckets import Shape
+from tenuto.data.synthetic import write_corpus
+from tenuto.gan.plan import Plan
+from tenuto.losses import LossConfig
+from tenuto.memory.planner import Planner
+from tenuto.runtime.messages import TenutoError
+from tenuto.training import launch, monitor, selection, validation
+
+AUTO = "train.mos=null"
+
+
+@pytest.fixture
+def opinions(monkeypatch):
+    """The predictor counts as installed, and gives the values in this list in turn."""
+    values = []
+    monkeypatch.setattr(mos, "find_spec", lambda _: True)
+    monkeypatch.setattr(mos, "MOSPredictor", lambda: lambda *_: values.pop(0))
+    monkeypatch.setattr(validation, "MOS_CLIPS", 1)
+    return values
+
+
+def best_step(run):
+    return stored(run / "checkpoints/best.pt")["progress"]["step"]
+
+
+def test_the_real_predictor_logs_val_mos_and_leaves_training_unchanged(corpus, tmp_path):
+    pytest.importorskip("distillmos", reason="needs the mos extra")
+    with_mos, without = (train(corpus, tmp_path / each, f"train.mos={each}", steps=2) for each in ("null", "false"))
+    assert [1 <= line["val/mos"] <= 5 for line in read_metrics(tmp_path / "null") if "val/mel" in line] == [True] * 2
+    assert not any("val/mos" in line for line in read_metrics(tmp_path / "false"))
+    assert_identical(stored(with_mos)["state"], stored(without)["state"])
+
+
+def test_best_follows_mos_across_resumes_until_the_user_says_otherwise(corpus, tmp_path, opinions, monkeypatch, capsys):
+    run = tmp_path / "run"
+    opinions += [3.0, 3.5, 3.2, 3.4]
+    for steps in (6, 8):  # they validate at steps 0, 4 and 6, and then at 8
+        train(corpus, run, AUTO, steps=steps)
+    assert (best_step(run), opinions) == (4, [])
+
+    monkeypatch.setattr(mos, "find_spec", lambda _: None)
+    train(corpus, run, AUTO, steps=9)
+    assert "will not be updated without the mos extra" in capsys.readouterr().err
+    assert best_step(run) == 4
+
+    train(corpus, run, steps=10)  # the tiny recipe sets train.mos=false
+    assert "chosen anew, by val/mel" in capsys.readouterr().out
+    assert best_step(run) == 10
+
+
+def test_the_mel_error_decides_among_scores_too_low_to_rank():
+    progress = Progress(best_by="val/mos")
+    validations = [(1.0, 2.3), (0.5, 1.9), (0.6, 2.4), (0.7, 2.8), (0.1, 2.7), (0.1, float("nan"))]
+    chosen = [selection.record_validation(progress, {"val/mel": a, "val/mos": b}) for a, b in validations]
+    assert chosen == [True, True, False, True, False, False]
+
+
+def test_a_released_run_keeps_choosing_by_the_mel_error(tmp_path, opinions, capsys):
+    run = shutil.copytree(ROOT / "tests/released/vocoder_v1", tmp_path / "run")
+    write_corpus(tmp_path / "clips", 5, 0.5, 8000)
+    opinions += [4.0] * 5
+    progress = stored(launch.train(run / "config.yaml", tmp_path / "clips", run, steps=5, device="cpu"))["progress"]
+    assert (progress["best_by"], progress["best_mos"]) == ("val/mel", None)
+    assert "still follows val/mel" in capsys.readouterr().out
+    assert [*read_metrics(run)][-1]["val/mos"] == 4
+
+
+def test_a_predictor_that_fails_to_import_is_refused_only_if_it_was_asked_for(corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(mos, "find_spec", lambda _: True)
+    monkeypatch.setitem(sys.modules, "distillmos", None)
+    with pytest.raises(TenutoError, match="pip install distillmos"):
+        train(corpus, tmp_path / "run", "train.mos=true")
+    assert not (tmp_path / "run").exists()
+    train(corpus, tmp_path / "run", AUTO, steps=1)
+    assert "val/mos is left out" in capsys.readouterr().err
+
+
+def test_the_planner_counts_the_predictor_only_in_the_memory_of_a_cpu():
+    def counted(setting, process):
+        planner = Planner(tiny(f"train.mos={setting}"), None, [Shape(4, 0, 0)], False, process)
+        return planner.breakdown(Plan()).get("MOS predictor")
+
+    assert [counted("true", 1e8), counted("false", 1e8), counted("true", None)] == [mos.MEMORY, None, None]
+
+
+@pytest.mark.parametrize("final", [2.9, 3.6])
+def test_a_fine_tune_that_ends_worse_than_its_base_says_so(model, corpus, tmp_path, opinions, capsys, final):
+    opinions += [3.5, 3.7, final]
+    for steps in (1, 2):  # the base's score must survive the resume
+        train(corpus, tmp_path / "run", AUTO, base=model, steps=steps)
+    warned = f"worse than it began: val/mos is {final:.3f}, and was 3.500" in capsys.readouterr().err
+    assert warned == (final < 3.5)
+
+
+def test_without_mos_the_base_is_compared_by_the_mel_error_on_the_same_clips(capsys):
+    progress = Progress(base="base", validation_data="these clips")
+    selection.record_validation(progress, {"val/mel": 0.3})
+    for progress.validation_data, error in [("these clips", 0.2), ("other clips", 0.5), ("these clips", 0.4)]:
+        selection.warn_if_worse_than_base(progress, {"val/mel": error})
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "val/mel is 0.400, and was 0.300" in warning
+
+
+@pytest.mark.parametrize(("best", "warnings"), [(0.52, 1), (0.8, 0)])
+def test_discriminators_near_chance_get_one_warning(corpus, tmp_path, monkeypatch, capsys, best, warnings):
+    calls = iter(range(10**6))  # the tiny recipe has four sub-discriminators, and the first is the best
+    monkeypatch.setattr(LossConfig, "accuracy", lambda _, real, __: real.new_tensor(0.5 if next(calls) % 4 else best))
+    monkeypatch.setattr(monitor, "CHANCE_STEPS", 3)
+    train(corpus, tmp_path / "run")
+    assert capsys.readouterr().err.count("near chance") == warnings
+    line = next(line for line in read_metrics(tmp_path / "run") if "loss/mel" in line)
+    assert [line[f"accuracy/{name}"] for name in ("mpd0", "msd1")] == pytest.approx([best, 0.5])
+
+
+def test_tensorboard_gets_the_hyperparameters(model):
+    (events,) = (model / "tensorboard").iterdir()
+    values = (value for event in EventFileLoader(str(events)).Load() for value in event.summary.value)
+    (start,) = (value for value in values if value.tag == metadata.SESSION_START_INFO_TAG)
+    hparams = metadata.parse_session_start_info_plugin_data(start.metadata.plugin_data.content).hparams
+    assert hparams["train.ema"].number_value == 0.9
+    assert (hparams["model.kind"].string_value, hparams["model.strides"].string_value) == ("hifigan", "[8, 4]")
