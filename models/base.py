@@ -1,12 +1,10 @@
-"""The interface of a generator, gradient checkpointing, and a cache for weight normalisation."""
+"""The interface of a generator, and gradient checkpointing."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils.checkpoint import checkpoint
 
 
@@ -50,29 +48,6 @@ def stored_buffers(network: nn.Module) -> list[str]:
     """The names of the buffers that checkpoints hold, such as batch norm's statistics. The others are constants."""
     stored = network.state_dict()
     return [name for name, _ in network.named_buffers() if name in stored]
-
-
-@contextmanager
-def cached_weight_norm(network: nn.Module) -> Iterator[None]:
-    """Compute each weight-normalised weight once, and reuse it for all micro-batches within the `with` block.
-
-    The cached weights are detached, so several backward passes can accumulate gradients on them. On exit, those
-    gradients are backpropagated to the underlying parameters. Spectral norm is cached in the same way.
-    """
-    norms = [module for module in network.modules() if isinstance(module, ParametrizationList)]
-    weights = [norm() for norm in norms]
-    cached = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
-    for norm, weight in zip(norms, cached, strict=True):
-        vars(norm)["forward"] = lambda weight=weight: weight  # hides the class's forward method
-    try:
-        yield
-    finally:
-        for norm in norms:
-            del vars(norm)["forward"]
-    while cached:  # free each cached gradient as soon as its parameters have theirs
-        if (gradient := cached.pop().grad) is not None:
-            weights[-1].backward(gradient)
-        weights.pop()
 
 
 class Block(CheckpointedBlock):

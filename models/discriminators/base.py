@@ -4,6 +4,7 @@ from collections.abc import ItemsView, Sequence, ValuesView
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import leaky_relu
@@ -21,8 +22,8 @@ class Discriminator(nn.Module):
     """
 
     slope = 0.1  # of the leaky ReLUs
-    matched = slice(None)  # selects the features from the list of the layers' outputs and the logits
-    loss_weight = 1.0  # multiplies all losses of this sub-discriminator
+    feature_slice = slice(None)  # selects the features from the list of the layers' outputs and the logits
+    loss_weight = 1.0  # multiplies all its losses; it comes from the config's `weight` and from `loss.reduction`
 
     def __init__(self, layers: Sequence[nn.Module] = (), output: nn.Module | None = None) -> None:
         super().__init__()
@@ -42,18 +43,26 @@ class Discriminator(nn.Module):
     def forward(self, wave: Tensor) -> DiscriminatorOutput:
         features = activations(self.layers, self.preprocess(wave), self.slope)
         logits = self.output(features[-1])
-        return DiscriminatorOutput(logits.flatten(1), [*features, logits][self.matched])
+        return DiscriminatorOutput(logits.flatten(1), [*features, logits][self.feature_slice])
 
 
 class Discriminators(nn.ModuleDict):
     """All sub-discriminators of a run, under names such as mpd0."""
 
-    def __init__(self, groups: dict[str, list[Discriminator]]) -> None:
-        super().__init__({f"{name}{index}": each for name in groups for index, each in enumerate(groups[name])})
+    def __init__(self, discriminators: dict[str, Discriminator]) -> None:
+        super().__init__(discriminators)
+        self._trainable = [weight for weight in self.parameters() if weight.requires_grad]  # a plug-in may freeze some
 
-    def update_spectral_norm(self) -> None:
+    def prepare(self, trainable: bool) -> None:
+        """Before each update: unfreeze or freeze the weights, and run spectral norm's power iteration."""
+        for weight in self._trainable:
+            weight.requires_grad_(trainable)
         for discriminator in self.values():
             discriminator.update_spectral_norm()
+
+    def groups(self, joint: bool) -> list["Discriminators"]:
+        """Those that share a backward pass: all together, or each by itself."""
+        return [self] if joint else [Discriminators({name: each}) for name, each in self.items()]
 
     if TYPE_CHECKING:
 
@@ -63,17 +72,24 @@ class Discriminators(nn.ModuleDict):
 
 def activations(layers: nn.Module, x: Tensor, slope: float) -> list[Tensor]:
     """Apply the layers in turn, each followed by a leaky ReLU, and return every layer's output."""
-    return [x := leaky_relu(layer(x), slope, inplace=True) for layer in layers.children()]
+    first, *others = layers.children()
+    # bf16 would add noise only 56 dB below the waveform, which hides its quiet bands. So the first layer reads fp32.
+    dtype = torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+    with torch.autocast(x.device.type, enabled=False):
+        outputs = [leaky_relu(first(x.float()).to(dtype), slope, inplace=True)]
+    for layer in others:
+        outputs.append(leaky_relu(layer(outputs[-1]), slope, inplace=True))
+    return outputs
 
 
-def narrow(channels: int, width: float, multiple: int = 1) -> int:
+def scale_channels(channels: int, width: float, multiple: int = 1) -> int:
     """Scale a number of channels by `width`."""
     return multiple * max(1, round(channels * width / multiple))
 
 
 @dataclass(frozen=True)
 class DiscriminatorConfig:
-    """The settings that all discriminators have."""
+    """The settings of a discriminator, such as the multi-period one, which has several sub-discriminators."""
 
     width: PositiveFloat = 1.0  # multiplies the channels; 1 is the published size
     weight: PositiveFloat = 1.0  # multiplies the losses

@@ -94,7 +94,15 @@ class Launch:
         origin, resumes, before = self.saved or self.base, bool(self.saved), resident()
         known, held_out = origin.vocabulary if origin else None, self.progress.held_out
         training_data = load_data(
-            self.config, sources, validation, self.run.folder, held_out, known, resumes, self.ranks
+            self.config,
+            sources,
+            validation,
+            self.run.folder,
+            held_out,
+            known,
+            resumes,
+            self.ranks,
+            self.device.type == "cuda",
         )
         self.process += resident() - before
         return training_data
@@ -113,7 +121,7 @@ class Launch:
             summarise(config, training_data, gan, workers, seconds, peak, self.limit)
             if starts_from_base:
                 finetune.complete(gan, config, training_data, progress.new_weights)
-            for batch in loader.worst_batches(gan.plan.micro_batch) if progress.step < config.train.steps else ():
+            for batch in loader.worst_batches(gan.plan.micro_batch_shape) if progress.step < config.train.steps else ():
                 gan.dry_run(send(batch.arrays, self.device))
             self.run.begin(config, progress, split)
 
@@ -158,6 +166,7 @@ class Launch:
             workers,
             world_size,
             needs_distillation,
+            self.device.type == "cuda",
         )
         settings = f"{self.requested} {world_size} {self.device.type} {self.is_half_precision}"
         settings += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
