@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import Config
 from tenuto.data.text import Vocabulary
 from tenuto.models.base import Generator
@@ -33,6 +34,7 @@ class Pretrained:
     vocabulary: Vocabulary | None = None
     discriminators: State = field(default_factory=dict)
     files: list[Path] = field(default_factory=list)  # the files that it was read from
+    progress: Progress | None = None  # only a tenuto checkpoint has it
 
     def network(self) -> tuple[Generator | VITS, list[str]]:
         """Build the generator for inference. Also return the names of the training-only tensors that the file lacks."""

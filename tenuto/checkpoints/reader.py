@@ -58,7 +58,9 @@ def _from_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
     )
     # Discriminators that have not been trained yet count as missing, so that fine-tuning warms them up.
     discriminators = saved.state["discriminators"] if inherited or past_warm_up else {}
-    return Pretrained(name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, discriminators)
+    return Pretrained(
+        name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, discriminators, progress=progress
+    )
 
 
 def export_metadata(pretrained: Pretrained) -> str:
