@@ -72,7 +72,7 @@ def stft_error(pair: Pair) -> float:
     total = 0.0
     for sizes in RESOLUTIONS:
         stft = STFT(AudioSpec(pair.sample_rate, *sizes, fmax=None, framing="centered"))
-        real, fake = stft(torch.from_numpy(np.stack(pair.waves))).abs().clamp(min=1e-4)
+        real, fake = stft(torch.from_numpy(np.asarray(pair.waves))).abs().clamp(min=1e-4)
         total += float((real - fake).norm() / real.norm() + (real / fake).log().abs().mean())
     return total / len(RESOLUTIONS)
 
@@ -114,8 +114,8 @@ def mos(pair: Pair) -> float:
 def speaker_similarity(pair: Pair) -> float:
     """The cosine between Resemblyzer's speaker embeddings (GE2E: Wan et al., 2017; arXiv 1710.10467)."""
     encoder, preprocess = _speaker_encoder()
-    speech = [preprocess(wave) if wave.any() and len(wave) > SPEECH_RATE / 4 else [] for wave in pair.at(SPEECH_RATE)]
-    if not all(map(len, speech)):
+    speech = [preprocess(wave) for wave in pair.at(SPEECH_RATE) if wave.any() and len(wave) > SPEECH_RATE / 4]
+    if len(speech) < 2 or not all(map(len, speech)):
         raise MetricError("the voice activity detector finds no speech")
     real, fake = map(encoder.embed_utterance, speech)
     return float(real @ fake)
