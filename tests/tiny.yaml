@@ -12,4 +12,4 @@ discriminators:
   msd: {scales: 2, width: 0.02}
 optimizer: {learning_rate: 2e-3, decay: 0.99}
 data: {segment: 512, workers: 0}
-train: {steps: 6, batch_size: 4, log_every: 2, validate_every: 4, save_every: 4}
+train: {steps: 6, batch_size: 4, log_every: 2, validate_every: 4, save_every: 4, mos: false}

@@ -16,4 +16,4 @@ discriminators:
   light_scale: {width: 0.02}
 optimizer: {learning_rate: 2e-3}
 data: {segment: 512, workers: 0}
-train: {steps: 6, batch_size: 4, log_every: 2, validate_every: 4, save_every: 4}
+train: {steps: 6, batch_size: 4, log_every: 2, validate_every: 4, save_every: 4, mos: false}

@@ -61,6 +61,7 @@ class TrainConfig(StepConfig):
     max_skipped_steps: PositiveInt = 20
     rebuild_steps: PositiveInt = 1000
     estimate_memory: bool = True
+    mos: bool | None = None
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
+from tenuto import mos
 from tenuto.chunking import WINDOW
 from tenuto.config.schema import Config
 from tenuto.data.buckets import CUDA_GROUP_COST, Shape
@@ -69,6 +70,7 @@ class Planner:
         if self.process is not None:
             parts["Python and libraries"] = self.process + CPU_LIBRARIES + CPU_SHAPE * len(self.shapes)
             parts["loader workers"] = WORKER * self.workers
+            parts["MOS predictor"] = mos.MEMORY * mos.is_enabled(config.train.mos)
         return {name: size for name, size in parts.items() if size} | {"allocator's slack": SLACK * sum(parts.values())}
 
     def peak(self, plan: Plan) -> float:

@@ -24,7 +24,7 @@ from tenuto.runtime import units
 from tenuto.runtime.devices import HALVES, pick_device, pick_precision, send
 from tenuto.runtime.distributed import Ranks, joined, local_ranks
 from tenuto.runtime.messages import TenutoError, muted, warn
-from tenuto.training import finetune
+from tenuto.training import finetune, selection
 from tenuto.training.dataset import TrainingData, load_data
 from tenuto.training.logs import Logs
 from tenuto.training.monitor import Monitor
@@ -124,8 +124,9 @@ class Launch:
             for batch in loader.worst_batches(gan.plan.micro_batch_shape) if progress.step < config.train.steps else ():
                 gan.dry_run(send(batch.arrays, self.device))
             self.run.begin(config, progress, split)
+            selection.choose_metric(progress, config.train.mos, has_mos=validator.mos is not None)
 
-            logs = Logs(self.run.folder, config.audio, progress) if self.ranks.is_main else None
+            logs = Logs(self.run.folder, config, progress) if self.ranks.is_main else None
             with (
                 StopRequest() as stop,
                 closing(loader.batches(progress.epoch, progress.batch, workers)) as batches,

@@ -1,6 +1,5 @@
 """The training loop: take steps, and validate and save at intervals. launch.py sets it up."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +13,7 @@ from tenuto.data.text import Vocabulary
 from tenuto.gan.runner import StepRunner
 from tenuto.runtime.devices import send
 from tenuto.runtime.messages import IncompleteStepError, RunError, note
+from tenuto.training import selection
 from tenuto.training.monitor import Monitor
 from tenuto.training.run_folder import RunFolder
 from tenuto.training.signals import StopRequest
@@ -61,6 +61,8 @@ class Trainer:
         is_best = self._validate()
         interrupted, step = self.stop(), self.progress.step
         path = self._save(is_best, final=not interrupted)
+        if not interrupted and self.runner.ranks.is_main:
+            selection.warn_if_worse_than_base(self.progress, self.monitor.last_validation)
         if step >= self.config.train.steps and not interrupted:
             note(f"Finished at step {step:,}: {path}. To train further, repeat the command with a larger --steps.")
         else:
@@ -84,15 +86,12 @@ class Trainer:
             return False
         self.runner.release_graphs()
         with self.monitor.paused():
-            error = self.validator(self.monitor.show, self.stop)
-        if error is None:
+            metrics = self.validator(self.monitor.show, self.stop)
+        if not metrics:
             return False
-        progress.validated = progress.step
-        best = error < (math.inf if progress.best is None else progress.best)
-        if best:
-            progress.best = error
-        self.monitor.validated(error, best)
-        return best
+        is_best = selection.record_validation(progress, metrics)
+        self.monitor.validated(metrics, is_best)
+        return is_best
 
     def _save(self, best: bool = False, final: bool = False) -> Path:
         current = Checkpoint(self.config, self.progress, self.runner.state_dict(), self.vocabulary)

@@ -90,7 +90,7 @@ def test_a_resumed_run_is_bit_identical(corpus, tmp_path, overrides):
 
 def test_the_last_few_the_best_and_the_final_are_kept(corpus, tmp_path, monkeypatch):
     errors = iter([5, 3, 4, math.nan, 4])
-    monkeypatch.setattr(Validator, "__call__", lambda *_: next(errors))
+    monkeypatch.setattr(Validator, "__call__", lambda *_: {"val/mel": next(errors)})
     run = tmp_path / "run"
     train(corpus, run, "train.validate_every=2", "train.save_every=1", "train.keep_checkpoints=2", steps=7)
     assert checkpoints(run) == ["best.pt", "final.pt", "step_00000006.pt", "step_00000007.pt"]
