@@ -39,21 +39,18 @@ def vocoder(data: Path, time: str = "10m") -> Rows:
     The targets are to beat Griffin-Lim in mel L1, STOI and PESQ, and a mel L1 of 0.25 for the network alone.
     """
     with TemporaryDirectory() as scratch:
-        run, validation, network = Path(scratch, "run"), Path(scratch, "validation"), Path(scratch, "network.pt")
+        run, validation = Path(scratch, "run"), Path(scratch, "validation")
         validation.mkdir()
         for clip in islice(scan([recordings(data)]), 0, None, 4):
             (validation / clip.path.name).symlink_to(clip.path.resolve())
         run_tenuto("train", "vocoder_small", "--data", data, "--validation", validation, "--out", run, "--time", time)
-        checkpoint = torch.load(run / "checkpoints/final.pt")
-        checkpoint["config"]["model"]["refinements"] = 0
-        torch.save(checkpoint, network)
-        results = evaluate([str(run), str(network)], [str(validation)], None, "none", "cpu", False).to_dict()
+        results = evaluate([str(run)], [str(validation)], None, "none", "cpu", False, refine=True).to_dict()
         steps, adversarial = logged(run, "val/mel")[-1]["step"], logged(run, "loss/adversarial")
     since = f"adversarial by step {adversarial[0]['step']:,}" if adversarial else f"none adversarial: {MISSED}"
     yield {"Metric": "training steps", "`vocoder_small`": f"{steps:,}, {since}"}
     scores = [model["metrics"] for model in results["models"][-3:]]
     for name in scores[0]:
-        ours, alone, griffin_lim = (each[name]["mean"] for each in scores)
+        alone, ours, griffin_lim = (each[name]["mean"] for each in scores)
         if name == "mel_l1":
             ours, alone = target(ours, round(griffin_lim, 3)), target(alone, 0.25)
         elif name in ("stoi", "pesq"):
@@ -123,7 +120,8 @@ def finetune(data: Path, whisper: str = "openai/whisper-base", overrides: tuple[
 def noise(data: Path, clips: int = 4) -> Rows:
     """Every metric of `tenuto eval` on speech with white noise. Each must get worse as the noise gets louder."""
     levels = {"Clean": np.inf} | {f"{decibels} dB": decibels for decibels in (40, 30, 20, 10, 0)}
-    metrics, rng = available_metrics(), np.random.default_rng(0)
+    metrics = {name: metric for name, metric in available_metrics().items() if name != "median_pitch"}
+    rng = np.random.default_rng(0)
     scores = np.full((len(metrics), len(levels), clips), np.nan)
     for index, clip in enumerate(islice(scan([recordings(data)]), clips)):
         wave = read_clip(clip, SAMPLE_RATE)

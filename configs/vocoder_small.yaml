@@ -9,7 +9,7 @@ model:
   hidden_channels: 768
   blocks: 6
   amplitude_prior: true
-  refinements: 8 # in vocode, eval and export; training and validation see the network alone
+  refinements: 8 # in vocode and export; training, validation and eval see the network alone
 
 discriminators: # no MSD: even a narrow one triples the time of a step on a CPU
   mpd:

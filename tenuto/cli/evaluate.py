@@ -49,6 +49,6 @@ def _run(args: argparse.Namespace) -> None:
         return results
 
     if args.json:
-        arguments.print_json(lambda: score().to_dict())
+        arguments.print_json(lambda: score().to_json())
     else:
         report.print_table(score())

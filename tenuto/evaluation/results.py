@@ -151,3 +151,10 @@ class Results(NamedTuple):
         facts = {"clips": len(self.clips), "seconds": self.clips.seconds, "sample_rate": self.sample_rate}
         winners = {metric: winner for metric in METRICS if (winner := self.winner(metric))}
         return {**facts, "device": self.device, "whisper": self.whisper, "models": models, "winners": winners}
+
+    def to_json(self) -> dict[str, Any]:
+        """What --json prints. Programs rely on `models` beginning with the recordings only when Whisper has run."""
+        summary = self.to_dict()
+        recordings = next((row for row in summary["models"] if row["name"] == RECORDINGS), None)
+        models = [row for row in summary["models"] if row is not recordings or self.whisper]
+        return summary | {"recordings": recordings, "models": models}

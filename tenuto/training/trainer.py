@@ -42,6 +42,8 @@ class Trainer:
                     # Weights that give NaN may have diverged. Do not rotate the older checkpoints away for them.
                     if is_best or not monitor.streak:
                         self._save(is_best)
+            if progress.step % settings.validate_every == 0 and any(self.runner.ranks.gather(self.stop())):
+                continue  # stop at this step, so that a resumed run repeats a validation that was cut short
 
             start, lr = monotonic(), self.config.optimizer.lr_at(progress.step, progress.epoch)
             try:

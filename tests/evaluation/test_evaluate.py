@@ -28,7 +28,9 @@ def scored(capsys, *arguments):
     capsys.readouterr()
     assert main(["eval", *map(str, arguments), "--json", "--device=cpu"]) == 0
     printed = capsys.readouterr()
-    return {row["name"]: row for row in json.loads(printed.out)["models"]}, printed.err
+    answer = json.loads(printed.out)
+    assert (answer["models"][0]["name"] == "recordings") == bool(answer["whisper"])
+    return {row["name"]: row for row in (answer["recordings"], *answer["models"])}, printed.err
 
 
 @pytest.fixture(autouse=True)
