@@ -49,7 +49,7 @@ def hifigan_files(pretrained: Pretrained) -> dict[str, bytes]:
         "fmax_for_loss": config.loss.mel_fmax,
         "exported_by": FORMAT,
     }
-    name = f"g_{pretrained.step:08d}"
+    name = f"g_{pretrained.progress.step if pretrained.progress else 0:08d}"
     files = {name: weights.getvalue(), "config.json": json.dumps(settings, indent=1).encode()}
     with TemporaryDirectory() as folder:
         for file, content in files.items():
