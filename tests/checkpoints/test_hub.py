@@ -26,6 +26,7 @@ def server(tmp_path, monkeypatch):
             _, _, repo, _, revision, name = [*self.path.split("/", 5), *[""] * 4][:6]
             file, headers = tmp_path / revision / name, {"X-Repo-Commit": hashlib.sha1(revision.encode()).hexdigest()}
             errors = {
+                "Unknown": repo == "mirrored",  # a 404 without one of the Hub's error codes
                 "GatedRepo": repo == "gated",
                 "RepoNotFound": repo != "vocoder",
                 "RevisionNotFound": not (tmp_path / revision).is_dir(),
@@ -74,6 +75,7 @@ def test_addresses(address, expected):
         ("hf://me", "not a Hub address"),
         ("hf://me/absent", "has no model repository me/absent"),
         ("hf://me/gated/model.pth", "is gated"),
+        ("hf://me/mirrored/model.pth", "has no file model.pth"),
         ("hf://me/vocoder@v9", "has no revision v9"),
         ("hf://me/vocoder/deep/model.pth", "has no file deep/model.pth"),
     ],

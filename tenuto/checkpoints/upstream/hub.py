@@ -50,7 +50,9 @@ class HubPath(NamedTuple):
                     f"{self.repo} has no revision {self.revision}. Give a branch, tag or commit."
                 ) from None
             except hub.errors.LocalEntryNotFoundError as error:  # a later name may still be in the cache
-                if not hub.try_to_load_from_cache(self.repo, path, **options):  # which also records missing files
+                # A mirror may answer with a plain 404. The cache also records the files that the Hub did not have.
+                status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+                if status != 404 and not hub.try_to_load_from_cache(self.repo, path, **options):
                     unreachable = " ".join(str(error.__cause__ or error).split())
             except hub.errors.EntryNotFoundError:
                 continue
