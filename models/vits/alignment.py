@@ -29,7 +29,9 @@ def best_paths(scores: Tensor, frames: Tensor, tokens: Tensor) -> Tensor:
     """The token of each frame (B, F) on the best path. `frames` and `tokens` (B,) are the lengths without padding."""
     if scores.is_cuda:
         return search_by_blocks(scores, frames, tokens)
-    return search_by_tokens(scores.cpu(), frames.cpu(), tokens.cpu()).to(scores.device)  # Apple's GPUs have no float64
+    if scores.is_mps:  # Apple's GPUs have no float64
+        return search_by_tokens(scores.cpu(), frames.cpu(), tokens.cpu()).to(scores.device)
+    return search_by_tokens(scores, frames, tokens)
 
 
 def search_by_tokens(scores: Tensor, frames: Tensor, tokens: Tensor) -> Tensor:

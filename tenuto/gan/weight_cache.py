@@ -28,7 +28,7 @@ def cached_weights(network: nn.Module, half: torch.dtype | None = None) -> Itera
     cached = [weight.detach().requires_grad_(weight.requires_grad) for weight in weights]
     with ExitStack() as undo:
         for index, norm in enumerate(norms):
-            vars(norm)["forward"] = partial(cached.__getitem__, index)  # hides the method that computes the weight
+            vars(norm)["forward"] = lambda index=index: cached[index]  # hides the method that computes the weight
             undo.callback(vars(norm).pop, "forward")
         if half:
             _cast_layers(network, half, undo)

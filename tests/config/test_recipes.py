@@ -166,14 +166,14 @@ def test_the_manual_lists_exactly_the_keys_that_exist():
 )
 def test_a_key_works_under_both_its_names_but_not_under_both_at_once(tmp_path, alias, key, value):
     (section, other_name), name, recipe = alias.split("."), key.split(".")[1], tmp_path / "r.yaml"
-    expected = load_recipe("apnet", [f"{key}={value}"])
+    expected = load_recipe("vocos", [f"{key}={value}"])
     assert getattr(getattr(expected, section), name) == value
-    assert load_recipe("apnet", [f"{alias}={value}"]) == expected
-    recipe.write_text(f"base: apnet\n{section}:\n  {other_name}: {value}\n", encoding="utf-8")
+    assert load_recipe("vocos", [f"{alias}={value}"]) == expected
+    recipe.write_text(f"base: vocos\n{section}:\n  {other_name}: {value}\n", encoding="utf-8")
     assert load_recipe(recipe) == expected
     assert getattr(getattr(load_recipe(recipe, [f"{key}={value // 2 or 1}"]), section), name) != value
-    recipe.write_text(f"base: apnet\n{section}:\n  {name}: {value}\n  {other_name}: {value}\n", encoding="utf-8")
+    recipe.write_text(f"base: vocos\n{section}:\n  {name}: {value}\n  {other_name}: {value}\n", encoding="utf-8")
     with pytest.raises(TenutoError, match=rf"r\.yaml:4: {alias} and {key} are two names for the same key"):
         load_recipe(recipe)
     with pytest.raises(TenutoError, match="given twice"):
-        load_recipe("apnet", [f"{alias}={value}", f"{key}=1"])
+        load_recipe("vocos", [f"{alias}={value}", f"{key}=1"])

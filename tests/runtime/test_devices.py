@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import replace
+from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 
 from helpers import CPU, crops, distance, gradients_of, python, tiny
-from tenuto.data.buckets import Shape
+from tenuto.data.buckets import CUDA_GROUP_COST, GROUP_COST, Buckets, Shape
 from tenuto.gan.plan import Plan
 from tenuto.memory.planner import Planner
 from tenuto.runtime import devices, distributed
@@ -104,5 +106,16 @@ def test_on_cuda_the_planner_prefers_few_launches():
     config, shapes = tiny("data.segment=65536", "train.batch_size=32"), [Shape(32, 0, 0)]
     cpu, cuda = (Planner(config, None, shapes, False, cuda=is_cuda) for is_cuda in (False, True))
     assert (cpu.choose(2**40), cuda.choose(2**40)) == (Plan(), Plan(joint_backward=True))
-    budget = cpu.peak(Plan(8))
-    assert cuda.choose(budget).rows > cpu.choose(budget).rows
+    more_micro_batches, checkpointing = Plan(11), Plan(16, None, True)
+    assert cpu._cost(more_micro_batches) < cpu._cost(checkpointing)
+    assert cuda._cost(more_micro_batches) > cuda._cost(checkpointing)
+
+
+def test_on_cuda_a_voices_batch_is_one_group_unless_a_clip_is_far_longer():
+    def most_groups(frames, cost):
+        buckets = Buckets(frames, frames // 3, np.ones(len(frames)), 64, cost)
+        return max(map(len, islice(buckets.batches(0, 0, 0), 20)))
+
+    frames = np.linspace(130, 560, 190).astype(int)
+    assert most_groups(frames, GROUP_COST) > most_groups(frames, CUDA_GROUP_COST) == 1
+    assert most_groups(np.append(frames, 7000), CUDA_GROUP_COST) > 1
