@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tenuto.data.audio import AudioError
 from tenuto.data.cache import Cache
+from tenuto.data.cleaners import clean
 from tenuto.data.corpus import Clip, Corpus, Split
 from tenuto.data.lists import Entry
 from tenuto.data.phonemes import PIPER_ROWS, piper_table, remembering
@@ -33,7 +34,8 @@ class ClipFilter:
                 if clip.seconds > self.max_seconds:
                     limit = f"data.max_seconds is {self.max_seconds:g}"
                     raise AudioError(clip.path, f"it lasts {clip.seconds:.1f} s and {limit}; split it or raise that")
-                symbols = to_symbols(phonemise(clip.text, clip.language) if phonemise else clip.text, self.config)
+                text = clean(clip.text, clip.language, self.config, self.known)
+                symbols = to_symbols(phonemise(text, clip.language) if phonemise else text, self.config)
                 if cache and (unknown := set(symbols) - table.keys() - {"\n"}):
                     warn(f"{clip.path}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
                     symbols = "".join(symbol for symbol in symbols if symbol not in unknown)

@@ -49,6 +49,7 @@ class UpsamplerConfig:
 class HiFiGANConfig(UpsamplerConfig):
     kind: Literal["hifigan"] = "hifigan"
     block_type: Literal[1, 2] = 1  # ResBlock1 or ResBlock2 in the authors' code
+    normalize_mel: bool = False  # by a stored mean and scale for each band, as SpeechT5's vocoder does
 
     def build(self, audio: AudioSpec) -> Generator:
         return HiFiGAN(self, audio.bands)
@@ -139,9 +140,15 @@ class HiFiGAN(Generator):
             weight_norm(self.input)
             weight_norm(self.output)
         self.context = context_of(stages, EDGE_KERNEL // 2)
+        self.normalize_mel = config.normalize_mel
+        if self.normalize_mel:
+            self.mel_mean = nn.Buffer(torch.zeros(in_channels, 1))
+            self.mel_scale = nn.Buffer(torch.ones(in_channels, 1))
 
     def forward(self, mel: Tensor, speaker: Tensor | None = None) -> Tensor:
         """`speaker` is for VITS: an embedding (B, config.channels, 1) that is added after the first layer."""
+        if self.normalize_mel:
+            mel = (mel - self.mel_mean) / self.mel_scale
         x = self.input(mel) if speaker is None else self.input(mel) + speaker
         for stage in self.stages:
             x = stage(leaky_relu(x, SLOPE))
