@@ -3,8 +3,9 @@
 import math
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +13,21 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from tenuto.data.headers import last_ogg_page_samples, length_problem
 from tenuto.runtime import limits
 from tenuto.runtime.files import atomic
-from tenuto.runtime.messages import TenutoError
+from tenuto.runtime.messages import TenutoError, warn
 
 Wave = NDArray[np.float32]
+Span = tuple[int, int]
+"""A part of a recording: its first sample and the one after its last, at the file's own sample rate."""
 
 FORMATS = {".wav": "WAV", ".flac": "FLAC", ".mp3": "MP3", ".ogg": "OGG"}
 SUFFIXES = {*FORMATS, ".oga", ".opus"}
 CHUNK_SAMPLES = 2**16  # samples read at a time
 RESAMPLER_MARGIN = 256  # samples, at the lower of the two sample rates, that the resampler needs on each side of a crop
 MP3_WARM_UP = 12 * 1152  # an MP3 frame uses bits of earlier frames, so the first few after a seek decode wrongly
+_STDERR_LOCK = threading.Lock()
 
 
 class AudioError(TenutoError):
@@ -44,19 +49,32 @@ def _os_path(path: Path) -> str | bytes:
     return str(path) if sys.platform == "win32" else os.fsencode(path)
 
 
+def why_no_file(path: Path) -> str:
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return "it is a link to something that does not exist" if os.path.islink(path) else "there is no such file"  # noqa: PTH114
+    except OSError as error:
+        return f"it cannot be opened ({error.strerror})"
+    return "it is a folder, a pipe or a device; there is no such file"
+
+
 @contextmanager
-def open_audio(path: Path) -> Iterator[soundfile.SoundFile]:
+def open_audio(path: Path, known_file: bool = False) -> Iterator[soundfile.SoundFile]:
     """Open a recording and check its header. libsndfile's errors inside the block become AudioError."""
+    # Opening a FIFO would block. The check is a noticeable part of a scan, which has already made it.
+    if not known_file and not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a long name)
+        raise AudioError(path, why_no_file(path))
     try:
         with _Reader(_os_path(path)) as file:
             if file.frames <= 0:
-                raise AudioError(path, "it holds no samples")
+                raise AudioError(path, "its header states no samples")
             if file.samplerate not in limits.SAMPLE_RATES or file.channels > limits.CHANNELS:
                 raise AudioError(path, f"its header states {file.channels} channels at {file.samplerate:,} Hz")
             yield file
     except soundfile.LibsndfileError as error:
-        if not path.is_file():
-            raise AudioError(path, "there is no such file") from None
+        if os.access(path, os.F_OK) and not os.access(path, os.R_OK):
+            raise AudioError(path, "you have no permission to read it") from None
         reason = error.error_string.rstrip(".")
         raise AudioError(path, f"it cannot be decoded as WAV, FLAC, MP3 or Ogg ({reason})") from None
 
@@ -64,22 +82,39 @@ def open_audio(path: Path) -> Iterator[soundfile.SoundFile]:
 @contextmanager
 def _stderr_hidden() -> Iterator[None]:
     """Hide what C libraries print to stderr."""
-    saved = os.dup(2)
-    try:
-        with Path(os.devnull).open("wb") as null:
+    with _STDERR_LOCK, Path(os.devnull).open("wb") as null:
+        saved = os.dup(2)
+        try:
             os.dup2(null.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
 
 
-def _read(file: soundfile.SoundFile, path: Path, count: int) -> Wave:
-    wave: Wave = file.read(count, dtype="float32")
+def _seek(file: soundfile.SoundFile, path: Path, start: int) -> None:
+    """Move exactly to a sample. Where the decoder's own seek is inexact, seek to an earlier one and decode forward."""
+    target = start
+    if start and file.format == "MP3":
+        target = max(start - MP3_WARM_UP, 0)
+    elif start and file.subtype == "VORBIS":  # libsndfile lands on the wrong sample within the last page
+        target = min(start, max(file.frames - last_ogg_page_samples(path) - 1, 0))
+    if start:
+        with _stderr_hidden() if file.format == "MP3" else nullcontext():  # it complains about each warm-up frame
+            file.seek(target)
+            file.read(start - target, dtype="float32")
+
+
+def to_mono(wave: Wave, path: Path) -> Wave:
     wave = wave.mean(axis=1) if wave.ndim > 1 else wave
     if not np.isfinite(wave).all():
         raise AudioError(path, "it holds samples that are NaN or infinite")
     return wave
+
+
+def _read(file: soundfile.SoundFile, path: Path, start: int, count: int) -> Wave:
+    _seek(file, path, start)
+    return to_mono(file.read(count, dtype="float32"), path)
 
 
 def probe(path: Path) -> tuple[int, int]:
@@ -88,43 +123,58 @@ def probe(path: Path) -> tuple[int, int]:
         return file.frames, file.samplerate
 
 
-def read_crop(path: Path, sample_rate: int, samples: int, position: float, start: int | None = None) -> Wave:
-    """Decode a crop of `samples` samples without reading the rest of the file.
+def read_crop(
+    path: Path, sample_rate: int, samples: int, position: float, start: int | None = None, span: Span | None = None
+) -> Wave:
+    """Decode a crop of `samples` samples from a file, or from a span of it, without reading the rest.
 
     The crop begins at the sample `start` if that is given. Otherwise `position`, in [0, 1), picks one of the possible
     starts. A clip that is shorter than the crop is padded with zeros.
     """
     with open_audio(path) as file:
-        ratio = file.samplerate / sample_rate
+        first, end = span or (0, file.frames)
+        ratio, length = file.samplerate / sample_rate, end - first
         needed = math.ceil(samples * ratio)
-        exact_start = start is not None
-        start = int(position * (max(file.frames - needed, 0) + 1)) if start is None else round(start * ratio)
+        offset = int(position * (max(length - needed, 0) + 1)) if start is None else round(start * ratio)
         margin = 0 if ratio == 1 else math.ceil(RESAMPLER_MARGIN * max(ratio, 1))
-        mp3 = file.format == "MP3"
-        lead_in = min(margin + MP3_WARM_UP * mp3, start)
-        with _stderr_hidden() if mp3 else nullcontext():  # the decoder complains about each warm-up frame
-            file.seek(start - lead_in)
-            wave = _read(file, path, lead_in + needed + margin)
-        if len(wave) < lead_in + min(needed, file.frames - start):
-            if mp3 and start and not exact_start:  # the length of an MP3 may be an overestimate
+        before = min(margin, offset)
+        wave = _read(file, path, first + offset - before, before + min(needed + margin, max(length - offset, 0)))
+        if len(wave) < before + min(needed, length - offset):
+            estimated = file.format == "MP3" and not span  # the length of an MP3 may be an overestimate
+            if estimated and offset and start is None:
                 return read_crop(path, sample_rate, samples, position / 2)
-            if not (mp3 and len(wave)):
+            if not (estimated and (offset or len(wave))):
                 raise AudioError(path, "it ends before its header says it does")
         if ratio != 1:
             wave = soxr.resample(wave, file.samplerate, sample_rate)
-    wave = wave[round(lead_in / ratio) :][:samples]
+    wave = wave[round(before / ratio) :][:samples]
     return np.pad(wave, (0, samples - len(wave)))
 
 
-def read_pieces(path: Path, sample_rate: int) -> Iterator[Wave]:
-    """Decode the whole file in consecutive chunks."""
+def read_pieces(path: Path, sample_rate: int, span: Span | None = None) -> Iterator[Wave]:
+    """Decode a file, or a span of it, in consecutive chunks. Warns if the file has more or less than it states."""
+
+    def pieces(file: soundfile.SoundFile) -> Iterator[Wave]:
+        decoded = 0
+        for piece in decode_pieces(file, path, span):
+            decoded += len(piece)
+            yield to_mono(piece, path)
+        if not span and (problem := length_problem(file, path, decoded)):
+            warn(f"{path}: only {decoded / file.samplerate:,.1f} s were read, because {problem}.")
+
     with open_audio(path) as file:
-        yield from resampled(decode_pieces(file, path), file.samplerate, sample_rate)
+        yield from resampled(pieces(file), file.samplerate, sample_rate)
 
 
-def decode_pieces(file: soundfile.SoundFile, path: Path) -> Iterator[Wave]:
-    while len(wave := _read(file, path, CHUNK_SAMPLES)):
+def decode_pieces(file: soundfile.SoundFile, path: Path, span: Span | None = None) -> Iterator[Wave]:
+    """Decode chunks with all their channels, at the file's own sample rate."""
+    position, end = span or (0, file.frames)
+    _seek(file, path, position)
+    while position < end and len(wave := file.read(min(CHUNK_SAMPLES, end - position), dtype="float32")):
+        position += len(wave)
         yield wave
+    if span and position < end:
+        raise AudioError(path, f"the recording ends before {end / file.samplerate:,.2f} s")
 
 
 def resampled(pieces: Iterable[Wave], sample_rate: int, new_sample_rate: int) -> Iterator[Wave]:
@@ -148,11 +198,12 @@ def in_blocks(pieces: Iterable[Wave], size: int) -> Iterator[Wave]:
         yield pending
 
 
-def read_whole(path: Path, sample_rate: int, max_seconds: float = math.inf) -> Wave:
-    """Decode the file into one array, stopping after `max_seconds`."""
+def read_whole(path: Path, sample_rate: int, max_seconds: float = math.inf, span: Span | None = None) -> Wave:
+    """Decode a file, or a span of it, into one array. Stops after `max_seconds`."""
     with open_audio(path) as file:
-        wave = _read(file, path, wanted := int(min(file.frames, max_seconds * file.samplerate)))
-        if len(wave) < wanted and file.format != "MP3":  # the length of an MP3 may be an overestimate
+        first, end = span or (0, file.frames)
+        wave = _read(file, path, first, wanted := int(min(end - first, max_seconds * file.samplerate)))
+        if len(wave) < wanted and (span or file.format != "MP3"):  # the length of an MP3 may be an overestimate
             raise AudioError(path, "it ends before its header says it does")
         return wave if file.samplerate == sample_rate else soxr.resample(wave, file.samplerate, sample_rate)
 
@@ -162,21 +213,28 @@ def write_pieces(path: Path, pieces: Iterable[Wave], sample_rate: int) -> tuple[
 
     Returns the number of samples written and the number clipped.
     """
-    if path.suffix.lower() not in FORMATS:
+    if not (kind := FORMATS.get(path.suffix.lower())):
         raise AudioError(path, f"the name of an output must end in one of {', '.join(FORMATS)}")
     written = clipped = 0
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with (
-            atomic(path) as temporary,
-            soundfile.SoundFile(_os_path(temporary), "w", sample_rate, 1, format=FORMATS[path.suffix.lower()]) as file,
-        ):
-            for piece in pieces:
-                if not np.isfinite(piece).all():
-                    raise AudioError(path, "it was not written, since the model gave NaN or infinite samples")
-                file.write(piece.clip(-1, 1))
-                written += len(piece)
-                clipped += int((np.abs(piece) > 1).sum())
+        with atomic(path) as temporary:
+            with soundfile.SoundFile(_os_path(temporary), "w", sample_rate, 1, format=kind) as file:
+                for piece in pieces:
+                    if not np.isfinite(piece).all():
+                        raise AudioError(path, "it was not written, since the model gave NaN or infinite samples")
+                    file.write(piece.clip(-1, 1))
+                    written += len(piece)
+                    clipped += int((np.abs(piece) > 1).sum())
+            # An encoder writes its last block when the file is closed, and libsndfile ignores errors there.
+            if kind != "WAV" and _count_samples(temporary) < written:
+                raise AudioError(path, "it cannot be written to its end; the disk may be full")
     except soundfile.LibsndfileError as error:
         raise AudioError(path, f"it cannot be written ({error.error_string.rstrip('.')})") from None
     return written, clipped
+
+
+def _count_samples(path: Path) -> int:
+    with suppress(AudioError), open_audio(path) as file:
+        return sum(map(len, decode_pieces(file, path)))
+    return 0

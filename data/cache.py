@@ -13,7 +13,8 @@ SAVE_EVERY = 5000
 class Cache:
     """Maps text keys to text values. A key must include everything that its value depends on."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, save_every: int = SAVE_EVERY) -> None:
+        self._save_every = save_every
         self.path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tenuto", f"{name}.sqlite")
         self._database: sqlite3.Connection | None = None
         self._new: dict[bytes, str] = {}
@@ -43,9 +44,9 @@ class Cache:
         return self._new.get(stored)
 
     def put(self, key: str, text: str) -> None:
-        if len(self._new) >= SAVE_EVERY:
-            self._save()
         self._new[_encoded(key)] = text
+        if len(self._new) >= self._save_every:
+            self._save()
 
     def _save(self) -> None:
         try:

@@ -3,20 +3,22 @@
 import hashlib
 import os
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import chain, islice
+from itertools import chain, compress, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tenuto.data.audio import AudioError, Wave, read_crop, read_pieces
+from tenuto.data.audio import AudioError, Span, Wave, read_crop, read_pieces
 from tenuto.data.inspection import AudioStats, inspect_all
 from tenuto.data.lists import Entry, find_recordings
-from tenuto.runtime.messages import TenutoError, counted, warn
+from tenuto.runtime.messages import TenutoError, counted, note, plural, shorten, warn
 
 MAX_HELD_OUT = 100  # keeps validation short on a large corpus
+MAX_OVERLAP = 0.1  # seconds that a training span may share with a validation span, as adjacent subtitles often do
 MAX_WARNINGS = 200  # about skipped clips, for each source
-REPEATED = "it was already named once"
+REPEATED = "it was already named once; for spans of one recording, give the list a header with start and end"
 
 
 class Clip(NamedTuple):
@@ -28,49 +30,78 @@ class Clip(NamedTuple):
     speaker: str = ""
     language: str = ""
     symbols: str = ""
+    offset: int | None = None  # the first sample, if the clip is a span of its recording
+    digest: int = 0  # a hash of the decoded samples
 
     @property
     def seconds(self) -> float:
         return self.samples / self.sample_rate
 
     @property
+    def start(self) -> float:
+        """Where the clip starts in its recording, in seconds."""
+        return (self.offset or 0) / self.sample_rate
+
+    @property
+    def span(self) -> Span | None:
+        return None if self.offset is None else (self.offset, self.offset + self.samples)
+
+    @property
     def label(self) -> str:
         """How messages and reports name this clip."""
-        return str(self.path)
+        times = f" ({self.start:.2f} to {self.start + self.seconds:.2f} s)" if self.span else ""
+        return f"{self.path}{times}"
 
     def read_pieces(self, sample_rate: int) -> Iterator[Wave]:
-        return read_pieces(self.path, sample_rate)
+        return read_pieces(self.path, sample_rate, self.span)
 
     def read_start(self, sample_rate: int, samples: int) -> Wave:
-        return read_crop(self.path, sample_rate, samples, 0)
+        return read_crop(self.path, sample_rate, samples, 0, span=self.span)
 
 
 class Corpus:
     """A sequence of clips, packed into flat arrays so that a large corpus needs no Python object per clip.
 
-    `fingerprint` is a hash of the clips. A resumed run uses it to notice that its data changed.
+    `fingerprint` is a hash of the clips' names, lengths and symbols, and `audio_fingerprint` of their samples. A
+    resumed run uses them to notice that its data changed.
     """
 
     def __init__(self, clips: Iterable[Clip]) -> None:
         self._text = bytearray()
         self._ends = array("q", [0])
         self.samples, self.sample_rates = array("q"), array("i")
+        self.offsets, self.digests = array("q"), array("Q")  # the offset of a whole file is -1
         digest = hashlib.sha256()
         for clip in clips:
             self._text += _pack(clip.path, clip.name, clip.text, clip.speaker, clip.language, clip.symbols)
             self._ends.append(len(self._text))
             self.samples.append(clip.samples)
             self.sample_rates.append(clip.sample_rate)
+            self.offsets.append(-1 if clip.offset is None else clip.offset)
+            self.digests.append(clip.digest)
             digest.update(_pack(clip.name, clip.samples, clip.speaker, clip.language, clip.symbols, ""))
         self.fingerprint = digest.hexdigest()
+        self.audio_fingerprint = hashlib.sha256(self.digests).hexdigest()
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> Clip:
+        return self._unpack(index, Path)
+
+    def _unpack(self, index: int, path_type: Callable[[str], Any]) -> Clip:
+        """Building a Path takes most of the time, so callers that do not need one pass `str`."""
         packed = self._text[self._ends[index] : self._ends[index + 1]]
-        path, name, *annotations = packed.decode(errors="surrogatepass").split("\0")
-        return Clip(Path(path), name, self.samples[index], self.sample_rates[index], *annotations)
+        path, name, text, speaker, language, symbols = packed.decode(errors="surrogatepass").split("\0")
+        offset = self.offsets[index] if self.offsets[index] >= 0 else None
+        fields = path_type(path), name, self.samples[index], self.sample_rates[index], text, speaker, language, symbols
+        return Clip(*fields, offset, self.digests[index])
+
+    def names(self) -> Iterator[str]:
+        return (self._unpack(index, str).name for index in range(len(self)))
+
+    def select(self, keep: Iterable[bool]) -> "Corpus":
+        return Corpus(self._unpack(index, str) for index in compress(range(len(self)), keep))
 
     def __iter__(self) -> Iterator[Clip]:
         return (self[index] for index in range(len(self)))
@@ -91,8 +122,8 @@ class Listing(NamedTuple):
     entries: Iterable[Entry]
 
 
-def recordings(source: Path) -> Listing:
-    return Listing(source, find_recordings(source))
+def recordings(source: Path, encoding: str | None = None) -> Listing:
+    return Listing(source, find_recordings(source, encoding))
 
 
 class Skipped(NamedTuple):
@@ -123,6 +154,7 @@ def scan_clips(
     excluded = {os.path.realpath(path) for path in exclude}
     folders = tuple(path + os.sep for path in excluded if Path(path).is_dir())
 
+    @lru_cache(1024)  # each entry is resolved before and after it is inspected
     def resolve(path: Path) -> str:
         folder, name = os.path.split(path)
         return os.path.realpath(path) if os.path.islink(path) else real_folder(folder) + os.sep + name  # noqa: PTH114
@@ -131,10 +163,10 @@ def scan_clips(
     wanted = (entry for entry in entries if not ((path := resolve(entry.path)) in excluded or path.startswith(folders)))
     for entry, stats in counted(inspect_all(wanted if excluded else entries), "Reading recordings"):
         try:
-            if stats.problem or (identity := hash(resolve(entry.path))) in seen:
+            if stats.problem or (identity := hash((resolve(entry.path), entry.times))) in seen:
                 raise AudioError(entry.path, stats.problem or REPEATED)
-            annotations = entry.text, entry.speaker, entry.language
-            clip = Clip(entry.path, entry.name, stats.samples, stats.sample_rate, *annotations)
+            fields = entry.path, entry.name, stats.samples, stats.sample_rate, entry.text, entry.speaker, entry.language
+            clip = Clip(*fields, offset=stats.offset, digest=int(stats.digest, 16))
             yield accept(clip) if accept else clip, stats
             seen.add(identity)
         except AudioError as error:
@@ -174,7 +206,7 @@ def choose_held_out(corpus: Corpus, fraction: float) -> set[str]:
     There is at least one, and at most MAX_HELD_OUT. A hash depends only on the name, so adding files never moves a
     training clip into the validation set.
     """
-    ranked = sorted({clip.name for clip in corpus}, key=_unit_hash)
+    ranked = sorted(set(corpus.names()), key=_unit_hash)
     eligible = ranked[1:-1][: MAX_HELD_OUT - 1]  # the last name is always left to train on
     return {ranked[0], *(name for name in eligible if _unit_hash(name) < fraction)}
 
@@ -196,21 +228,52 @@ def load_split(
     """Scan the sources and split them. A resumed run keeps its `previous` validation clips, given by name."""
     if validation is not None:
         validation_clips = scan([validation])
-        training = scan(sources, [*filter(None, [run_folder]), *(clip.path for clip in validation_clips)], accept)
+        whole_files = (clip.path for clip in validation_clips if not clip.span)
+        training = scan(sources, [*filter(None, [run_folder]), *whole_files], accept)
         if not training:
             raise TenutoError(f"--validation {validation.source} takes every clip of --data. Leave some to train on.")
-        return Split(training, validation_clips, [])
+        return Split(_without_audio_of(validation_clips, training), validation_clips, [])
     corpus = scan(sources, filter(None, [run_folder]), accept)
     if not corpus:
         raise TenutoError(f"--data lies inside --out {run_folder}. Give the run a folder of its own.")
-    names = set(previous).intersection(clip.name for clip in corpus)
+    names, drawn = set(previous).intersection(corpus.names() if previous else ()), choose_held_out(corpus, fraction)
     for name in sorted(set(previous) - names):
         warn(f"the validation clip {name} is no longer in --data.")
-    names = names or choose_held_out(corpus, fraction)
-    training = Corpus(clip for clip in corpus if clip.name not in names)
+    if names and len(names) != len(drawn):
+        note(
+            f"data.held_out={fraction:g} has no effect on resume. A new run would hold out {len(drawn):,}, but this "
+            f"one keeps its {plural(len(names), 'validation clip')}, so that val/mel stays comparable."
+        )
+    names = names or drawn
+    held_out = [name in names for name in corpus.names()]
+    training, validation_clips = corpus.select(not held for held in held_out), corpus.select(held_out)
     if not training:
         warn("there are too few clips to hold one out, so val/mel is measured on training audio. See --validation.")
-    return Split(training or corpus, Corpus(clip for clip in corpus if clip.name in names), sorted(names))
+        return Split(corpus, validation_clips, sorted(names))
+    return Split(_without_audio_of(validation_clips, training), validation_clips, sorted(names))
+
+
+def _without_audio_of(validation: Corpus, training: Corpus) -> Corpus:
+    """Drop the training clips that are copies of a validation clip, or that overlap one in the same recording."""
+    digests, spans, real_path = set(validation.digests), defaultdict(list), lru_cache(1024)(os.path.realpath)
+    for clip in validation:
+        if clip.span:
+            spans[real_path(clip.path)].append(clip)
+
+    def overlaps(clip: Clip) -> bool:
+        return any(
+            min(clip.start + clip.seconds, other.start + other.seconds) - max(clip.start, other.start) > MAX_OVERLAP
+            for other in spans.get(real_path(clip.path), ())
+        )
+
+    leaks = [digest in digests or bool(spans and overlaps(training[i])) for i, digest in enumerate(training.digests)]
+    if all(leaks):
+        warn("every training clip has the audio of a validation clip, so val/mel is measured on training audio.")
+    elif any(leaks):
+        labels = shorten([training[index].label for index in compress(range(len(leaks)), leaks)], 5)
+        warn(f"left out of training, since validation has the same audio: {labels}.")
+        return training.select(not leak for leak in leaks)
+    return training
 
 
 def _unit_hash(name: str) -> float:

@@ -35,7 +35,7 @@ class ClipFilter:
                     raise AudioError(clip.path, f"it lasts {clip.seconds:.1f} s and {limit}; split it or raise that")
                 symbols = to_symbols(phonemise(clip.text, clip.language) if phonemise else clip.text, self.config)
                 if cache and (unknown := set(symbols) - table.keys() - {"\n"}):
-                    warn(f"{clip.path}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
+                    warn(f"{clip.label}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
                     symbols = "".join(symbol for symbol in symbols if symbol not in unknown)
                 return self._check_alignable(clip._replace(symbols=symbols))
 
@@ -72,6 +72,8 @@ class ClipFilter:
                 raise TenutoError(
                     f"{path} has no {kind}, though other clips do. Give it one in its list, or by {remedy}."
                 )
+        if self.config.symbols == "characters" and any(map(str.isdigit, found.symbols)):
+            warn("some transcripts have digits, which a voice of characters cannot learn. `tenuto check` lists them.")
         if not self.known or not resuming:
             return found.upon(self.known) if self.known else found
         if new := self.known.lacks(found):
@@ -89,7 +91,7 @@ def with_known_speakers(split: Split, speakers: Sequence[str]) -> Split:
     known = set(speakers)
     for clip in split.validation:
         if clip.speaker not in known:
-            warn(f"left out of validation {clip.path}: no training clip has its speaker, {clip.speaker!r}.")
+            warn(f"left out of validation {clip.label}: no training clip has its speaker, {clip.speaker!r}.")
     validation = Corpus(clip for clip in split.validation if clip.speaker in known)
     if not validation:
         note("No validation clip is left, so val/mel is measured on a training clip.")

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
+import math
 import os
-import re
 import stat
 import time
 from collections import deque
@@ -16,15 +16,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenuto.data.audio import AudioError, decode_pieces, open_audio
+from tenuto.data.audio import AudioError, Span, decode_pieces, open_audio, to_mono, why_no_file
 from tenuto.data.cache import Cache
-from tenuto.data.lists import Entry
+from tenuto.data.headers import UNKNOWN_LENGTH, length_problem
+from tenuto.data.lists import Entry, Times
 from tenuto.runtime import limits
 
-VERSION = 1  # part of the cache key: increase it whenever `inspect` would give different results
+VERSION = 2  # part of the cache key: increase it whenever `inspect` would give different results
 SILENCE = 1e-4  # a recording that peaks below this holds at most dither
 FULL_SCALE = 0.999
-UNKNOWN_SIZE = 0x7FFF0000  # a WAV that was written to a pipe states at least this size
+CANCELLED = 0.05  # the mix has less than this fraction of the energy that unrelated channels would give
+MAX_OVERSHOOT = 0.5  # a span that ends at most this many seconds after its recording is shortened, as in Kaldi
 FILES_PER_TASK, THREADS = 16, 8
 SETTLED_SECONDS = 2  # a newer file is not cached: it could change again without getting a new timestamp
 
@@ -38,54 +40,76 @@ class AudioStats(NamedTuple):
     rms: float = 0
     clipped: int = 0  # the number of full-scale samples that follow another one
     digest: str = ""  # a hash of the decoded samples
+    offset: int | None = None  # the first sample, if the clip is a span
 
 
-def inspect(path: Path) -> AudioStats:
-    samples, peak, energy, clipped, digest = 0, 0.0, 0.0, 0, hashlib.sha1(usedforsecurity=False)
+def inspect(path: Path, times: Times | None = None) -> AudioStats:
+    """Measure a recording, or the part of it between two times. `path` must be a regular file."""
+    samples, peak, clipped, digest = 0, 0.0, 0, hashlib.sha1(usedforsecurity=False)
+    energy = channel_energy = 0.0
     try:
-        with open_audio(path) as file:
-            for wave in decode_pieces(file, path):
+        with open_audio(path, known_file=True) as file:
+            if file.frames >= UNKNOWN_LENGTH and file.format == "FLAC":
+                return AudioStats("its header states no length, as when it is written to a pipe; convert it with flac")
+            span = _span(path, times, file.frames, file.samplerate) if times else None
+            for channels in decode_pieces(file, path, span):
+                wave = to_mono(channels, path)
                 if (samples := samples + len(wave)) > limits.HOURS * 3600 * file.samplerate:
                     return AudioStats(f"it lasts over {limits.HOURS} hours; split it")
                 level = np.abs(wave)
                 peak, energy = max(peak, float(level.max())), energy + float(np.square(wave).sum())
+                if channels.ndim > 1:
+                    channel_energy += float(np.square(channels).sum()) / file.channels**2
                 if peak >= FULL_SCALE:
                     clipped += int(((level[1:] >= FULL_SCALE) & (level[:-1] >= FULL_SCALE)).sum())
                 digest.update(wave.data)
-            stated = re.search(r"^\s*data\s*: (\d+) \(should be (\d+)\)", file.extra_info, re.MULTILINE)
-            min_fraction = 0.9 * _states_its_length(path) if file.format == "MP3" else 1
-            if samples < min_fraction * file.frames or (stated and int(stated[2]) + 2 < int(stated[1]) < UNKNOWN_SIZE):
-                return AudioStats("it is truncated: it ends before its header says it does")
+            if not span and (problem := length_problem(file, path, samples)):
+                return AudioStats(problem)
+            if energy < CANCELLED * channel_energy:
+                return AudioStats("its channels are in opposite phase and cancel when mixed; keep only one of them")
             if peak < SILENCE:
                 return AudioStats("it is silent" if samples else "it holds no samples")
-            rms = (energy / samples) ** 0.5
-            return AudioStats("", samples, file.samplerate, file.channels, peak, rms, clipped, digest.hexdigest()[:16])
+            levels = peak, (energy / samples) ** 0.5, clipped
+            offset = span[0] if span else None
+            return AudioStats("", samples, file.samplerate, file.channels, *levels, digest.hexdigest()[:16], offset)
     except AudioError as error:
         return AudioStats(error.reason)
 
 
-def _states_its_length(mp3: Path) -> bool:
-    with mp3.open("rb") as file:
-        return re.search(rb"\0\0(Xing|Info)\0\0\0", file.read(2**16)) is not None
+def _span(path: Path, times: Times, samples: int, sample_rate: int) -> Span:
+    (start, end), seconds = times, samples / sample_rate
+    if start >= seconds or seconds + MAX_OVERSHOOT < end < math.inf:
+        remedy = "times must be in seconds, and a file that is already cut needs none"
+        raise AudioError(path, f"the span lies beyond the recording's {seconds:,.2f} s; {remedy}")
+    return round(start * sample_rate), round(min(end, seconds) * sample_rate)
 
 
 def inspect_all(entries: Iterable[Entry]) -> Iterator[tuple[Entry, AudioStats]]:
     """Inspect the entries in a thread pool and yield them in order. The results for unchanged files are cached."""
     threads, waiting = min(THREADS, os.cpu_count() or 1), iter(entries)
-    submitted: deque[tuple[list[tuple[Entry, str, AudioStats | None]], Future[list[AudioStats]]]] = deque()
+    submitted: deque[tuple[list[tuple[Entry, str, AudioStats | None]], Future[list[AudioStats]] | None]] = deque()
     with Cache("recordings") as cache, ThreadPoolExecutor(threads) as pool:
         while (chunk := [_look_up(entry, cache) for entry in islice(waiting, FILES_PER_TASK)]) or submitted:
             if chunk:
-                new = [entry.path for entry, _, cached in chunk if not cached]
-                submitted.append((chunk, pool.submit(list, map(inspect, new))))
+                new = [entry for entry, _, cached in chunk if not cached and not _seeks_in_mp3(entry)]
+                submitted.append((chunk, pool.submit(list, map(_inspect_entry, new)) if new else None))
             if not chunk or len(submitted) > 2 * threads:
                 oldest, future = submitted.popleft()
-                all_stats = iter(future.result())
+                all_stats = iter(future.result() if future else ())
                 for entry, key, cached in oldest:
-                    stats = cached or next(all_stats)
+                    stats = cached or (_inspect_entry(entry) if _seeks_in_mp3(entry) else next(all_stats))
                     if key and not cached and not stats.problem:  # a read error may be temporary
                         cache.put(key, json.dumps(stats))
                     yield entry, stats
+
+
+def _inspect_entry(entry: Entry) -> AudioStats:
+    return inspect(entry.path, entry.times) if entry.times else inspect(entry.path)
+
+
+def _seeks_in_mp3(entry: Entry) -> bool:
+    """That hides stderr for a moment, so it is done in the main thread, between that thread's own messages."""
+    return entry.times is not None and entry.path.suffix.lower() == ".mp3"
 
 
 def _look_up(entry: Entry, cache: Cache) -> tuple[Entry, str, AudioStats | None]:
@@ -96,7 +120,8 @@ def _look_up(entry: Entry, cache: Cache) -> tuple[Entry, str, AudioStats | None]
         status = entry.path.stat()
         if stat.S_ISREG(status.st_mode):
             key = f"{VERSION} {entry.path.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+            key += f" {entry.times}" if entry.times else ""
             cached = cache.get(key)
             settled = time.time() > status.st_mtime + SETTLED_SECONDS
             return entry, key * settled, AudioStats(*json.loads(cached)) if cached else None
-    return entry, "", AudioStats("there is no such file")
+    return entry, "", AudioStats(why_no_file(entry.path))

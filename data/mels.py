@@ -61,6 +61,8 @@ class MelFolder:
             self._by_stem[entry.path.stem].append(entry.name)
 
     def of(self, clip: Clip) -> Path:
+        if clip.span:
+            raise AudioError(clip.path, "the clip is a span of it, and a mel can be paired only with a whole file")
         names = self._by_stem.get(clip.path.stem, [])
         if len(names) > 1:
             names = [name for name in names if Path(name).parent.name == clip.path.parent.name] or names

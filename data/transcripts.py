@@ -1,160 +1,205 @@
-"""Find each recording's transcript, speaker and language."""
+"""Find each clip's transcript, speaker and language, in a list or in a folder as it was published."""
 
+import codecs
 import re
-from collections import Counter
 from collections.abc import Iterator
-from difflib import SequenceMatcher
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from tenuto.data.lists import Entry, Finder, find_recordings, is_list
-from tenuto.data.tables import Record, Table, find_roles
+from tenuto.data.columns import LJSPEECH, guess_columns, read_ljspeech
+from tenuto.data.kaldi import kaldi_folder, read_keyed
+from tenuto.data.lists import (
+    AUDIO_FOLDERS,
+    Entry,
+    Finder,
+    find_recordings,
+    is_list,
+    lists_in,
+    quietly,
+    recordings_in,
+    walk_folders,
+    with_subtitles,
+)
+from tenuto.data.sidecars import Sidecars
+from tenuto.data.tables import Table, find_roles
 from tenuto.runtime import limits
-from tenuto.runtime.files import read_text
-from tenuto.runtime.messages import TenutoError, note
+from tenuto.runtime.files import TextReader
+from tenuto.runtime.messages import TenutoError, note, plural
 
-LISTS = ("metadata.csv", "metadata.tsv", "metadata.txt", "metadata.jsonl")
-SIDECAR_SUFFIXES = (".normalized.txt", ".txt", ".lab", ".TXT")
+METADATA = ("metadata.csv", "metadata.tsv", "metadata.txt", "metadata.jsonl")
 BY_FOLDER = "FOLDER"
-SAMPLE_LINES = 500  # used to guess the columns of a list without a header
+TEXT_FILE = re.compile(r"(?i)(\S+|.*[/\\].*)\.(txt|lab)")
 
 
 class Source(NamedTuple):
     path: Path
     speaker: str = ""
     language: str = ""
+    encoding: str | None = None
 
     @staticmethod
     def parse(argument: str | Path) -> "Source":
-        """PATH, optionally followed by ,speaker=NAME and ,language=CODE."""
+        """Parse PATH, optionally followed by ,speaker=NAME ,language=CODE and ,encoding=NAME."""
         path, options = str(argument), {}
         while not Path(path).exists() and (found := re.fullmatch(r"(.+),\s*(\w+)\s*=([^,]*)", path)):
             path, key, value = found.groups()
-            if key not in ("speaker", "language") or key in options or not value.strip():
-                raise TenutoError(f"{argument}: write PATH,speaker=NAME,language=CODE, with either part or both.")
+            if key not in ("speaker", "language", "encoding") or key in options or not value.strip():
+                raise TenutoError(f"{argument}: write PATH,speaker=NAME,language=CODE,encoding=NAME. Each is optional.")
             options[key] = value.strip()
+        try:
+            "a".encode(codecs.lookup(options.get("encoding", "utf-8")).name)
+        except (LookupError, UnicodeError):
+            raise TenutoError(f"{argument}: unknown encoding. Give a name such as utf-8, cp1251 or gbk.") from None
         return Source(Path(path), **options)
 
 
 def find_utterances(source: Source, phonemes: bool) -> Iterator[Entry]:
-    """Read a list, a folder's metadata file, or recordings that each have a transcript file next to them.
-
-    With `phonemes`, a column of that name is read instead of the text.
-    """
-    path = source.path
-    if path.is_dir() and (lists := sorted(file for file in path.iterdir() if file.name.lower() in LISTS)):
-        if len(lists) > 1:
-            raise TenutoError(f"{path} holds {' and '.join(file.name for file in lists)}. Name the one to use.")
-        path = lists[0]
-    for entry in _read_list(path, phonemes) if is_list(path) else map(_read_sidecar, find_recordings(path)):
-        speaker = entry.path.absolute().parent.name if source.speaker == BY_FOLDER else source.speaker
+    """Yield the clips of a source with their texts. With `phonemes`, a column of that name replaces the text."""
+    by_folder, root = source.speaker == BY_FOLDER, source.path.absolute()
+    for entry in _Transcripts(source, phonemes).entries():
+        speaker = _speaker_folder(entry.path, root) if by_folder else source.speaker
         yield entry._replace(speaker=speaker or entry.speaker, language=source.language or entry.language)
 
 
 def has_transcripts(source: Source) -> bool:
-    path = source.path
-    if is_list(path):
-        table = Table(path)
-        if (records := table.named_records()) is not None:
-            return any("text" in record or "phonemes" in record for _, record in records)
-        return 2 * sum(len(table.cells(line)) > 1 for line in table.lines.values()) > len(table.lines)
-    if path.is_dir() and any(file.name.lower() in LISTS for file in path.iterdir()):
-        return True
-    return any(_read_sidecar(entry).text for entry in find_recordings(path))
+    """Whether `tenuto check` should read a source as a voice's data. A list with ambiguous columns counts."""
+    with quietly():
+        try:
+            return any(entry.text for entry in find_utterances(source, phonemes=True))
+        except TenutoError as error:
+            return not isinstance(error, _NoTranscripts)
 
 
-def _read_sidecar(entry: Entry) -> Entry:
-    for suffix in SIDECAR_SUFFIXES:
-        if (path := entry.path.with_suffix(suffix)).is_file():
+class _NoTranscripts(TenutoError):
+    pass
+
+
+class _Transcripts:
+    def __init__(self, source: Source, phonemes: bool) -> None:
+        self.source, self.phonemes = source, phonemes
+        self.reader, self.sidecars = TextReader(source.encoding), Sidecars()
+        self._reported: set[tuple[str, ...]] = set()
+        self._second_microphones = 0
+
+    def entries(self) -> Iterator[Entry]:
+        path = self.source.path
+        if path.is_dir():
+            return self._read_folder(path)
+        if is_list(path):
+            return self._read_list(path)
+        return self._with_texts(find_recordings(path, self.source.encoding))
+
+    def _read_folder(self, root: Path) -> Iterator[Entry]:
+        """A folder that has a list is read by that list. Any other is searched for recordings and for subfolders."""
+        unnamed: set[str] = set()  # the subfolders with clips that have no speaker
+        for folder, subfolders, files in walk_folders(root):
+            if kaldi_folder(folder):
+                subfolders.clear()
+                yield from find_recordings(folder, self.source.encoding)
+                continue
+            if listing := self._list_in(folder, files):
+                subfolders.clear()
+                entries = self._read_list(listing)
+            else:
+                recordings = recordings_in(folder, files, root)
+                entries = self._with_texts(with_subtitles(recordings, self.sidecars, self.reader))
+            for entry in entries:
+                if folder != root and not entry.speaker:
+                    unnamed.add(folder.parts[len(root.parts)])
+                yield entry
+        if len(unnamed) > 1 and not self.source.speaker:
+            note(f"{root}: no speakers are named. If each folder is one speaker, write {root},speaker={BY_FOLDER}.")
+        if self._second_microphones:
+            note(f"{root}: left out {plural(self._second_microphones, '_mic2 file')}, which repeat the _mic1 files.")
+
+    def _list_in(self, folder: Path, files: list[str]) -> Path | None:
+        lists = [folder / name for name in files if name.lower() in METADATA]
+        lists = lists or [path for path in lists_in(folder, files) if self._names_recordings(path)]
+        if len(lists) > 1:
+            raise TenutoError(f"{folder} holds {' and '.join(path.name for path in lists)}. Name the one to use.")
+        return lists[0] if lists else None
+
+    def _names_recordings(self, path: Path) -> bool:
+        """A file called manifest.json or transcript.txt may be something other than a list."""
+        with quietly(), suppress(TenutoError, OSError):
+            entries = find_recordings(path, self.source.encoding)
+            return any(entry.path != path and entry.path.is_file() for entry in islice(entries, 100))
+        return False
+
+    def _with_texts(self, entries: Iterator[Entry]) -> Iterator[Entry]:
+        for entry in entries:
+            path = entry.path
+            if entry.origin or entry.problem:  # it comes from subtitles or a Kaldi folder, or is unusable anyway
+                yield entry
+            elif text := self.sidecars.text(path):
+                yield self._with_text_of(text, entry._replace(speaker=_libri_speaker(path)))
+            elif not (text := self.sidecars.vctk_text(path)):
+                yield entry._replace(problem=f"it has no {path.stem}.txt beside it, and no metadata.csv above")
+            elif path.stem.endswith("_mic2") and path.with_stem(path.stem[:-1] + "1").exists():
+                self._second_microphones += 1
+            else:
+                yield self._with_text_of(text, entry._replace(speaker=text.parent.name))
+
+    def _with_text_of(self, path: Path, entry: Entry) -> Entry:
+        try:
+            if not path.is_file():
+                return entry._replace(problem=f"there is no such transcript as {path}")
             if path.stat().st_size > limits.LINE:
                 return entry._replace(problem=f"{path.name} is over {limits.LINE:,} bytes; split the clip and its text")
-            return entry._replace(text=read_text(path, limits.LINE))
-    return entry._replace(
-        problem=entry.problem or f"it has no {entry.path.stem}.txt beside it, and no metadata.csv above"
-    )
+            return entry._replace(text=self.reader.read(path))
+        except OSError as error:
+            return entry._replace(problem=f"{path.name} cannot be read ({error.strerror})")
+        except TenutoError as error:
+            return entry._replace(problem=str(error).rstrip("."))
+
+    def _read_list(self, path: Path) -> Iterator[Entry]:
+        finder = Finder(path)
+        if path.name.endswith(".trans.txt"):  # LibriSpeech
+            for name, (number, text) in read_keyed(path, self.reader).items():
+                entry = finder.from_record(number, {"audio": name, "text": text})
+                yield entry._replace(speaker=_libri_speaker(entry.path))
+            return
+        table = Table(path, self.reader)
+        if table.is_json:
+            names = next((list(row) for _, row in table.json_rows() if isinstance(row, dict)), [])
+        else:
+            names = table.header or guess_columns(table, finder.seconds)
+            if table.lines and not {"text", "phonemes" if self.phonemes else "text"} & find_roles(names).keys():
+                kind = _NoTranscripts
+                if table.header:
+                    raise kind(f"{path}: the header, {table.delimiter.join(names)}, has no column named text.")
+                raise kind(f"{path} has no transcripts. A voice needs lines such as clip.wav|What it says.")
+        self._report(path, names)
+        for number, record in table.named_records() or (
+            read_ljspeech(table) if names == LJSPEECH else table.records(names)
+        ):
+            if self.phonemes and "phonemes" in record:
+                record["text"] = record["phonemes"]
+            entry = finder.from_record(number, record)
+            if entry.text[-4:].lower() in (".txt", ".lab") and TEXT_FILE.fullmatch(entry.text):
+                entry = self._with_text_of(finder.locate(number, [entry.text]).path, entry)
+            yield entry
+
+    def _report(self, path: Path, names: list[str]) -> None:
+        """Say how the columns were understood. Further lists of this source are named only if they differ."""
+        roles = {column: role for role, column in find_roles(names).items()}
+        columns = tuple(roles.get(column, f"({name} is not used)") for column, name in enumerate(names))
+        if columns not in self._reported:
+            self._reported.add(columns)
+            note(f"{path}: the columns are read as {' | '.join(columns)}")
 
 
-def _read_list(path: Path, phonemes: bool) -> Iterator[Entry]:
-    table, finder = Table(path), Finder(path)
-    if table.header:
-        roles = {column: role for role, column in find_roles(table.header).items()}
-        if not {"text", "phonemes" if phonemes else "text"} & set(roles.values()):
-            raise TenutoError(f"{path}: the header, {table.delimiter.join(table.header)}, has no column named text.")
-        _report(table, [roles.get(column, f"({name} is not used)") for column, name in enumerate(table.header)])
-    for number, record in table.named_records() or _read_without_header(table):
-        text = (phonemes and record.get("phonemes")) or record.get("text", "")
-        speaker, language = record.get("speaker", ""), record.get("language", "")
-        yield finder.from_record(number, record)._replace(text=text, speaker=speaker, language=language)
+def _libri_speaker(recording: Path) -> str:
+    """LibriTTS and LibriSpeech have SPEAKER/CHAPTER/SPEAKER_CHAPTER_..., with numbers for both."""
+    if found := re.match(r"(\d+)[_-](\d+)[_-]", recording.name):
+        return found[1] if recording.absolute().parts[-3:-1] == found.groups() else ""
+    return ""
 
 
-def _report(table: Table, columns: list[str]) -> None:
-    note(f"{table.path}: the columns are read as {' | '.join(columns)}")
-
-
-def _read_without_header(table: Table) -> Iterator[tuple[int, Record]]:
-    lines = list(table.lines.values())
-    rows = [[cell.strip() for cell in table.cells(line)] for line in lines[:: len(lines) // SAMPLE_LINES + 1]]
-    wide = [row for row in rows if len(row) > 2]
-    if table.delimiter not in ",;":  # so the columns cannot come from a sentence's commas
-        repeated = sum(not row[1] or _similar(row[1], _second_half(row, table.delimiter)) for row in wide)
-    else:
-        repeated = sum(len(row) == 3 and (not row[1] or _similar(row[1], row[2])) for row in wide)
-    if 2 * repeated > len(wide):
-        _report(table, ["audio", "(the raw text is not used)", "text"])
-        return ((number, _with_second_text(table.cells(line), table.delimiter)) for number, line in table.lines.items())
-
-    counts = Counter(len(row) for row in rows if len(row) > 1)
-    if rows and not counts:
-        raise TenutoError(f"{table.path} has no transcripts. A voice needs lines such as clip.wav|What it says.")
-    width = min((count for count, times in counts.items() if 4 * times > counts.total()), default=min(counts or [2]))
-    columns = _guess_columns(list(zip(*(row[1:] for row in rows if len(row) == width), strict=True)))
-    if columns is None:
-        number = next(number for number, line in table.lines.items() if len(table.cells(line)) == width)
-        example = table.delimiter.join(["audio", "speaker", "text"])
-        raise TenutoError(
-            f"{table.path}:{number}: it is not clear what these {width} columns are. Put a header such as {example} on "
-            "the first line; its names are audio, text, speaker, language and phonemes, and others are not used."
-        )
-    _report(table, ["audio", *columns])
-    return table.records({role: column for column, role in enumerate(["audio", *columns])}, width)
-
-
-def _guess_columns(columns: list[tuple[str, ...]]) -> list[str] | None:
-    """Guess the roles of the columns after the first. Returns None if they are ambiguous."""
-    if len(columns) <= 1:
-        return ["text"]
-    first, second = columns[:2]
-    if len(columns) == 2 and _are_labels(first):
-        # Numbers that always come with the same words could be speakers, or those words written as digits.
-        pairs = len(set(zip(first, second, strict=True)))
-        spelt_out = all(map(str.isdigit, first)) and 2 < len(set(first)) == len(set(second)) == pairs < len(first)
-        return None if spelt_out else ["speaker", "text"]
-    if len(columns) == 2 and _are_labels(second):
-        return ["text", "speaker"]
-    if len(columns) == 3 and _are_labels(first) and all(re.fullmatch(r"(?i)[a-z]{2,3}([-_]\w+)?", c) for c in second):
-        return ["speaker", "language", "text"]
-    return None
-
-
-def _are_labels(cells: tuple[str, ...]) -> bool:
-    """Whether a column looks like speaker names: short, without punctuation, and repeated unless the list is tiny."""
-    if any(len(cell) > 64 or re.search(r"[!?,。؟]|\w{3}\.$", cell) for cell in cells):
-        return False
-    return 2 * len(set(cells)) <= len(cells) or all(re.fullmatch(r"[\w.-]*", cell, re.ASCII) for cell in cells)
-
-
-def _similar(first: str, second: str) -> bool:
-    return SequenceMatcher(None, first[:200].lower(), second[:200].lower(), autojunk=False).ratio() > 0.75
-
-
-def _second_half(cells: list[str], delimiter: str) -> str:
-    return delimiter.join(cells[(len(cells) + 1) // 2 :])
-
-
-def _with_second_text(cells: list[str], delimiter: str) -> Record:
-    """Read LJSpeech's layout: raw text, then normalised text. A delimiter inside the text appears in both."""
-    printed, spoken = delimiter.join(cells[1 : (len(cells) + 1) // 2]), _second_half(cells, delimiter)
-    if len(cells) > 3 and not (len(cells) % 2 and _similar(printed, spoken)):
-        remedy = f"take the {delimiter!r} out of its text, or give the list a header"
-        return {"audio": cells[0], "problem": f"the line has {len(cells)} columns; {remedy}"}
-    return {"audio": cells[0], "text": spoken.strip()}
+def _speaker_folder(recording: Path, root: Path) -> str:
+    """The name of the recording's folder. In ROOT/anna/wavs/, it is anna."""
+    folder = recording.absolute().parent
+    generic = folder.name in AUDIO_FOLDERS and folder.parent != root
+    return _libri_speaker(recording) or (folder.parent if generic else folder).name

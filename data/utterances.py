@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tenuto.data.audio import AudioError, Wave, read_whole
+from tenuto.data.audio import AudioError, Span, Wave, read_whole
 from tenuto.data.buckets import GROUP_COST, Buckets, Group, Shape, shard
 from tenuto.data.corpus import Clip, Corpus
 from tenuto.data.loader import EVERY_ROW, Batch, DataConfig, load_batches
@@ -37,6 +37,7 @@ class Utterance(NamedTuple):
     speaker: int
     language: int
     position: float
+    span: Span | None = None
 
 
 BatchSpec = list[tuple[Shape, list[Utterance]]]
@@ -80,7 +81,7 @@ class UtteranceLoader:
         for index, position in zip(group.clips, group.positions, strict=True):
             clip = self.corpus[index]
             speaker, language = self._speakers[clip.speaker], self.vocabulary.languages.index(clip.language)
-            yield Utterance(clip.path, self.vocabulary.ids(clip.symbols), speaker, language, position)
+            yield Utterance(clip.path, self.vocabulary.ids(clip.symbols), speaker, language, position, clip.span)
 
     def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
         return load_batches(self._read, self.plans(first_epoch, first_batch), workers)
@@ -139,7 +140,9 @@ def read_utterances(plan: BatchSpec, sample_rate: int, hop: int, segment: int) -
 
 
 def _read(utterance: Utterance, sample_rate: int, hop: int, max_frames: int) -> Wave:
-    wave = read_whole(utterance.path, sample_rate, max_frames * hop / sample_rate + 1)[: max_frames * hop]
+    wave = read_whole(utterance.path, sample_rate, max_frames * hop / sample_rate + 1, utterance.span)[
+        : max_frames * hop
+    ]
     if not wave.any():
         raise AudioError(utterance.path, "it is silent")
     if (frames := -(-len(wave) // hop)) < len(utterance.ids):

@@ -1,6 +1,6 @@
 """Read text files within size limits, and write files atomically."""
 
-import codecs
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -9,15 +9,21 @@ from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
 
-from tenuto.runtime.messages import TenutoError
+import charset_normalizer
+
+from tenuto.runtime import limits
+from tenuto.runtime.messages import TenutoError, warn
 
 PARTIAL = ".partial"
 BLOCK = 2**16  # shorter than any limit on a line
+# In order of preference. Other code pages must be named: the detector takes Spanish in Windows-1252 for Arabic.
+ENCODINGS = ["ascii", "utf_8", "cp1252", "utf_16", "utf_32"]
+UNMARKED_UTF16 = ["utf_16_le", "utf_16_be"]
 
 
 def read_text(path: Path, limit: int, line_limit: int | None = None) -> str:
     with path.open("rb") as file:
-        return decode(read_within(file, str(path), limit, line_limit))
+        return decode(read_within(file, str(path), limit, line_limit), str(path))
 
 
 def read_within(file: BinaryIO, name: str, limit: int, line_limit: int | None = None) -> bytes:
@@ -36,19 +42,59 @@ def read_within(file: BinaryIO, name: str, limit: int, line_limit: int | None = 
     return bytes(raw)
 
 
-def decode(raw: bytes) -> str:
-    """UTF-8 with or without a byte-order mark, UTF-16 or UTF-32, or else Windows-1252."""
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return raw.decode("utf-32", errors="replace")
-    for order, pattern in (("le", rb"([\t-~]\0){4}"), ("be", rb"(\0[\t-~]){4}")):
-        if re.match(pattern, raw):  # it has no mark, but opens with plain letters
-            return raw.decode(f"utf-16-{order}", errors="replace")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+def decode(raw: bytes, name: str = "the text") -> str:
+    """Decode a file whose encoding the user cannot name. Warns if that encoding had to be guessed."""
+    text, guess = _detect(raw, name, remedy := "Save it as UTF-8")
+    if guess:
+        warn(f"{name} is not UTF-8, and was read as {guess}. {remedy} if that is wrong.")
+    return text
+
+
+def _detect(raw: bytes, name: str, remedy: str) -> tuple[str, str | None]:
+    """Return the text, and its encoding unless that is certain."""
+    wide = b"\0" in raw
+    matches = charset_normalizer.from_bytes(
+        raw, cp_isolation=ENCODINGS + UNMARKED_UTF16 * wide, threshold=math.inf, preemptive_behaviour=False
+    )
+    if not matches:
+        raise TenutoError(f"{name} is neither Unicode nor Windows-1252. {remedy}.")
+    # The library's own ranking can put a code page above valid UTF-8 that has many marks such as ¿.
+    match = matches[0] if wide else min(matches, key=lambda match: ENCODINGS.index(match.encoding))
+    return str(match), None if match.bom or match.encoding in ("ascii", "utf_8") else match.encoding
+
+
+class TextReader:
+    """Reads the lists and transcripts of one --data source, in the encoding that it names or else a detected one."""
+
+    def __init__(self, encoding: str | None = None) -> None:
+        self.encoding, self._guessed = encoding, set[str]()
+
+    def read(self, path: Path, limit: int = limits.LIST, line_limit: int | None = limits.LINE) -> str:
+        with path.open("rb") as file:
+            raw = read_within(file, str(path), limit, line_limit)
+        if self.encoding:
+            try:
+                text = raw.decode(self.encoding)
+            except UnicodeDecodeError as error:
+                line = len(re.split(r"\r\n|\r|\n", error.object[: error.start].decode(self.encoding, "replace")))
+                byte = f"0x{error.object[error.start]:02X}"
+                raise TenutoError(
+                    f"{path}:{line}: the byte {byte} is not {self.encoding}. Correct that line."
+                ) from None
+        else:
+            text, guess = _detect(raw, str(path), remedy := "Name its encoding with --data PATH,encoding=NAME")
+            if guess and guess not in self._guessed:
+                self._guessed.add(guess)
+                found = re.search(r"[^\r\n]{0,20}[^\0-~][^\r\n]{0,30}", text)
+                example = found[0] if found else text[:50]
+                warn(
+                    f"{path} is not UTF-8, so it and any files like it are read as {guess}, as in {example!r}. "
+                    f"{remedy} if that is wrong. With encoding=utf-8, the first bad line is named."
+                )
+        # Files that were joined end to end keep their byte-order marks, and may lack the line break between them.
+        if "\ufeff" in text:
+            text = re.sub(r'(?<=[^\s|,;"])\ufeff(?=[^\s|]+[|\t]|\{)', "\n", text).replace("\ufeff", "")
+        return text
 
 
 @contextmanager

@@ -25,6 +25,15 @@ def seconds(time: str | float | None) -> float:
     return total
 
 
+def timestamp(text: str) -> float:
+    """Parse a position in a recording, such as 62.5, 62,5, 1:02.5, 00:01:02,500 or 62500ms, into seconds."""
+    found = re.fullmatch(r"(?:(?:(\d+):)?(\d+):)?(\d*[.,]?\d+(?:[eE][-+]?\d\d?)?)\.? ?(m?s)?", text.strip())
+    if not found:
+        raise ValueError(f"{text!r} is not a time; write seconds, as in 62.5, or 1:02.5")
+    hours, minutes, seconds = (float((part or "0").replace(",", ".")) for part in found.groups()[:3])
+    return 3600 * hours + 60 * minutes + seconds / (1000 if found[4] == "ms" else 1)
+
+
 def size(memory: str | float | None) -> float | None:
     """Parse a number of bytes, or text such as 16GB or 3,5 GiB. GB means GiB, as it does in GPU specifications."""
     total = memory

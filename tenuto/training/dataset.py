@@ -53,7 +53,7 @@ def load_data(
             return Listing(source.path, clip_filter.entries(source))
         if source.speaker or source.language:
             raise TenutoError(f"{argument}: a vocoder knows no speakers or languages. Give the path alone.")
-        return recordings(source.path)
+        return recordings(source.path, source.encoding)
 
     sources, validation_source = [listing(argument) for argument in data], listing(validation) if validation else None
     if not config.is_voice:
