@@ -6,18 +6,21 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tenuto.cli import arguments
+from tenuto.data.audio import AudioError
+from tenuto.data.cache import Cache
 from tenuto.data.corpus import Clip, Listing, Skipped, recordings, scan_clips
 from tenuto.data.filtering import ClipFilter
 from tenuto.data.inspection import AudioStats
 from tenuto.data.text import TextConfig, list_symbols
 from tenuto.data.transcripts import Source, has_transcripts
-from tenuto.runtime.messages import TenutoError, duration, plural, row, shorten
+from tenuto.runtime.messages import TenutoError, counted, duration, plural, row, shorten
 
 BINS = (0, 1, 2, 4, 6, 8, 10, 15, 20, 30, 60, math.inf)  # the edges of the histogram of lengths, in seconds
 BAR_WIDTH = 40  # characters
@@ -25,6 +28,7 @@ RARE_COUNT = 5  # a symbol that occurs less often than this is hardly learnt
 SPEED_RATIO = 2.5  # a clip is suspect if its symbols per second differ from the median by this factor
 SPEED_SLACK = 10  # a tolerance in symbols, so that a clip of one or two words is never suspect
 QUIET_DB, CLIPPED_FRACTION = -45, 1e-3
+MAX_CER = 0.2  # a transcript that differs more from Whisper's is suspect
 Item = dict[str, Any]
 
 
@@ -33,6 +37,8 @@ def add_commands(commands: arguments.Commands) -> None:
     parser = arguments.add_command(commands, "check", _run, purpose)
     parser.add_argument("paths", nargs="+", metavar="PATH", help="as for train's --data")
     parser.add_argument("--recipe", help="filter the clips as this recipe would; key=value may follow")
+    parser.add_argument("--whisper", metavar="MODEL", help="find clips that do not match their text, with this model")
+    parser.add_argument("--device", help=f"for Whisper: {arguments.DEVICE_HELP}")
     parser.add_argument("--json", action="store_true", help="print JSON, with every clip")
     parser.set_defaults(overrides=[])
 
@@ -42,15 +48,24 @@ def _run(args: argparse.Namespace) -> None:
     paths, overrides = [word for word in args.paths if word not in keys], [*keys, *args.overrides]
     if not paths or (overrides and not args.recipe):
         raise TenutoError("Give a PATH, and give key=value only with --recipe. See `tenuto check --help`.")
+    if args.device and not args.whisper:
+        raise TenutoError("--device is only for Whisper. Give --whisper MODEL too, or leave it out.")
+    build_report = partial(check, paths, args.recipe, overrides, args.whisper, args.device)
     if args.json:
-        report = arguments.print_json(lambda: check(paths, args.recipe, overrides))
+        report = arguments.print_json(build_report)
     else:
-        print_report(report := check(paths, args.recipe, overrides))
+        print_report(report := build_report())
     if not report["items"]:
         raise TenutoError(f"There is no usable WAV, FLAC, MP3 or Ogg recording in {', '.join(paths)}.")
 
 
-def check(paths: Sequence[str], recipe: str | None, overrides: Sequence[str]) -> dict[str, list[Item]]:
+def check(
+    paths: Sequence[str],
+    recipe: str | None,
+    overrides: Sequence[str],
+    whisper: str | None = None,
+    device: str | None = None,
+) -> dict[str, list[Item]]:
     """Build the report that --json prints."""
     sources = [Source.parse(path) for path in paths]
     clip_filter: ClipFilter | None = None
@@ -63,10 +78,13 @@ def check(paths: Sequence[str], recipe: str | None, overrides: Sequence[str]) ->
     elif any(map(has_transcripts, sources)):
         clip_filter = ClipFilter(TextConfig(), math.inf, 48_000, 1)  # these settings reject no clip for its length
 
+    if whisper and (not clip_filter or clip_filter.config.symbols == "phonemes"):
+        raise TenutoError("--whisper compares clips with their text, and these are not read with any text.")
     listings = [
-        Listing(each.path, clip_filter.entries(each)) if clip_filter else recordings(each.path) for each in sources
+        Listing(each.path, clip_filter.entries(each)) if clip_filter else recordings(each.path, each.encoding)
+        for each in sources
     ]
-    items, skipped = [], []
+    clips, items, skipped = [], [], []
     with clip_filter.transcribing() if clip_filter else nullcontext() as accept:
         for found in scan_clips(listings, (), accept):
             if isinstance(found, Skipped):
@@ -74,9 +92,12 @@ def check(paths: Sequence[str], recipe: str | None, overrides: Sequence[str]) ->
                     {"path": str(found.path), "list": found.list, "line": found.line, "reason": found.reason}
                 )
             else:
+                clips.append(found[0])
                 items.append(_item(*found))
+    warnings = _mismatches(clips, items, whisper, device) if whisper else []
+    warnings += _warnings(clips, items, spelt=bool(clip_filter and clip_filter.config.symbols == "characters"))
     layouts = [{"path": str(each.path), "layout": _layout(each, bool(clip_filter))} for each in sources]
-    return {"sources": layouts, "items": items, "skipped": skipped, "doubts": list(_warnings(items))}
+    return {"sources": layouts, "items": items, "skipped": skipped, "doubts": warnings}
 
 
 def _layout(source: Source, voice: bool) -> str:
@@ -87,6 +108,7 @@ def _layout(source: Source, voice: bool) -> str:
 def _item(clip: Clip, stats: AudioStats) -> Item:
     return {
         "path": str(clip.path),
+        "start": clip.start,
         "seconds": clip.seconds,
         "text": clip.text or None,
         "speaker": clip.speaker or None,
@@ -101,22 +123,55 @@ def _item(clip: Clip, stats: AudioStats) -> Item:
     }
 
 
-def _warnings(items: list[Item]) -> Iterator[Item]:
-    """Find clips that look wrong but will still be trained on. The JSON report calls them `doubts`."""
+def _warnings(clips: list[Clip], items: list[Item], spelt: bool) -> Iterator[Item]:
+    """Find clips that look wrong but will still be trained on. The JSON report calls them `doubts`.
+
+    `spelt` says that the voice reads characters.
+    """
     speeds = [len(item["symbols"]) / item["seconds"] for item in items if item["symbols"]]
     usual, first = float(np.median(speeds or [0])), dict[str, str]()
-    for item in items:
+    for clip, item in zip(clips, items, strict=True):
+        numbers = ", ".join(re.findall(r"\d+(?:[.,:]\d+)*", clip.text)) if spelt else ""
         symbols, expected = len(item["symbols"] or ""), usual * item["seconds"]
         detail = f"{symbols:,} symbols in {item['seconds']:.1f} s, where {expected:,.0f} are usual"
-        original = first.setdefault(item["digest"], item["path"])
+        original = first.setdefault(item["digest"], clip.label)
         reasons = {
-            f"the same audio as {original}": original != item["path"],
+            f"the same audio as {original}": original != clip.label,
+            f"its transcript has digits ({numbers}); write them as words, or use text.symbols=espeak": bool(numbers),
             f"clipped: {item['clipped']:.1%} of its samples are at full scale": item["clipped"] > CLIPPED_FRACTION,
             f"very quiet: {item['loudness_db']:.0f} dB": item["loudness_db"] < QUIET_DB,
             f"its transcript looks too long: {detail}": symbols > SPEED_RATIO * expected + SPEED_SLACK,
             f"its transcript looks too short: {detail}": symbols + SPEED_SLACK < expected / SPEED_RATIO,
         }
-        yield from ({"path": item["path"], "reason": reason} for reason, holds in reasons.items() if holds)
+        yield from (_warning(clip, reason) for reason, holds in reasons.items() if holds)
+
+
+def _warning(clip: Clip, reason: str) -> Item:
+    return {"path": str(clip.path), "start": clip.start if clip.span else None, "reason": reason}
+
+
+def _mismatches(clips: list[Clip], items: list[Item], whisper: str, device: str | None) -> list[Item]:
+    """Add Whisper's transcript and its error rate to each item. Returns the clips that differ much, worst first."""
+    from tenuto.evaluation.asr import Transcriber  # imports torch
+    from tenuto.evaluation.metrics import MetricError
+    from tenuto.runtime.devices import pick_device
+
+    transcriber, ranked = Transcriber(whisper, pick_device(device)), []
+    with Cache("whisper", save_every=1) as cache:
+        for clip, item in counted(zip(clips, items, strict=True), "Transcribing"):
+            item["heard"] = item["cer"] = None
+            try:
+                item["heard"] = heard = transcriber.transcribe_clip(clip, cache).text
+                item["cer"] = cer = transcriber.error_rates(clip.text, heard, clip.language)["cer"][0]
+            except (MetricError, AudioError) as error:
+                ranked.append((0.0, _warning(clip, f"it could not be compared with its text: {error}")))
+                continue
+            if cer > MAX_CER:
+                reason = (
+                    f"its audio does not match its text ({cer:.0%} of the characters differ); Whisper hears {heard!r}"
+                )
+                ranked.append((cer, _warning(clip, reason)))
+    return [warning for _, warning in sorted(ranked, key=lambda pair: -pair[0])]
 
 
 def print_report(report: dict[str, list[Item]]) -> None:
@@ -144,7 +199,8 @@ def print_report(report: dict[str, list[Item]]) -> None:
         row("rare", list_symbols(symbol for symbol, count in symbols.items() if count < RARE_COUNT) or "none")
     row("warnings", f"{len(report['doubts']):,}; these clips are still trained on" if report["doubts"] else "none")
     for each in report["doubts"]:
-        row("", f"{each['path']}: {each['reason']}")
+        start = "" if each["start"] is None else f" at {each['start']:.2f} s"
+        row("", f"{each['path']}{start}: {each['reason']}")
     row("skipped", f"{len(report['skipped']) or 'none'}")
     for each in report["skipped"]:
         row("", str(Skipped(**each)))

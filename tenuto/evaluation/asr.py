@@ -1,24 +1,36 @@
 """Speech recognition with Whisper (Radford et al., 2022, arXiv:2212.04356), and word and character error rates."""
 
+import json
+import re
+import unicodedata
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tenuto.data.audio import Wave, in_blocks, resampled
+from tenuto.data.cache import Cache
+from tenuto.data.corpus import Clip
 from tenuto.evaluation.metrics import MetricError
-from tenuto.runtime.messages import TenutoError
+from tenuto.runtime.messages import TenutoError, extra
 
 SAMPLE_RATE = 16000
 WINDOW_SECONDS = 30  # the length of Whisper's input
+WHISPER_CODES = {"nb": "no", "jv": "jw", "fil": "tl"}  # where Whisper differs from BCP 47
+UNSPACED = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}  # languages that put no spaces between words
+# Hebrew and Arabic vowel marks, and the stress mark of Cyrillic. Writers may add them, and Whisper does not.
+OPTIONAL_MARKS = re.compile("[\u0591-\u05bd\u05bf-\u05c7\u064b-\u065f\u0670]|(?<=[\u0400-\u04ff])\u0301")
+
+
+class Transcript(NamedTuple):
+    text: str
+    confidence: float  # the probability of its least likely token
 
 
 class Transcriber:
     def __init__(self, name: str, device: torch.device) -> None:
         """`name` is a model on the Hugging Face Hub, or a folder."""
-        import transformers
-
-        library: Any = transformers
+        library = extra("transformers", "whisper")
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
         try:
@@ -29,33 +41,78 @@ class Transcriber:
                 f"Could not load the Whisper model {name}: {str(error).splitlines()[0]} Give --whisper a folder, "
                 "another name, or `none`."
             ) from None
-        self.model, self.device = model.float().to(device), device
+        self.name, self.model, self.device = name, model.float().to(device), device
 
     def transcribe(self, pieces: Iterable[Wave], sample_rate: int, language: str) -> str:
         """Transcribe a stream of audio chunks. If `language` is empty, Whisper detects it."""
-        prompt = {"language": language.split("-")[0] or None, "task": "transcribe"}
-        options = prompt if self.model.generation_config.is_multilingual else {}
-        texts = []
+        return self._transcribe(pieces, sample_rate, language).text
+
+    def transcribe_clip(self, clip: Clip, cache: Cache) -> Transcript:
+        """Transcribe a clip in its language. The result is cached by the clip's audio, so its text may change."""
+        key = f"{self.name} {whisper_code(clip.language)} {clip.sample_rate} {clip.digest}"
+        if (cached := cache.get(key)) is None:
+            cached = json.dumps(self._transcribe(clip.read_pieces(SAMPLE_RATE), SAMPLE_RATE, clip.language))
+            cache.put(key, cached)
+        return Transcript(*json.loads(cached))
+
+    def _transcribe(self, pieces: Iterable[Wave], sample_rate: int, language: str) -> Transcript:
+        options, texts, confidence = self.prompt(language), [], 1.0
         for block in in_blocks(resampled(pieces, sample_rate, SAMPLE_RATE), WINDOW_SECONDS * SAMPLE_RATE):
             features = self.processor(block, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
-            try:
-                ids = self.model.generate(features.to(self.device), **options)
-            except ValueError as error:  # Whisper does not know this language
-                raise MetricError(str(error).split(".")[0]) from None
-            texts.append(self.processor.batch_decode(ids, skip_special_tokens=True)[0].strip())
-        return " ".join(texts)
+            output = self.model.generate(
+                features.to(self.device), return_dict_in_generate=True, output_scores=True, **options
+            )
+            text = self.processor.batch_decode(output.sequences, skip_special_tokens=True)[0]
+            texts.append(text.strip())
+            confidence = min(confidence, *(logits.softmax(-1).max().item() for logits in output.scores))
+        return Transcript(" ".join(texts), confidence)
+
+    def prompt(self, language: str) -> dict[str, Any]:
+        """The options that tell this model the language. Raises MetricError if it does not know that language."""
+        config, code = self.model.generation_config, whisper_code(language)
+        known = getattr(config, "lang_to_id", {}) if config.is_multilingual else {"<|en|>"}
+        if code == "yue" and "<|yue|>" not in known:  # models before large-v3 count Cantonese as Chinese
+            code = "zh"
+        if code and f"<|{code}|>" not in known:
+            raise MetricError(f"{self.name} does not know the language {language!r}")
+        return {"language": code or None, "task": "transcribe"} if config.is_multilingual else {}
 
     def error_rates(self, text: str, hypothesis: str, language: str) -> dict[str, tuple[float, float]]:
-        """Return WER and CER, each with the reference's length. Both texts are normalised first."""
-        import jiwer
+        """Return WER and CER, each with the reference's length. Both texts are normalised first.
 
-        tokenizer = self.processor.tokenizer
-        english = language.startswith("en") or (not language and text.isascii())  # the English rules also unify numbers
-        normalise = tokenizer.normalize if english else tokenizer.basic_normalize
-        text, hypothesis = (" ".join(normalise(each).split()) for each in (text, hypothesis))
+        In a language without spaces between words, both rates count characters, as in Whisper's paper.
+        """
+        jiwer, code = extra("jiwer", "whisper"), whisper_code(language)
+        english = code == "en" or (not code and text.isascii())  # Whisper's English rules also unify numbers
+        text, hypothesis = (
+            ("" if code in UNSPACED else " ").join(
+                (self.processor.tokenizer.normalize(each) if english else normalise(each, code)).split()
+            )
+            for each in (text, hypothesis)
+        )
         if not text:
             raise MetricError("the transcript has no words")
-        return {
-            "wer": (jiwer.wer(text, hypothesis), len(text.split())),
-            "cer": (jiwer.cer(text, hypothesis), len(text)),
-        }
+        cer = jiwer.cer(text, hypothesis), len(text)
+        return {"wer": cer if code in UNSPACED else (jiwer.wer(text, hypothesis), len(text.split())), "cer": cer}
+
+
+def whisper_code(language: str) -> str:
+    """Whisper's code for a language, from a locale such as pt_BR, any ISO 639 code, or its English name."""
+    from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+    code = re.split(r"[-_.@]", language.strip().lower())[0]
+    if code not in LANGUAGES and re.fullmatch("[a-z]{2,3}", code):
+        code = extra("langcodes", "whisper").Language.get(code).prefer_macrolanguage().language or ""
+    return WHISPER_CODES.get(code) or TO_LANGUAGE_CODE.get(code, code)
+
+
+def normalise(text: str, code: str) -> str:
+    """Lower the case, and remove punctuation, symbols and anything in brackets.
+
+    Whisper's basic normaliser also removes every combining mark, and with them the vowels of Hindi and Thai.
+    """
+    text = unicodedata.normalize("NFKC", text).replace("\u0130", "i")
+    text = (text.replace("I", "\u0131") if code in ("tr", "az") else text).lower()
+    text = OPTIONAL_MARKS.sub("", re.sub(r"\[[^\]]*\]|<[^>]*>|\([^)]*\)", "", text))
+    kinds = ((character, unicodedata.category(character)) for character in text)
+    return "".join(" " if kind[0] in "PS" else character for character, kind in kinds if kind != "Cf")
