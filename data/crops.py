@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenuto.data.audio import AudioError, read_crop
+from tenuto.data.audio import AudioError, Span, read_crop
 from tenuto.data.buckets import Shape
 from tenuto.data.corpus import Corpus
 from tenuto.data.loader import EVERY_ROW, Batch, load_batches
@@ -22,6 +22,7 @@ class Crop(NamedTuple):
     path: Path
     position: float  # where in the clip the crop starts, from 0 to 1
     mel: Path | None = None  # an acoustic model's mel of the clip, when fine-tuning on those
+    span: Span | None = None  # where the clip lies in the file, if it is only a part of it
 
 
 class CropLoader:
@@ -58,8 +59,10 @@ class CropLoader:
             order, positions = np.resize(random.permutation(self.clips), shape), random.random(shape)
             for batch in range(first_batch if epoch == first_epoch else 0, self.steps_per_epoch):
                 clips = [self.corpus[index] for index in order[batch, self.shard].tolist()]
-                pairs = zip(clips, positions[batch, self.shard].tolist(), strict=True)
-                yield [Crop(clip.path, at, self.mels.folder.of(clip) if self.mels else None) for clip, at in pairs]
+                yield [
+                    Crop(clip.path, position, self.mels.folder.of(clip) if self.mels else None, clip.span)
+                    for clip, position in zip(clips, positions[batch, self.shard].tolist(), strict=True)
+                ]
 
     def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
         return load_batches(self._read, self.choose_crops(first_epoch, first_batch), workers)
@@ -73,12 +76,12 @@ class CropLoader:
 def read_crops(crops: list[Crop], sample_rate: int, segment: int, pairing: Pairing | None = None) -> Batch:
     """Read the crops (B, T) and any mels given for them. An unreadable crop is replaced by another of the batch."""
     good, problems = list[tuple[Any, ...]](), {}
-    for path, position, mel in crops:
+    for path, position, mel, span in crops:
         try:
             if pairing and mel:
                 good.append((path, *pairing.read(path, mel, segment, position)))
             else:
-                good.append((path, read_crop(path, sample_rate, segment, position)))
+                good.append((path, read_crop(path, sample_rate, segment, position, None, span)))
         except AudioError as error:
             problems[path] = str(error)
     # If none is readable, return NaN. The step is then skipped, and the run stops if that keeps happening.
