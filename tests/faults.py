@@ -156,7 +156,7 @@ def _make_crops_nan():
 
 
 def failing_logger(corpus, run, random):
-    """TensorBoard's file cannot be written: one warning, and the run expect_exit bit-identical."""
+    """TensorBoard's file cannot be written: one warning, and the run ends bit-identical."""
     (job := Job(corpus, run, prepare=_break_the_log)).expect_exit(0)
     assert job.output().count("could not write to TensorBoard") == 1
     resumes_exactly(corpus, run, STEPS)

@@ -46,12 +46,12 @@ def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> N
         "vocabulary": checkpoint.vocabulary and asdict(checkpoint.vocabulary),
     }
     try:
-        with atomic(path) as scratch:
+        with atomic(path, skip_if_in_use=True) as scratch:
             with scratch.open("wb") as file:
                 torch.save(content, file)
             # Write the aliases first. A checkpoint must never record a best score whose best.pt is missing.
             for alias in aliases:
-                with atomic(alias) as link:
+                with atomic(alias, skip_if_in_use=True) as link:
                     _link_or_copy(scratch, link)
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch wraps a failed write

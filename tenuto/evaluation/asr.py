@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import langcodes
 import torch
 
 from tenuto.data.audio import Wave, in_blocks, resampled
@@ -102,7 +103,7 @@ def whisper_code(language: str) -> str:
 
     code = re.split(r"[-_.@]", language.strip().lower())[0]
     if code not in LANGUAGES and re.fullmatch("[a-z]{2,3}", code):
-        code = extra("langcodes", "whisper").Language.get(code).prefer_macrolanguage().language or ""
+        code = langcodes.Language.get(code).prefer_macrolanguage().language or ""
     return WHISPER_CODES.get(code) or TO_LANGUAGE_CODE.get(code, code)
 
 

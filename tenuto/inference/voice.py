@@ -35,7 +35,7 @@ class Segment(NamedTuple):
     """The speech for one line of a `PreparedText`."""
 
     frames: Tensor  # (L,): each token's duration
-    sound: Iterator[Wave]  # the waveform, after any pause. Consume it before the next segment
+    waveform: Iterator[Wave]  # it begins with any pause. Consume it before the next segment
 
 
 class Synthesizer:
@@ -193,7 +193,7 @@ class Voice:
         pairs = zip(options, astuple(self._defaults), strict=True)
         settings = SynthesisConfig(*(own if given is None else given for given, own in pairs))
         prepared = prepare(text, speaker, language, self._vocabulary, self.text)
-        return (chunk for segment in self._synthesizer.speak(prepared, settings) for chunk in segment.sound)
+        return (chunk for segment in self._synthesizer.speak(prepared, settings) for chunk in segment.waveform)
 
     def symbols(self, text: str, speaker: str | None = None, language: str | None = None) -> list[str]:
         """The phonemes or characters that the networks are given for the text, one string for each pass."""

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO
@@ -98,7 +98,18 @@ class TextReader:
 
 
 @contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def unless_in_use(path: Path) -> Iterator[None]:
+    """Windows cannot replace or delete a file that another program has open. Warn, and leave the file as it is."""
+    try:
+        yield
+    except PermissionError:
+        if not path.exists():
+            raise
+        warn(f"{path} was left as it is, since it cannot be replaced or deleted. Close any program that has it open.")
+
+
+@contextmanager
+def atomic(path: Path, skip_if_in_use: bool = False) -> Iterator[Path]:
     """Yield a temporary path. If the block succeeds, that file is flushed to disk and renamed to `path`."""
     temporary = path.with_name(f".{path.name}{PARTIAL}")
     temporary.unlink(missing_ok=True)  # a leftover may be a hard link to a file that is in use
@@ -106,6 +117,7 @@ def atomic(path: Path) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        temporary.replace(path)
+        with unless_in_use(path) if skip_if_in_use else nullcontext():
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Messages for the user: notes on stdout, and warnings and errors on stderr."""
 
+import os
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,8 +32,13 @@ class IncompleteStepError(RunError):
 
 
 class _PlainConsole(Console):
-    def on_broken_pipe(self) -> None:
-        self.quiet = True  # a closed pipe must not end a run
+    def _write_buffer(self) -> None:
+        """A closed pipe or terminal, or a full disk, must not end a run. Whatever is printed later is discarded."""
+        try:
+            super()._write_buffer()
+        except OSError:
+            self._buffer.clear()
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 stdout = _PlainConsole(markup=False, emoji=False, highlight=False, soft_wrap=True)

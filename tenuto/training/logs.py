@@ -32,7 +32,10 @@ class Logs:
         first_new = progress.step + 1 if progress.step or progress.validated is not None else 0
         with self._guard("metrics.jsonl"):
             kept = (json.dumps(line) + "\n" for line in read_metrics(folder) if line["step"] < first_new)
-            with atomic(folder / "metrics.jsonl") as scratch, scratch.open("w", encoding="utf-8") as file:
+            with (
+                atomic(folder / "metrics.jsonl", skip_if_in_use=True) as scratch,
+                scratch.open("w", encoding="utf-8") as file,
+            ):
                 file.writelines(kept)
         with self._guard("TensorBoard"):
             self._board = TensorBoardWriter(folder / "tensorboard", first_new)

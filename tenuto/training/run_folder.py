@@ -12,7 +12,7 @@ from tenuto.checkpoints.format import Checkpoint
 from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import Config
 from tenuto.data.corpus import Split
-from tenuto.runtime.files import PARTIAL, atomic
+from tenuto.runtime.files import PARTIAL, atomic, unless_in_use
 from tenuto.runtime.messages import TenutoError, note
 
 HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
@@ -90,7 +90,7 @@ class RunFolder:
         if not self._lock.is_locked and checkpoint.numbered(self.folder):
             raise TenutoError(f"Another run has begun in {self.folder} meanwhile. Name another --out.")
         self._acquire()
-        with atomic(self.folder / "config.yaml") as scratch:
+        with atomic(self.folder / "config.yaml", skip_if_in_use=True) as scratch:
             text = yaml.safe_dump(config.to_dict(), sort_keys=False, default_flow_style=False)
             scratch.write_text(HEADER + text, encoding="utf-8")
         (self.folder / "checkpoints").mkdir(exist_ok=True)
@@ -98,7 +98,8 @@ class RunFolder:
             leftover.unlink()
         for step, path in checkpoint.numbered(self.folder).items():
             if step > progress.step:  # it could not be read, and must not count towards train.keep_checkpoints
-                path.replace(path.with_suffix(".damaged"))
+                with unless_in_use(path):
+                    path.replace(path.with_suffix(".damaged"))
 
     def save(self, current: Checkpoint, best: bool, final: bool) -> Path:
         """Older checkpoints are deleted only after the new one is completely written."""
@@ -107,8 +108,11 @@ class RunFolder:
         if self.writes:
             checkpoint.write(current, path, aliases)
             for old in list(checkpoint.numbered(self.folder).values())[: -current.config.train.keep_checkpoints]:
-                old.unlink()
-        return aliases[-1] if final else path
+                with unless_in_use(old):
+                    old.unlink()
+        # An alias that another program had open was not replaced, and is older.
+        is_current = final and (not self.writes or aliases[-1].stat().st_mtime_ns >= path.stat().st_mtime_ns)
+        return aliases[-1] if is_current else path
 
 
 def _is_ours(config: Path) -> bool:

@@ -197,7 +197,7 @@ def _speak(synthesizer: Synthesizer, text: PreparedText, options: SynthesisConfi
     wave, frames = _Prefix(SPOKEN_SECONDS * synthesizer.audio.sample_rate), []
     for segment in synthesizer.speak(text, options):
         frames += segment.frames.tolist()
-        for chunk in segment.sound:
+        for chunk in segment.waveform:
             wave.add(torch.from_numpy(chunk))
             if wave.remaining <= 0:
                 return Spoken(name, wave.joined(), frames)

@@ -62,7 +62,7 @@ def test_the_networks_agree_with_the_authors_code(name, speakers, durations, mon
     script = PreparedText([Line("", True)], int(rows[0]), 0)
     take = next(Synthesizer(model, config.audio, vocabulary).speak(script, SynthesisConfig(0.5, 0, 0)))
     assert take.frames.tolist() == expected["infer_frames_per_id"]
-    assert_agrees(torch.cat([torch.from_numpy(chunk) for chunk in take.sound])[None, None], expected["infer_audio"])
+    assert_agrees(torch.cat([torch.from_numpy(chunk) for chunk in take.waveform])[None, None], expected["infer_audio"])
 
 
 def test_the_recipe_is_the_published_one():

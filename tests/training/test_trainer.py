@@ -3,6 +3,10 @@
 import errno
 import math
 import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +16,7 @@ from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import tenuto
-from helpers import GENERATORS, assert_identical, stored, train
+from helpers import GENERATORS, TINY, assert_identical, stored, train
 from tenuto.cli import main
 from tenuto.data.synthetic import babble
 from tenuto.gan.runner import StepRunner
@@ -228,3 +232,45 @@ def test_the_demo(tmp_path):
     assert not np.array_equal(before, after)
     assert logged(tmp_path, "loss/discriminator")
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_files_that_another_program_has_open_do_not_end_a_run(corpus, tmp_path, monkeypatch, capsys):
+    """As on Windows, where such a file can be neither replaced nor deleted."""
+    run, options = tmp_path / "run", ("train.save_every=1", "train.keep_checkpoints=1")
+    train(corpus, run, *options, steps=2)
+    in_use, replace, unlink = set(run.rglob("*.*")) - {run / ".lock"}, Path.replace, Path.unlink
+
+    def check(path):
+        if Path(path) in in_use:
+            raise PermissionError(13, "The file is being used by another process", str(path))
+
+    monkeypatch.setattr(Path, "replace", lambda path, target: check(target) or replace(path, target))
+    monkeypatch.setattr(Path, "unlink", lambda path, **options: check(path) or unlink(path, **options))
+    last = train(corpus, run, *options, steps=4)
+    assert "final.pt was left as it is" in capsys.readouterr().err
+    assert stored(last)["progress"]["step"] == 4
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_stdout_does_not_end_a_run(corpus, tmp_path):
+    command = [sys.executable, "-m", "tenuto", "train", TINY, "--data", corpus, "--out", tmp_path / "run", "--steps=2"]
+    with Path("/dev/full").open("wb") as full:
+        assert subprocess.run(command, stdout=full).returncode == 0
+    assert stored(tmp_path / "run/checkpoints/final.pt")["progress"]["step"] == 2
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs SIGHUP")
+def test_a_hangup_during_validation_saves_and_the_resumed_run_validates_that_step(corpus, tmp_path, monkeypatch):
+    validate, calls = Validator.__call__, []
+
+    def hang_up_in_the_second(validator, *arguments):
+        calls.append(None)
+        if len(calls) == 2:
+            signal.raise_signal(signal.SIGHUP)
+        return validate(validator, *arguments)
+
+    monkeypatch.setattr(Validator, "__call__", hang_up_in_the_second)
+    with pytest.raises(SystemExit):
+        train(corpus, tmp_path / "run")
+    train(corpus, tmp_path / "run")
+    assert [line["step"] for line in read_metrics(tmp_path / "run") if "val/mel" in line] == [0, 4, 6]
