@@ -36,9 +36,11 @@ class _PlainConsole(Console):
         """A closed pipe or terminal, or a full disk, must not end a run. Whatever is printed later is discarded."""
         try:
             super()._write_buffer()
-        except OSError:
+        except OSError as error:
             self._buffer.clear()
             os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+            if self is stdout and not isinstance(error, BrokenPipeError):
+                warn(f"nothing more is written to stdout: {error.strerror}.")
 
 
 stdout = _PlainConsole(markup=False, emoji=False, highlight=False, soft_wrap=True)
