@@ -19,12 +19,8 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help=arguments.MODEL_HELP)
     parser.add_argument("--data", action="append", required=True, metavar="PATH", help=arguments.DATA_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON, with every clip's scores")
-    parser.add_argument(
-        "--report", type=Path, metavar="DIR", help="write index.html there, with audio and spectrograms"
-    )
-    parser.add_argument(
-        "--rate", type=int, metavar="HZ", help="score at this sample rate (default: the lowest present)"
-    )
+    parser.add_argument("--report", type=Path, metavar="DIR", help="write DIR/index.html, with audio and plots")
+    parser.add_argument("--rate", type=int, metavar="HZ", help="sample rate to score at (default: the lowest present)")
     parser.add_argument(
         "--whisper", default=WHISPER, metavar="NAME", help=f"a Whisper model or folder, or none (default: {WHISPER})"
     )

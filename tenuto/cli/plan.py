@@ -57,19 +57,18 @@ def plan(
         target = pick_device(device)
         precision = pick_precision(config.train.precision, target)
     limit = limit or budget.free(target)
+    cuda = target.type == "cuda"
 
     vocabulary, shapes = None, [Shape(config.train.batch_size, 0, 0)]
     if data:
-        training_data = load_data(config, data, None, None, cuda=target.type == "cuda")
+        training_data = load_data(config, data, None, None, cuda=cuda)
         vocabulary, shapes = training_data.vocabulary, training_data.loader.shapes
     elif config.is_voice:
         vocabulary = Vocabulary({}, 256, [], [""], [""], [])
         shapes = [Shape(config.train.batch_size, SECONDS * config.audio.sample_rate // config.audio.hop, TOKENS)]
         note(f"Without --data, this is for one speaker and clips of {SECONDS} s with {TOKENS} tokens.")
     process = resident() if target.type == "cpu" else None
-    planner = Planner(
-        config, vocabulary, shapes, precision in HALVES, process, config.data.workers or 0, cuda=target.type == "cuda"
-    )
+    planner = Planner(config, vocabulary, shapes, precision in HALVES, process, config.data.workers or 0, cuda=cuda)
     chosen = planner.choose(limit)
     parts, least = planner.breakdown(chosen), planner.least()
     peak = sum(parts.values())
@@ -77,10 +76,8 @@ def plan(
     hint = "; to plan for a GPU, even without one, add --device cuda" if not device and target.type == "cpu" else ""
     row("device", f"{'a CUDA GPU' if absent else target}, {precision}{hint}")
     row("batch", f"{config.train.batch_size:,} clips; {chosen}")
-    row(
-        "memory",
-        f"{gib(peak)} expected, within a budget of {gib(limit)}; the smallest budget that fits is {gib(least)}",
-    )
+    expected = f"{gib(peak)} expected, within a budget of {gib(limit)}"
+    row("memory", f"{expected}; the smallest budget that fits is {gib(least)}")
     for name, count in parts.items():
         row("", f"{count / MIB:7,.0f} MiB  {name}")
     return {

@@ -11,6 +11,7 @@ from time import perf_counter
 
 import librosa
 import numpy as np
+from rich.markup import escape
 from rich.progress import track
 
 from tenuto.checkpoints.reader import read_model
@@ -53,12 +54,7 @@ def evaluate(
         warn("error rates are left out. They need the whisper extra: run `pip install transformers jiwer`.")
     elif voices and whisper != "none":
         transcriber = Transcriber(whisper, target)
-    sources = [Source.parse(argument) for argument in data]
-    if not voices and any(source.speaker or source.language for source in sources):
-        raise TenutoError("A vocoder has no speakers or languages. Give --data the path alone.")
-    clips = scan(
-        [Listing(each.path, find_utterances(each, False)) if voices else recordings(each.path) for each in sources]
-    )
+    clips = scan([_listing(Source.parse(argument), voices) for argument in data])
     if sample_rate is not None and not 4000 <= sample_rate <= 192_000:
         raise TenutoError(f"--rate {sample_rate} is not a sample rate. Give one in Hz, such as 16000.")
 
@@ -71,6 +67,14 @@ def evaluate(
         warn("--refine changed nothing, because none of these models sets model.refinements.")
     rows.append(evaluator.griffin_lim(lowest))  # like the models, it works at a sample rate of its own, not at --rate
     return Results(rows, clips, evaluator.sample_rate, describe_device(target), whisper if transcriber else None)
+
+
+def _listing(source: Source, with_text: bool) -> Listing:
+    if with_text:
+        return Listing(source.path, find_utterances(source, False))
+    if source.speaker or source.language:
+        raise TenutoError("A vocoder has no speakers or languages. Give --data the path alone.")
+    return recordings(source.path, source.encoding)
 
 
 def _inspect(name: str, config: Path | None) -> tuple[Row, bool]:
@@ -226,13 +230,10 @@ class Evaluator:
         return {name: metric for name, metric in self.metrics.items() if name in names}
 
     def _each(self, row: Row) -> Iterable[tuple[int, Clip]]:
-        indices = range(len(self.clips))
-        shown = (
-            track(indices, row.name.replace("[", "\\["), console=stderr, transient=True)
-            if stderr.is_terminal
-            else indices
-        )
-        return ((index, self.clips[index]) for index in shown)
+        indices: Iterable[int] = range(len(self.clips))
+        if stderr.is_terminal:
+            indices = track(indices, escape(row.name), console=stderr, transient=True)
+        return ((index, self.clips[index]) for index in indices)
 
 
 def _block_size(clip: Clip, sample_rate: int) -> int:

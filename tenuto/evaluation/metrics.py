@@ -52,9 +52,8 @@ class Pair:
     @cached_property
     def pitches(self) -> list[NDArray[np.float64]]:
         """Each waveform's pitch (F,) in Hz, and NaN where unvoiced, by pYIN (Mauch and Dixon, 2014)."""
-        return [
-            librosa.pyin(wave, fmin=60, fmax=600, sr=SPEECH_RATE, frame_length=1024)[0] for wave in self.at(SPEECH_RATE)
-        ]
+        waves = self.at(SPEECH_RATE)
+        return [librosa.pyin(wave, fmin=60, fmax=600, sr=SPEECH_RATE, frame_length=1024)[0] for wave in waves]
 
     def at(self, sample_rate: int) -> list[Wave]:
         return [

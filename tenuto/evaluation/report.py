@@ -143,9 +143,8 @@ def _page(results: Results) -> Iterator[str]:
         shown = results.clips[index]
         yield f'<section><h2>{escape(shown.name)}</h2><p dir="auto">{escape(shown.text)}</p><div>'
         for row in results.rows:
-            yield from (
-                _figure(row.name, excerpt, results.sample_rate) for excerpt in row.excerpts if excerpt.clip == index
-            )
+            excerpts = [excerpt for excerpt in row.excerpts if excerpt.clip == index]
+            yield from (_figure(row.name, excerpt, results.sample_rate) for excerpt in excerpts)
         yield "</div></section>\n"
 
 

@@ -106,6 +106,11 @@ class Row:
         for metric in metrics:
             self.scores.setdefault(metric, Scores()).failed[clip.label] = reason
 
+    def to_dict(self) -> dict[str, Any]:
+        keys = ("name", "sample_rate", "steps", "base", "refinements", "parameters", "speed", "peak_mib")
+        facts = {key: getattr(self, key) for key in keys} | {"sample_rate": self.sample_rate or None}
+        return facts | {"metrics": {name: scores.summary() for name, scores in self.scores.items()}}
+
     @contextmanager
     def trying(self, clip: Clip, metrics: Iterable[str]) -> Iterator[None]:
         """Record an error in the block as a failure of these metrics on this clip, and go on."""
@@ -133,21 +138,7 @@ class Results(NamedTuple):
         return {"name": best.name, "clear": all(lead and min(sign * end for end in lead) > 0 for lead in leads)}
 
     def to_dict(self) -> dict[str, Any]:
-        models = [
-            {
-                "name": row.name,
-                "sample_rate": row.sample_rate or None,
-                "steps": row.steps,
-                "base": row.base,
-                "refinements": row.refinements,
-                "parameters": row.parameters,
-                "speed": row.speed,
-                "peak_mib": row.peak_mib,
-                "metrics": {name: scores.summary() for name, scores in row.scores.items()},
-            }
-            for row in self.rows
-            if row.scores
-        ]
+        models = [row.to_dict() for row in self.rows if row.scores]
         facts = {"clips": len(self.clips), "seconds": self.clips.seconds, "sample_rate": self.sample_rate}
         winners = {metric: winner for metric in METRICS if (winner := self.winner(metric))}
         return {**facts, "device": self.device, "whisper": self.whisper, "models": models, "winners": winners}

@@ -1,7 +1,6 @@
 """Everything around `train_step`: its phase, frozen weights, seeds, the dry run, and retrying when memory runs out."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from tenuto.gan.step import Phase, train_step
 from tenuto.gan.tasks import ForwardPass, Output
 from tenuto.models.base import set_checkpointing, stored_buffers
 from tenuto.runtime.devices import check_compiler, is_out_of_memory, training_settings
-from tenuto.runtime.distributed import SINGLE_PROCESS
+from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
 from tenuto.runtime.messages import IncompleteStepError, RunError, TenutoError, nearest, warn
 
 OUT_OF_MEMORY = "Stop whatever else is using it, or lower data.segment or data.max_seconds, and repeat the command."
@@ -30,9 +29,8 @@ class StepRunner(GAN):
         self._new_weights, self._frozen = set[str](), _frozen_weights(self.task.generator, self.config.freeze)
         self.set_trainable(warming_up=False)
         # What a step changes besides the weights: the state of spectral norm and of batch norm.
-        self._stored_buffers = [
-            (each, name) for each in (self.task, self.discriminators) for name in stored_buffers(each)
-        ]
+        self._networks = nn.ModuleList([self.task, self.discriminators])
+        self._stored_buffers = stored_buffers(self._networks)
         self.graphs = None
         if self.config.cuda_graphs and self.device.type == "cuda" and self.ranks.world_size == 1:
             self.graphs = Graphs(self)
@@ -76,33 +74,27 @@ class StepRunner(GAN):
         """Take a normal step on this batch without changing any weight, to find out early whether it fits."""
         self.set_trainable(warming_up=False)
         scale = self.scaler.state_dict()
-        restore_buffers = _snapshot(self._stored_buffers)
-        with self._updates_disabled():
+        restore_buffers = self._snapshot_buffers()
+        ranks = self.ranks
+        self._set_updates(False, SINGLE_PROCESS)  # other ranks may have fewer batches to try, so nothing is exchanged
+        try:
             self._run(batch, 0, Phase(bool(self.discriminators), bool(self.discriminators)))
+        finally:
+            self._set_updates(True, ranks)
         self.scaler.load_state_dict(scale)
         restore_buffers()
 
-    @contextmanager
-    def _updates_disabled(self) -> Iterator[None]:
-        """Other ranks may have fewer batches to try, so nothing is exchanged with them either."""
-        ranks, self.ranks = self.ranks, SINGLE_PROCESS
+    def _set_updates(self, enabled: bool, ranks: Ranks) -> None:
+        self.ranks = ranks
         for optimizer in self.optimizers:
-            optimizer.enabled, optimizer.ranks = False, SINGLE_PROCESS
-        try:
-            yield
-        finally:
-            self.ranks = ranks
-            for optimizer in self.optimizers:
-                optimizer.enabled, optimizer.ranks = True, ranks
+            optimizer.enabled, optimizer.ranks = enabled, ranks
 
     def _run(self, batch: Any, step: int, phase: Phase) -> Metrics:
         """Take the step. Whenever memory runs out, repeat what is left of it with a plan that needs less."""
         denominators = self._denominators(batch)
         metrics: Metrics = {}
-        restore_buffers = _snapshot(self._stored_buffers)
-        while cause := self._try(
-            batch, denominators, phase, lambda index: torch.manual_seed(self._seed(step, index)), metrics
-        ):
+        restore_buffers = self._snapshot_buffers()
+        while cause := self._try(batch, denominators, phase, step, metrics):
             if metrics:  # the discriminators' update is complete, and must not be applied twice
                 phase = phase._replace(train_discriminators=False)
             else:
@@ -114,10 +106,10 @@ class StepRunner(GAN):
             warn(f"memory ran out in step {step + 1:,}, which is taken again with {smaller}.")
         return metrics
 
-    def _try(self, batch: Any, denominators: Tensor, phase: Phase, reseed: Reseed, metrics: Metrics) -> str | None:
+    def _try(self, batch: Any, denominators: Tensor, phase: Phase, step: int, metrics: Metrics) -> str | None:
         """If memory runs out, return the message. Returning drops the traceback, which holds the step's tensors."""
         try:
-            self._step(batch, denominators, phase, reseed, metrics)
+            self._step(batch, denominators, phase, lambda index: torch.manual_seed(self._seed(step, index)), metrics)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -174,6 +166,16 @@ class StepRunner(GAN):
         """
         return hash((self.config.seed, step, micro_batch * self.ranks.world_size + self.ranks.rank)) % 2**63
 
+    def _snapshot_buffers(self) -> Callable[[], None]:
+        """Return a function that gives the buffers their present values again."""
+        values = {name: self._networks.get_buffer(name).clone() for name in self._stored_buffers}
+
+        def restore() -> None:
+            for name, value in values.items():
+                self._networks.get_buffer(name).copy_(value)
+
+        return restore
+
     def _discard_gradients(self) -> None:
         for optimizer in self.optimizers:
             optimizer.adamw.zero_grad()
@@ -199,14 +201,3 @@ def _frozen_weights(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
 def _seeded(forward: ForwardPass, reseed: Reseed, index: int, with_losses: bool) -> Output:
     reseed(index)
     return forward(with_losses=with_losses)
-
-
-def _snapshot(buffers: Sequence[tuple[nn.Module, str]]) -> Callable[[], None]:
-    """Return a function that gives the buffers their present values again."""
-    values = [network.get_buffer(name).clone() for network, name in buffers]
-
-    def restore() -> None:
-        for (network, name), value in zip(buffers, values, strict=True):
-            network.get_buffer(name).copy_(value)
-
-    return restore

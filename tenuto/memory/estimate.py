@@ -174,6 +174,5 @@ def estimate_memory(config: Config, vocabulary: Vocabulary | None, half_precisio
     train = TrainConfig(precision="bf16" if half_precision else "fp32", freeze=config.train.freeze)
     sizes = (vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages)) if vocabulary else (3, 1, 1)
     data = DataConfig(config.data.segment)
-    return _cached_estimate(
-        type(config)(config.model, config.audio, config.discriminators, config.loss, data=data, train=train), sizes
-    )
+    relevant = type(config)(config.model, config.audio, config.discriminators, config.loss, data=data, train=train)
+    return _cached_estimate(relevant, sizes)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
 
 from tenuto import mos
 from tenuto.chunking import WINDOW
@@ -44,10 +43,8 @@ class Planner:
         """`shapes` are those of one rank's batches. On a CPU, `process` is its memory before the networks are built."""
         self.config, self.shapes, self.process, self.workers = config, shapes, process, workers
         # The ranks' parts of a batch differ by one clip if the ranks do not divide it.
-        self.batch_size, self.smallest_batch = (
-            math.ceil(config.train.batch_size / ranks),
-            config.train.batch_size // ranks,
-        )
+        self.batch_size = math.ceil(config.train.batch_size / ranks)
+        self.smallest_batch = config.train.batch_size // ranks
         self.cuda = cuda
         self.estimate = estimate_memory(config, vocabulary, half_precision)
         self.distillation = needs_distillation * (3 * self.estimate.generator + DISTILLATION)
@@ -79,8 +76,8 @@ class Planner:
     def choose(self, budget: float) -> Plan:
         """The fastest plan whose peak is within the budget."""
         best: Plan | None = None
-        for least_cost, plan in self._candidates():
-            if best and self._cost(best) <= least_cost:
+        for plan in sorted(self._candidates(), key=self._cost):
+            if best and self._cost(best) <= self._cost(plan):  # a plan's variants never cost less than it does
                 break
             fitting = next((each for each in self._variants(plan, budget) if self.peak(each) <= budget), None)
             if fitting and (not best or self._cost(fitting) < self._cost(best)):
@@ -98,32 +95,23 @@ class Planner:
         return math.ceil(20 * 1.01 * leanest / GIB) / 20 * GIB
 
     def _step(self, micro_batch: Shape, plan: Plan) -> tuple[float, float]:
-        return self.estimate.step(
-            micro_batch, micro_batch.rows >= self.smallest_batch, plan.checkpointing, plan.joint_backward
-        )
+        is_whole_batch = micro_batch.rows >= self.smallest_batch
+        return self.estimate.step(micro_batch, is_whole_batch, plan.checkpointing, plan.joint_backward)
 
     def _checkpointing(self) -> list[bool]:
         return [False, True] if self.config.train.checkpointing is None else [self.config.train.checkpointing]
 
-    def _candidates(self) -> list[tuple[float, Plan]]:
-        """A plan for each micro-batch size with its cost, the cheapest first. A limit on frames would cost more."""
+    def _candidates(self) -> list[Plan]:
+        """The plans for each micro-batch size that splits the batch evenly, or nearly so."""
         train = self.config.train
-        most = min(train.micro_batch or self.batch_size, self.batch_size)
-        limits = [
-            most,
-            *(
-                rows
-                for rows, _ in groupby(-(-self.batch_size // n) for n in range(2, self.batch_size + 1))
-                if rows < most
-            ),
-        ]
-        plans = [
+        most = train.micro_batch or self.batch_size
+        sizes = {min(most, math.ceil(self.batch_size / parts)) for parts in range(1, self.batch_size + 1)}
+        return [
             Plan(None if rows == self.batch_size else rows, train.micro_batch_frames, checkpointing, WINDOW, joint)
-            for rows in limits
+            for rows in sorted(sizes, reverse=True)
             for checkpointing in self._checkpointing()
             for joint in {False, self.cuda}
         ]
-        return sorted(((self._cost(plan), plan) for plan in plans), key=lambda pair: pair[0])
 
     def _variants(self, plan: Plan, budget: float) -> Iterator[Plan]:
         """Ways to make a plan fit: smaller validation chunks, and for a voice the highest limit on frames that fits."""

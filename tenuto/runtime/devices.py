@@ -103,13 +103,9 @@ def tf32(allowed: bool) -> Iterator[None]:
     PyTorch 2.9 has new settings for this. Reading the old ones raises an error once a program has used the new.
     """
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    with ExitStack() as stack:
-        if hasattr(cudnn, "conv"):
-            for backend in (matmul, cudnn.conv):
-                stack.enter_context(_setting(backend, "fp32_precision", "tf32" if allowed else "ieee"))
-        else:
-            for backend in (matmul, cudnn):
-                stack.enter_context(_setting(backend, "allow_tf32", allowed))
+    mode = "tf32" if allowed else "ieee"
+    name, value = ("fp32_precision", mode) if hasattr(cudnn, "conv") else ("allow_tf32", allowed)
+    with _setting(matmul, name, value), _setting(getattr(cudnn, "conv", cudnn), name, value):
         yield
 
 

@@ -48,7 +48,7 @@ class Ranks:
     def agree(self, **values: object) -> None:
         """Refuse to train if any of the values differs between the ranks."""
         for name, value in values.items():
-            if len(set(self.gather(value))) > 1:
+            if any(other != value for other in self.gather(value)):
                 raise TenutoError(f"The ranks differ in their {name}. Give all the same command, data and run folder.")
 
     def gather(self, value: Value) -> list[Value]:

@@ -1,6 +1,5 @@
 """`tenuto train`: read the recipe and the data, choose a memory plan, build the networks and start the trainer."""
 
-import json
 import os
 from collections.abc import Sequence
 from contextlib import closing
@@ -13,6 +12,7 @@ from tenuto.checkpoints.reader import read_model
 from tenuto.checkpoints.upstream.source import HUB
 from tenuto.config import plugins
 from tenuto.config.schema import Config
+from tenuto.data.buckets import Shape
 from tenuto.data.text import Vocabulary
 from tenuto.gan.plan import Plan
 from tenuto.gan.runner import StepRunner
@@ -72,6 +72,7 @@ class Launch:
 
     def __init__(self, run: RunFolder, ranks: Ranks, device: torch.device, requested: float | None) -> None:
         self.run, self.ranks, self.device, self.requested = run, ranks, device, requested
+        self.cuda = device.type == "cuda"
         free = min(ranks.gather(budget.free(device)))
         if requested and requested > free:
             warn(f"--memory is {units.gib(requested)}, but only {units.gib(free)} is free. The run uses that.")
@@ -85,35 +86,28 @@ class Launch:
         self.saved = self.run.saved(address)
         self.base = read_model(base, base_config, with_discriminators=True) if base and not self.saved else None
         self.config = finetune.configure(recipe, overrides, self.base, self.saved)
-        self.is_half_precision = pick_precision(self.config.train.precision, self.device) in HALVES
+        self.is_half = pick_precision(self.config.train.precision, self.device) in HALVES
         self.progress = self.saved.progress if self.saved else Progress(base=address)
         if self.saved:
             self.run.resume(self.saved, self.config)
 
     def load_data(self, sources: Sequence[str | Path], validation: str | Path | None) -> TrainingData:
-        origin, resumes, before = self.saved or self.base, bool(self.saved), resident()
-        known, held_out = origin.vocabulary if origin else None, self.progress.held_out
+        origin, before = self.saved or self.base, resident()
+        vocabulary = origin.vocabulary if origin else None
+        held_out, resuming = self.progress.held_out, bool(self.saved)
         training_data = load_data(
-            self.config,
-            sources,
-            validation,
-            self.run.folder,
-            held_out,
-            known,
-            resumes,
-            self.ranks,
-            self.device.type == "cuda",
+            self.config, sources, validation, self.run.folder, held_out, vocabulary, resuming, self.ranks, self.cuda
         )
         self.process += resident() - before
         return training_data
 
     def fit(self, training_data: TrainingData, seconds: float) -> Path:
         config, progress, (split, loader, vocabulary, mels) = self.config, self.progress, training_data
-        position, workers = (progress.step, bool(self.saved)), _workers(config, self.device)
-        self.ranks.agree(
-            configuration=json.dumps(config.to_dict()), clips=split.training.fingerprint, checkpoint=position
-        )
-        peak, worker_bytes = self._plan(training_data, workers), WORKER * workers * (self.device.type == "cpu")
+        position = progress.step, bool(self.saved)
+        self.ranks.agree(configuration=config.to_dict(), clips=split.training.fingerprint, checkpoint=position)
+        workers = _workers(config, self.device)
+        peak = self._plan(vocabulary, loader.shapes, workers)
+        worker_bytes = WORKER * workers * (self.device.type == "cpu")
         starts_from_base, gan = self.base is not None, self._networks(vocabulary)
 
         with budget.enforced(self.device, (peak or self.limit) - worker_bytes, self.limit - worker_bytes):
@@ -135,7 +129,7 @@ class Launch:
                 trainer = Trainer(config, vocabulary, progress, gan, validator, self.run, monitor, stop)
                 return trainer.fit(batches, loader.steps_per_epoch)
 
-    def _plan(self, training_data: TrainingData, workers: int) -> float | None:
+    def _plan(self, vocabulary: Vocabulary | None, shapes: list[Shape], workers: int) -> float | None:
         """Choose the memory plan, and return its estimated peak.
 
         Without an estimate, the plan is what the recipe sets, and the dry run shrinks it if memory runs out.
@@ -143,7 +137,7 @@ class Launch:
         train, progress = self.config.train, self.progress
         if train.estimate_memory:
             try:
-                return self._plan_by_estimate(training_data, workers)
+                return self._plan_by_estimate(vocabulary, shapes, workers)
             except UntraceableError as error:
                 warn(
                     f"{error} Only the dry run before the first step will check that a batch fits. If it does not, "
@@ -153,23 +147,15 @@ class Launch:
         progress.planned_for = ""
         return None
 
-    def _plan_by_estimate(self, training_data: TrainingData, workers: int) -> float:
+    def _plan_by_estimate(self, vocabulary: Vocabulary | None, shapes: list[Shape], workers: int) -> float:
         """A resumed run keeps its plan while that fits and the settings are the same, so that it stays exact."""
         train, progress, world_size = self.config.train, self.progress, self.ranks.world_size
         process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
-        shapes, needs_distillation = training_data.loader.shapes, finetune.needs_distillation(self.base)
+        distills = finetune.needs_distillation(self.base)
         planner = Planner(
-            self.config,
-            training_data.vocabulary,
-            shapes,
-            self.is_half_precision,
-            process,
-            workers,
-            world_size,
-            needs_distillation,
-            self.device.type == "cuda",
+            self.config, vocabulary, shapes, self.is_half, process, workers, world_size, distills, self.cuda
         )
-        settings = f"{self.requested} {world_size} {self.device.type} {self.is_half_precision}"
+        settings = f"{self.requested} {world_size} {self.device.type} {self.is_half}"
         settings += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"
         if settings != progress.planned_for or planner.peak(progress.plan) > self.limit:
             progress.plan, progress.planned_for = planner.choose(self.limit), settings

@@ -43,7 +43,7 @@ class Monitor:
     ) -> None:
         self.logs, self.config, self.progress, self.time_limit = logs, config, progress, seconds
         self.device, self.fp16 = gan.device, gan.precision == "fp16"
-        self.streak = 0  # non-finite steps in a row
+        self.consecutive_skips = 0  # steps in a row that were not finite
         self._unread: list[tuple[int, list[Path], Metrics]] = []
         self._window: dict[str, list[float]] = defaultdict(list)
         self.last_validation: dict[str, float] = {}
@@ -52,11 +52,10 @@ class Monitor:
         self._first_step = progress.step
         self._started = self._window_started = time.monotonic()
         self._reported, self._metric_names = -math.inf, set[str]()
-        self._baseline_memory, self._epoch_memory = 0.0, deque[float]()
+        self._baseline_memory, self._epoch_memory = 0.0, deque[float](maxlen=GROWTH_EPOCHS)
         columns = bars.BarColumn(20), bars.TaskProgressColumn(), bars.TimeRemainingColumn(), "{task.description}"
-        self._bar = bars.Progress(
-            *columns, console=stdout, refresh_per_second=2, disable=not (logs and stdout.is_terminal)
-        )
+        has_bar = logs and stdout.is_terminal
+        self._bar = bars.Progress(*columns, console=stdout, refresh_per_second=2, disable=not has_bar)
         self._task = self._bar.add_task("starting", total=1)
 
     def __enter__(self) -> Self:
@@ -68,7 +67,7 @@ class Monitor:
             self._bar.stop()
 
     @property
-    def completed(self) -> float:
+    def fraction_done(self) -> float:
         """The fraction of this command's steps or of its time that has passed, whichever is larger."""
         steps = self.config.steps - self._first_step
         by_steps = (self.progress.step - self._first_step) / steps if steps > 0 else 1
@@ -92,11 +91,8 @@ class Monitor:
             self._reported = now
             note(f"{self._status({})}  memory {memory:,.0f} MiB")
         if metric_names != self._metric_names:  # the discriminators have joined or warmed up: measure anew
-            self._metric_names, self._baseline_memory, self._epoch_memory = (
-                metric_names,
-                0.0,
-                deque(maxlen=GROWTH_EPOCHS),
-            )
+            self._metric_names, self._baseline_memory = metric_names, 0.0
+            self._epoch_memory.clear()
         self._epoch_memory.append(memory)
         if len(self._epoch_memory) == GROWTH_EPOCHS and not self._baseline_memory:
             self._baseline_memory = max(self._epoch_memory)
@@ -126,23 +122,23 @@ class Monitor:
                     self._window[name].append(number)
                     if name.startswith("accuracy/"):
                         self._accuracies[name].append(number)
-        self._bar.update(self._task, completed=self.completed, description=self._status(numbers))
+        self._bar.update(self._task, completed=self.fraction_done, description=self._status(numbers))
 
     def _check(self, step: int, clips: list[Path], numbers: dict[str, float]) -> None:
         non_finite = [name for name, number in numbers.items() if not math.isfinite(number)]
         scale = numbers["loss_scale"]
         if not numbers["skipped"]:
-            self.streak = 0
+            self.consecutive_skips = 0
         elif self.fp16 and scale > MIN_LOSS_SCALE and not any(name.startswith("loss/") for name in non_finite):
             note(f"Step {step:,} overflowed fp16 and was skipped; the loss scale falls to {scale / 2:g}.")
         else:
-            self.streak += 1
+            self.consecutive_skips += 1
             names = ", ".join(str(clip) for clip in dict.fromkeys(clips))
             warn(f"step {step:,} was skipped: {', '.join(non_finite)} not finite. Its clips: {names}")
-            if self.streak >= self.config.max_skipped_steps:
+            if self.consecutive_skips >= self.config.max_skipped_steps:
                 raise RunError(
-                    f"{self.streak} steps in a row were not finite. The checkpoints from before them are intact. "
-                    "Check the clips named, or lower optimizer.learning_rate, set optimizer.clip_norm or "
+                    f"{self.consecutive_skips} steps in a row were not finite. The checkpoints from before them are "
+                    "intact. Check the clips named, or lower optimizer.learning_rate, set optimizer.clip_norm or "
                     "use train.precision=fp32, and repeat the command."
                 )
 

@@ -31,10 +31,8 @@ class RunFolder:
     def __enter__(self) -> Self:
         if self.folder.exists() and not self.folder.is_dir():
             raise TenutoError(f"--out {self.folder} is a file. Name a folder.")
-        config = self.folder / "config.yaml"
-        if _is_ours(config) or any(
-            re.fullmatch(r"step_\d{8}", path.stem) for path in checkpoint.numbered(self.folder).values()
-        ):
+        names = [path.stem for path in checkpoint.numbered(self.folder).values()]
+        if _is_ours(self.folder / "config.yaml") or any(re.fullmatch(r"step_\d{8}", name) for name in names):
             self._acquire()
         elif any(path.suffix not in LOG_SUFFIXES and path.name[0] != "." for path in self.folder.glob("*")):
             raise TenutoError(f"--out {self.folder} holds files that are not a tenuto run. Name a new or empty folder.")

@@ -26,14 +26,9 @@ DISCRIMINATOR_NAMES = {
 
 
 def summarise(
-    config: Config,
-    data: TrainingData,
-    gan: StepRunner,
-    workers: int,
-    time_limit: float,
-    peak: float | None,
-    budget: float,
+    config: Config, data: TrainingData, gan: StepRunner, workers: int, seconds: float, peak: float | None, budget: float
 ) -> None:
+    """`seconds` is the time limit. `peak` is the estimated memory in bytes, if there is an estimate."""
     audio, train, optimizer, loader = config.audio, config.train, config.optimizer, data.loader
     half_life = optimizer.half_life(loader.steps_per_epoch)
     expected = f"{gib(peak)} expected" if peak else "not estimated"
@@ -55,7 +50,7 @@ def summarise(
         "learning rate": f"{optimizer.learning_rate:g}"
         + (f", halving every {half_life:,.0f} steps" if math.isfinite(half_life) else "")
         + (f", with cosine decay to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),
-        "stops": f"at step {train.steps:,}" + (f", or after {duration(time_limit)}" if time_limit < math.inf else ""),
+        "stops": f"at step {train.steps:,}" + (f", or after {duration(seconds)}" if seconds < math.inf else ""),
     }
     for heading, text in lines.items():
         row(heading, text)
@@ -64,7 +59,7 @@ def summarise(
             "training ends before the discriminator warm-up does, so the pretrained generator weights will not change. "
             "Raise --steps, or lower train.discriminator_warmup_steps."
         )
-    if not optimizer.decay_every and half_life * 50 < train.steps and time_limit == math.inf:
+    if not optimizer.decay_every and half_life * 50 < train.steps and seconds == math.inf:
         warn(
             "the learning rate decays once an epoch. These epochs are so short that it will be near zero by step "
             f"{10 * half_life:,.0f}. To decay as slowly as on LJ Speech, set optimizer.decay_every=810."

@@ -40,7 +40,7 @@ class Trainer:
             if is_best or (progress.step % settings.save_every == 0 and progress.step > first_step):
                 with monitor.paused():
                     # Weights that give NaN may have diverged. Do not rotate the older checkpoints away for them.
-                    if is_best or not monitor.streak:
+                    if is_best or not monitor.consecutive_skips:
                         self._save(is_best)
             if progress.step % settings.validate_every == 0 and any(self.runner.ranks.gather(self.stop())):
                 continue  # stop at this step, so that a resumed run repeats a validation that was cut short
@@ -74,12 +74,11 @@ class Trainer:
 
     def _should_continue(self) -> bool:
         """With several processes, all stop at the same step when any gets a signal or reaches its limit."""
-        signals, fractions_done = zip(
-            *self.runner.ranks.gather((self.stop.signal, self.monitor.completed)), strict=True
-        )
-        if any(signals) and not self.stop():
-            self.stop.request(next(filter(None, signals)))
-        return not any(signals) and max(fractions_done) < 1
+        states = self.runner.ranks.gather((self.stop.signal, self.monitor.fraction_done))
+        signals = [signal for signal, _ in states if signal]
+        if signals and not self.stop():
+            self.stop.request(signals[0])
+        return not signals and all(fraction_done < 1 for _, fraction_done in states)
 
     def _validate(self) -> bool:
         """Validate, unless this step was validated before. Return whether its score is the best so far."""

@@ -75,12 +75,7 @@ class Validator:
     """Scores the model's copy synthesis of the validation clips. A voice also speaks its test sentences."""
 
     def __init__(
-        self,
-        gan: StepRunner,
-        config: Config,
-        clips: Corpus,
-        vocabulary: Vocabulary | None,
-        mels: GivenMels | None = None,
+        self, gan: StepRunner, config: Config, clips: Corpus, vocabulary: Vocabulary | None, mels: GivenMels | None
     ) -> None:
         self.gan, self.window, model = gan, gan.plan.window, gan.eval_generator
         self.model, self.audio, self.clips, self.mels, self.delivery = model, config.audio, clips, mels, config.delivery
@@ -103,9 +98,8 @@ class Validator:
                 for index, text in enumerate(self.sentences if ranks.is_main else ()):
                     if isinstance(self.synthesizer, Synthesizer) and not interrupted():
                         show(_speak(self.synthesizer, text, self.delivery, f"sentence_{index}"))
-                own = [
-                    self._score(index, interrupted) for index in range(ranks.rank, len(self.clips), ranks.world_size)
-                ]
+                indices = range(ranks.rank, len(self.clips), ranks.world_size)
+                own = [self._score(index, interrupted) for index in indices]
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
