@@ -33,13 +33,16 @@ class Graph:
             self.generators.append((index, unused.pop()))
             default.graphsafe_set_state(self.generators[-1][1])
 
+        # A failed capture leaves its stream as the current one, and the default generator's state unusable.
+        # So the stream is also restored here, and the capture gets a spare state.
         original = default.graphsafe_get_state()
-        with torch.cuda.graph(self.graph, pool, stream):
-            try:
+        default.graphsafe_set_state(torch.Generator(stream.device))
+        try:
+            with torch.cuda.stream(stream), torch.cuda.graph(self.graph, pool, stream):
                 metrics = step(self.batch, next_generator)
-            finally:
-                default.graphsafe_set_state(original)
-            self.names, self.values = list(metrics), torch.stack(list(metrics.values()))
+                self.names, self.values = list(metrics), torch.stack(list(metrics.values()))
+        finally:
+            default.graphsafe_set_state(original)
 
     def replay(self, batch: Any, seeds: list[int]) -> Metrics:
         for buffer, tensor in zip(_tensors(self.batch), _tensors(batch), strict=True):
@@ -69,16 +72,10 @@ class Graphs:
         if key in self._checked:
             return self._replay(key, step, batch, seeds)
         self.release()
-        start, scale = (
-            {tensor: tensor.detach().to("cpu", copy=True) for tensor in self._state()},
-            self.gan.scaler.state_dict(),
-        )
+        start = {tensor: tensor.detach().to("cpu", copy=True) for tensor in self._state()}
+        scale = self.gan.scaler.state_dict()
         try:
-            # The eager step also lets cuDNN autotune and Adam allocate its moments, which a capture must not do.
-            torch.cuda.synchronize()
-            with torch.cuda.stream(self.stream):
-                expected = step(batch, lambda index: torch.manual_seed(seeds[index])), self._update_since(start)
-            torch.cuda.synchronize()
+            expected = self._eager(step, batch, seeds), self._update_since(start)
             self._restore(start, scale)
             metrics = self._replay(key, step, batch, seeds)
             _compare(metrics, self._update_since(start), *expected)
@@ -87,6 +84,15 @@ class Graphs:
             raise
         self._checked.add(key)
         return metrics
+
+    def _eager(self, step: Step, batch: Any, seeds: list[int]) -> Metrics:
+        """This also lets cuDNN autotune and Adam allocate its moments, which a capture must not do."""
+        torch.cuda.synchronize(self.gan.device)
+        try:
+            with torch.cuda.stream(self.stream):
+                return step(batch, lambda index: torch.manual_seed(seeds[index]))
+        finally:
+            torch.cuda.synchronize(self.gan.device)  # after an error too, since the caller restores the weights
 
     def _replay(self, key: Any, step: Step, batch: Any, seeds: list[int]) -> Metrics:
         if key not in self._graphs:
@@ -122,7 +128,7 @@ def _compare(metrics: Metrics, updates: list[Tensor], eager_metrics: Metrics, ea
             raise RuntimeError(f"{name} is {replayed:.4g} in the replay, but {eager:.4g} in an eager step")
     for update, expected in zip(updates, eager_updates, strict=True):
         if (update - expected).norm() > UPDATE_TOLERANCE * expected.norm():
-            raise RuntimeError("the replay changed the weights otherwise than an eager step")
+            raise RuntimeError("the replay and an eager step gave different weight updates")
 
 
 def _tensors(batch: Any) -> list[Tensor]:

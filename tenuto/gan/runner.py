@@ -131,6 +131,8 @@ class StepRunner(GAN):
         except RuntimeError as error:
             warn(f"training goes on without CUDA graphs, which failed in step {step + 1:,}: {error}")
         self._discard_gradients()
+        if self.scaler.is_enabled():  # or it would refuse to unscale an optimiser's gradients again in this step
+            self.scaler._per_optimizer_states.clear()
         self.release_graphs()
         self.graphs = None
         return None

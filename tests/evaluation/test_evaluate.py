@@ -56,6 +56,13 @@ def whisper():
         pytest.skip("needs the Hugging Face Hub")
 
 
+def test_a_vocoders_list_is_read_in_the_encoding_that_is_named(tmp_path):
+    soundfile.write(tmp_path / "голос.wav", babble(0, 0.1, 8000), 8000)
+    (tmp_path / "list.txt").write_text("голос.wav\n", encoding="cp1251")
+    listing = evaluate._listing(evaluate.Source.parse(f"{tmp_path / 'list.txt'},encoding=cp1251"), with_text=False)
+    assert evaluate.scan([listing])[0].path.name == "голос.wav"
+
+
 def test_models_of_any_sample_rate_and_mel_convention_are_scored_alike(model, tmp_path, capsys, monkeypatch):
     write_corpus(tmp_path / "clips", clips=3, seconds=1, sample_rate=22050)
     options = *GENERATORS["vocos centered"], "audio.sample_rate=12000"

@@ -1,6 +1,7 @@
 """What makes a GPU fast, counted on a CPU: waits for the device, distinct shapes and graph breaks."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,6 +71,19 @@ def test_the_step_never_waits_for_the_device(monkeypatch, kind, precision):
         assert seen.waits == []
         metrics["skipped"].item(), metrics["skipped"].tolist()
     assert len(seen.waits) == 2
+
+
+def test_an_fp16_step_is_taken_eagerly_after_a_capture_that_failed_between_the_updates(capsys):
+    gan = tiny("train.precision=fp16").build_step(CPU)
+
+    def fail_midway(*_):
+        gan.scaler.scale(torch.ones(()))
+        gan.scaler.unscale_(gan.discriminator_optimizer.adamw)
+        raise RuntimeError("the capture failed")
+
+    gan.graphs = SimpleNamespace(run=fail_midway, release=lambda: None)
+    assert "grad_norm/discriminator" in gan(crops(2), 0, 1e-3)
+    assert "goes on without CUDA graphs" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("voice", [False, True])
