@@ -24,6 +24,8 @@ class Progress:
     held_out: list[str] = field(default_factory=list)  # the names of the validation split
     training_data: str = ""  # fingerprints of the clips, to notice a change on resume
     validation_data: str = ""
+    training_audio: str = ""  # fingerprints of their samples
+    validation_audio: str = ""
     base: str | None = None  # the pretrained model of --from
     base_metrics: dict[str, float] = field(default_factory=dict)  # its validation at step 0
     base_validation_data: str = ""  # the fingerprint of the clips of that validation

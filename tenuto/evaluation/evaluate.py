@@ -57,7 +57,10 @@ def evaluate(
     if not voices and any(source.speaker or source.language for source in sources):
         raise TenutoError("A vocoder has no speakers or languages. Give --data the path alone.")
     clips = scan(
-        [Listing(each.path, find_utterances(each, False)) if voices else recordings(each.path) for each in sources]
+        [
+            Listing(each.path, find_utterances(each, False)) if voices else recordings(each.path, each.encoding)
+            for each in sources
+        ]
     )
     if sample_rate is not None and not 4000 <= sample_rate <= 192_000:
         raise TenutoError(f"--rate {sample_rate} is not a sample rate. Give one in Hz, such as 16000.")

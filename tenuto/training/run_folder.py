@@ -126,10 +126,15 @@ def _note_changed_data(progress: Progress, split: Split) -> None:
     if progress.training_data not in ("", split.training.fingerprint):
         note("The training clips have changed since the checkpoint.")
         _end_epoch(progress)
-    if progress.validation_data not in ("", split.validation.fingerprint):
+    elif progress.training_audio not in ("", split.training.audio_fingerprint):
+        note("The audio of some training clips has changed since the checkpoint.")
+    same_audio = progress.validation_audio in ("", split.validation.audio_fingerprint)
+    if progress.validation_data not in ("", split.validation.fingerprint) or not same_audio:
         note("The validation clips have changed, so best.pt will be chosen anew.")
         progress.best = progress.validated = None
     progress.training_data, progress.validation_data = split.training.fingerprint, split.validation.fingerprint
+    progress.training_audio = split.training.audio_fingerprint
+    progress.validation_audio = split.validation.audio_fingerprint
     progress.held_out = split.held_out or progress.held_out
 
 
