@@ -57,7 +57,9 @@ def test_what_a_run_shows(corpus, tmp_path, capsys):
     run, data = tmp_path / "run", contents(corpus)
     train(corpus, run)
     printed = capsys.readouterr().out
-    assert all(fact in printed for fact in ("10 clips", "hifigan", "mpd + msd", "cpu", "fp32", "Finished at step 6"))
+    assert all(
+        fact in printed for fact in ("10 clips", "hifigan", "(mpd)", "(msd)", "cpu", "fp32", "Finished at step 6")
+    )
     assert contents(corpus) == data
 
     assert logged(run, "epoch") == {0: 0, 2: 1, 4: 2, 6: 2}
