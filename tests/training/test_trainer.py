@@ -72,7 +72,8 @@ def test_what_a_run_shows(corpus, tmp_path, capsys):
     assert all(line[name] > 0 for name in measured)
 
     board = EventAccumulator(str(run / "tensorboard")).Reload().Tags()
-    assert set(board["scalars"]) == {*measured, "val/mel", "skipped"}
+    accuracies = {f"accuracy/{name}" for name in ("mpd0", "mpd1", "msd0", "msd1")}
+    assert set(board["scalars"]) == {*measured, *accuracies, "val/mel", "skipped"}
     assert (len(board["audio"]), len(board["images"])) == (2, 1)
     (sample,) = (run / "samples/step_00000006").iterdir()
     real = soundfile.read(run / "samples/real" / sample.name)[0]
