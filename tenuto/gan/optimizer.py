@@ -86,7 +86,7 @@ class Optimizer:
         step_metrics |= losses
         if any(gradients):
             self.scaler.unscale_(self.adamw)
-            norms = [_norm(each).to(self.device) for each in gradients]
+            norms = [_norm(each) if each else torch.zeros_like(self._lr) for each in gradients]
             if self.clip_norm:
                 for network, norm in zip(self.networks, norms, strict=True):
                     nn.utils.clip_grads_with_norm_(network, self.clip_norm, norm)
@@ -120,6 +120,6 @@ def all_finite(metrics: Metrics) -> Tensor:
 
 def _norm(gradients: list[Tensor]) -> Tensor:
     # The CPU's norm of a large tensor has a relative error of about 1e-4, so take the norm of the norms of its rows.
-    if gradients and gradients[0].is_cpu:
+    if gradients[0].is_cpu:
         gradients = [torch.linalg.vector_norm(each.reshape(*each.shape[:1], -1), dim=-1) for each in gradients]
     return nn.utils.get_total_norm(gradients)

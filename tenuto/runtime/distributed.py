@@ -70,13 +70,14 @@ def local_ranks() -> Ranks:
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[Ranks]:
+    """Make `device` the current GPU, and join the other processes if torchrun has started any."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield SINGLE_PROCESS
         return
     if device.type == "mps":
         raise TenutoError("Apple's GPU takes one process. Start without torchrun, or give --device cpu.")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     use_nccl = device.type == "cuda" and distributed.is_nccl_available()  # Windows has none; Gloo is slower
     try:
         distributed.init_process_group("cpu:gloo,cuda:nccl" if use_nccl else "gloo")
