@@ -93,8 +93,8 @@ def phonemise(text: str, language: str) -> str:
     """The phonemes of the text, one sentence a line. Text in [[double brackets]] is passed through as phonemes."""
     if not language:
         raise TenutoError("espeak needs a language. Set text.language=en-us, or write --data PATH,language=en-us.")
-    for reason in spelt_out(text, language).values():
-        raise TextError(reason)
+    if reasons := list(spelt_out(text, language).values()):
+        raise TextError(reasons[0])
     parts, voice = re.split(RAW_PHONEMES, text), espeak_voice(language)
     parts[1::2] = [re.sub(r"\[\[\s*|\s*\]\]", "", raw) for raw in parts[1::2]]
     espeak, lock = _espeak()

@@ -33,10 +33,8 @@ class SynthesisConfig:
     def __post_init__(self) -> None:
         ranges = {"speed": (0.1, 10), "noise": (0, 10), "duration_noise": (0, 10), "pause": (0, 60), "seed": (0, 2**63)}
         for name, (low, high) in ranges.items():
-            if not low <= getattr(self, name) <= high:
-                raise TenutoError(
-                    f"The {name.replace('_', ' ')} is {getattr(self, name)}; it goes from {low} to {high}."
-                )
+            if not low <= (value := getattr(self, name)) <= high:
+                raise TenutoError(f"The {name.replace('_', ' ')} is {value}; it goes from {low} to {high}.")
 
 
 class Line(NamedTuple):
@@ -75,9 +73,8 @@ def prepare(
 ) -> PreparedText:
     """Check all of the text and turn it into lines of symbols. The language defaults to the speaker's most frequent."""
     speaker_id = choose("speaker", vocabulary.default_speaker if speaker is None else speaker, vocabulary.speakers)
-    language_id = choose(
-        "language", vocabulary.usual_languages[speaker_id] if language is None else language, vocabulary.languages
-    )
+    usual_language = vocabulary.usual_languages[speaker_id]
+    language_id = choose("language", usual_language if language is None else language, vocabulary.languages)
     lines, unknown, unread, code = list[Line](), set[str](), dict[str, str](), vocabulary.languages[language_id]
     for paragraph in map(tidy, re.split(r"\n\s*\n", text.replace("\r\n", "\n").replace("\r", "\n"))):
         written = [clean(sentence, code, config, vocabulary) for sentence in _sentences(paragraph)]

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 import yaml
 
-from tenuto.data.sentences import PreparedText, SynthesisConfig
+from tenuto.data.sentences import SynthesisConfig
 from tenuto.inference.vocoder import join
 from upstream import case, normal, weights
 
@@ -168,9 +168,7 @@ def sound_of(model, name):
         return wave.view(case(name)["expect"]["audio"]["shape"]), case(name)["expect"]["audio"]
     given, synthesizer = case(name)["input"], model._synthesizer
     speaker = (given["speakers"] or [0])[0]
-    _, latents = synthesizer.latents(
-        given["ids"][0], PreparedText([], speaker, 0), SynthesisConfig(0.5, 0, 0), torch.Generator()
-    )
+    _, latents = synthesizer.latents(given["ids"][0], speaker, 0, SynthesisConfig(0.5, 0, 0), torch.Generator())
     return torch.from_numpy(join(synthesizer.decode(latents, speaker)))[None, None], case(name)["expect"]["infer_audio"]
 
 

@@ -71,11 +71,8 @@ def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
     """Validate what `read_tensors` read from `path`."""
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         if content["format"] == FORMAT:
-            check_version(path, content["format_version"])
-            plugins.require(content["config"], path)
-            config, progress = Config.from_dict(content["config"]), PROGRESS.validate_python(content["progress"])
-            vocabulary = VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
-            state = content["state"]
+            config, vocabulary = _config_and_vocabulary(path, content)
+            progress, state = PROGRESS.validate_python(content["progress"]), content["state"]
             if all(isinstance(each, torch.Tensor) for each in dict(state["generator"]).values()):
                 return Checkpoint(config, progress, state, vocabulary)
     raise UnreadableError(f"{path} is damaged or is not a tenuto checkpoint.")
@@ -84,18 +81,17 @@ def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
 def parse_export(path: Path, metadata: str) -> tuple[Config, Vocabulary | None]:
     """Validate the JSON that an exported model carries."""
     try:
-        content = json.loads(metadata)
-        check_version(path, content["format_version"])
-        plugins.require(content["config"], path)
-        config = Config.from_dict(content["config"])
-        return config, VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
+        return _config_and_vocabulary(path, json.loads(metadata))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise TenutoError(f"{path} is damaged. Export it again.") from None
 
 
-def check_version(path: Path, version: int) -> None:
-    if version > VERSION:
+def _config_and_vocabulary(path: Path, content: dict[str, Any]) -> tuple[Config, Vocabulary | None]:
+    if (version := content["format_version"]) > VERSION:
         raise TenutoError(f"{path} has format version {version}, and this tenuto reads up to {VERSION}. Upgrade it.")
+    plugins.require(content["config"], path)
+    config = Config.from_dict(content["config"])
+    return config, VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
 
 
 def numbered(run_folder: Path) -> dict[int, Path]:

@@ -40,22 +40,18 @@ class Pretrained:
         """Build the generator for inference. Also return the names of the training-only tensors that the file lacks."""
         with torch.random.fork_rng([]), self._size_limit():
             network = self.config.build_task(self.vocabulary).generator
-        missing, unexpected = load_matching(network, self.generator, self.name)
+        missing, unexpected = load_matching(network.state_dict(), self.generator, self.name)
         needed = [name for name in missing if not name.startswith(VITS.TRAINING_ONLY)]
         if needed or unexpected:
-            problem = (
-                f"lacks {summarise_names(needed)}"
-                if needed
-                else f"has unexpected tensors: {summarise_names(unexpected)}"
-            )
+            problem = "lacks" if needed else "has unexpected tensors:"
             raise TenutoError(
-                f"{self.name} does not match its config: it {problem}. Give the right one with --config. "
-                "A fork's changes to the network cannot be imported."
+                f"{self.name} does not match its config: it {problem} {summarise_names(needed or unexpected)}. "
+                "Give the right one with --config. A fork's changes to the network cannot be imported."
             )
         if (network if isinstance(network, Generator) else network.decoder).context > limits.CONTEXT:
             raise TenutoError(
-                f"{self.name} has a receptive field of over {limits.CONTEXT:,} frames to each side. Check its "
-                "dilations."
+                f"{self.name} has a receptive field of over {limits.CONTEXT:,} frames to each side. "
+                "Check its dilations."
             )
         if isinstance(network, Generator):
             network.postprocess = True
@@ -79,13 +75,8 @@ class Pretrained:
             raise refusal if is_out_of_memory(error) else error from None
 
 
-def load_matching(module: nn.Module, state: State, source: str) -> tuple[list[str], list[str]]:
-    """Copy each tensor of `state` whose name the module has. Return the missing and the unexpected names."""
-    return copy_matching(module.state_dict(), state, source)
-
-
-def copy_matching(wanted: State, state: State, source: str) -> tuple[list[str], list[str]]:
-    """`load_matching` for tensors that are given by name. They are overwritten in place."""
+def load_matching(wanted: State, state: State, source: str) -> tuple[list[str], list[str]]:
+    """Copy `state` into the tensors of `wanted` that have the same names. Return the missing and unexpected names."""
     state = _match_weight_norm(state, wanted)
     for name in sorted(state.keys() & wanted.keys()):
         if state[name].squeeze().shape != wanted[name].squeeze().shape:

@@ -8,6 +8,7 @@ from safetensors import safe_open
 
 from tenuto.checkpoints import format as checkpoint
 from tenuto.checkpoints import upstream
+from tenuto.checkpoints.format import FORMAT
 from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.safe_load import read_tensors
 from tenuto.checkpoints.upstream.piper_onnx import constants
@@ -22,7 +23,7 @@ def read_model(model: str | Path, config: str | Path | None = None, with_discrim
     else:
         pretrained = _from_file(source := ModelSource.of(name, config, with_discriminators))
         pretrained.files = [source.path, *filter(None, [source.config])]
-    if config and pretrained.format == checkpoint.FORMAT:
+    if config and pretrained.format == FORMAT:
         raise TenutoError(f"{name} is a tenuto model and contains its configuration. Leave out --config.")
     return pretrained
 
@@ -34,15 +35,15 @@ def _from_file(source: ModelSource) -> Pretrained:
             model = onnx.load_model_from_string(content)
         except Exception:  # protobuf raises its own error types
             raise TenutoError(f"{source.path} is damaged or is not an ONNX file. Copy it again.") from None
-        if metadata := {each.key: each.value for each in model.metadata_props}.get(checkpoint.FORMAT):
+        if metadata := {each.key: each.value for each in model.metadata_props}.get(FORMAT):
             return _from_export(source, metadata, under("network.", constants(model)))
         return upstream.recognise(source, model)
     tensors = read_tensors(source.path)
     if source.path.suffix == ".safetensors":
         with safe_open(source.path, "pt") as file:
-            if metadata := (file.metadata() or {}).get(checkpoint.FORMAT):
+            if metadata := (file.metadata() or {}).get(FORMAT):
                 return _from_export(source, metadata, tensors)
-    if tensors.get("format") == checkpoint.FORMAT:
+    if tensors.get("format") == FORMAT:
         return _from_checkpoint(source.name, checkpoint.parse(source.path, tensors))
     return upstream.recognise(source, tensors)
 
@@ -51,24 +52,19 @@ def _from_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
     generator = saved.state.get("average", saved.state["generator"])
     progress, train = saved.progress, saved.config.train
     inherited = progress.base and not progress.warm_up
-    past_warm_up = progress.step >= train.reconstruction_steps + (
-        train.discriminator_warmup_steps if progress.warm_up else 1
-    )
+    first_trained = train.reconstruction_steps + (train.discriminator_warmup_steps if progress.warm_up else 1)
     # Discriminators that have not been trained yet count as missing, so that fine-tuning warms them up.
-    discriminators = saved.state["discriminators"] if inherited or past_warm_up else {}
-    return Pretrained(
-        name, checkpoint.FORMAT, saved.config, generator, saved.vocabulary, discriminators, progress=progress
-    )
+    discriminators = saved.state["discriminators"] if inherited or progress.step >= first_trained else {}
+    return Pretrained(name, FORMAT, saved.config, generator, saved.vocabulary, discriminators, progress=progress)
 
 
 def export_metadata(pretrained: Pretrained) -> str:
     """The JSON that an exported file carries, from which tenuto can load it again."""
     vocabulary = pretrained.vocabulary and asdict(pretrained.vocabulary)
-    return json.dumps(
-        {"format_version": checkpoint.VERSION, "config": pretrained.config.to_dict(), "vocabulary": vocabulary}
-    )
+    content = {"format_version": checkpoint.VERSION, "config": pretrained.config.to_dict(), "vocabulary": vocabulary}
+    return json.dumps(content)
 
 
 def _from_export(source: ModelSource, metadata: str, state: State) -> Pretrained:
     config, vocabulary = checkpoint.parse_export(source.path, metadata)
-    return Pretrained(source.name, checkpoint.FORMAT, config, state, vocabulary)
+    return Pretrained(source.name, FORMAT, config, state, vocabulary)

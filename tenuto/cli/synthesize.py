@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -57,43 +56,19 @@ def add_commands(commands: arguments.Commands) -> None:
 
 
 def _vocode(args: argparse.Namespace) -> None:
-    vocode(args.model, args.input, args.output, args.device, args.source_speaker, args.speaker, args.config)
-
-
-def _say(args: argparse.Namespace) -> None:
-    if (args.text is None) == (args.file is None):
-        raise TenutoError("Give either the text itself, in quotes, or -f FILE. See `tenuto say --help`.")
-    if not args.output and not args.phonemes:
-        raise TenutoError("Give -o FILE, -o - or --phonemes. See `tenuto say --help`.")
-    if args.output == STANDARD_STREAM and sys.stdout.isatty():
-        raise TenutoError("-o - writes audio to standard output. Pipe it into a player, as in `| aplay`.")
-    names = ("speaker", "language", "speed", "noise", "duration_noise", "pause", "seed")
-    options = {name: getattr(args, name) for name in names}
-    say(args.model, args.file or args.text, args.output, options, args.device, args.config, args.phonemes)
-
-
-def vocode(
-    model: str,
-    source: Path,
-    output: Path,
-    device: str | None = None,
-    source_speaker: str | None = None,
-    speaker: str | None = None,
-    config: Path | None = None,
-) -> None:
     """Vocode a file, or every file of a folder. One bad file in a folder does not stop the others."""
-    jobs = _jobs(source, output)
-    loaded = tenuto.load(model, device, config=config)
-    if isinstance(loaded, tenuto.Vocoder) and (speaker or source_speaker):
-        raise TenutoError(f"{model} is a vocoder and has no speakers. Leave out --speaker and --source-speaker.")
-    if isinstance(loaded, tenuto.Voice) and len(loaded.speakers) > 1 and not source_speaker:
-        raise TenutoError(f"Say who speaks in {source} with --source-speaker: one of {shorten(loaded.speakers)}.")
+    jobs = _jobs(args.input, args.output)
+    model = tenuto.load(args.model, args.device, config=args.config)
+    if isinstance(model, tenuto.Vocoder) and (args.speaker or args.source_speaker):
+        raise TenutoError(f"{args.model} is a vocoder and has no speakers. Leave out --speaker and --source-speaker.")
+    if isinstance(model, tenuto.Voice) and len(model.speakers) > 1 and not args.source_speaker:
+        raise TenutoError(f"Say who speaks in {args.input} with --source-speaker: one of {shorten(model.speakers)}.")
     failures = 0
     for target, path in jobs.items():
         try:
-            _vocode_file(loaded, path, target, source_speaker, speaker)
+            _vocode_file(model, path, target, args)
         except AudioError as error:
-            if not source.is_dir():
+            if not args.input.is_dir():
                 raise
             failures += 1
             warn(f"left out {error}.")
@@ -134,13 +109,7 @@ def _inode(path: Path) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _vocode_file(
-    model: tenuto.Vocoder | tenuto.Voice,
-    path: Path,
-    target: Path,
-    source_speaker: str | None,
-    target_speaker: str | None,
-) -> None:
+def _vocode_file(model: tenuto.Vocoder | tenuto.Voice, path: Path, target: Path, args: argparse.Namespace) -> None:
     sample_rate, remark = model.sample_rate, ""
     if path.suffix.lower() in TORCH_SUFFIXES:
         raise AudioError(path, TORCH_MEL)
@@ -152,11 +121,10 @@ def _vocode_file(
         raise AudioError(path, "a voice takes audio, not a mel")
     else:
         pieces = read_mel_pieces(path, model.audio.bands)
-    waveform = (
-        model.convert_stream(pieces, source_speaker, target_speaker)
-        if isinstance(model, tenuto.Voice)
-        else model.stream(pieces)
-    )
+    if isinstance(model, tenuto.Voice):
+        waveform = model.convert_stream(pieces, args.source_speaker, args.speaker)
+    else:
+        waveform = model.stream(pieces)
     _write_audio(target, waveform, sample_rate, remark)
 
 
@@ -167,34 +135,38 @@ def _write_audio(target: Path, pieces: Iterator[Wave], sample_rate: int, remark:
         warn(f"{target}: clipped {plural(clipped, 'sample')} beyond full scale.")
 
 
-def say(
-    model: str,
-    text: str | Path,
-    output: Path | None,
-    options: dict[str, Any],
-    device: str | None,
-    config: Path | None,
-    phonemes: bool = False,
-) -> None:
-    """Speak `text`, which is a string or the path of a text file. The path - is standard input or output."""
-    if isinstance(text, Path):
-        if output and output.exists() and text.exists() and output.samefile(text):
-            raise TenutoError(f"{output} is the input and would be overwritten. Give -o another name.")
-        with nullcontext(sys.stdin.buffer) if text == STANDARD_STREAM else text.open("rb") as file:
-            source, text = text, decode(read_within(file, str(text), limits.TEXT))
-        if "\0" in text:
-            raise TenutoError(f"{source} is not plain text. Save it as UTF-8.")
+def _say(args: argparse.Namespace) -> None:
+    output = args.output
+    if (args.text is None) == (args.file is None):
+        raise TenutoError("Give either the text itself, in quotes, or -f FILE. See `tenuto say --help`.")
+    if not output and not args.phonemes:
+        raise TenutoError("Give -o FILE, -o - or --phonemes. See `tenuto say --help`.")
+    if output == STANDARD_STREAM and sys.stdout.isatty():
+        raise TenutoError("-o - writes audio to standard output. Pipe it into a player, as in `| aplay`.")
+    if args.file and output and output.exists() and args.file.exists() and output.samefile(args.file):
+        raise TenutoError(f"{output} is the input and would be overwritten. Give -o another name.")
+    text = _read_text(args.file) if args.file else args.text
     with redirect_stdout(sys.stderr) if output == STANDARD_STREAM else nullcontext():
-        voice = tenuto.load(model, device, config=config)
+        voice = tenuto.load(args.model, args.device, config=args.config)
         if not isinstance(voice, tenuto.Voice):
-            raise TenutoError(f"{model} is a vocoder and reads no text. Use `tenuto vocode`, or train a vits recipe.")
-        if phonemes:
+            raise TenutoError(f"{args.model} is a vocoder and reads no text. Use `tenuto vocode`, or train a voice.")
+        if args.phonemes:
             with muted(bool(output)):  # speaking gives the same warnings
-                note("\n".join(voice.symbols(text, options["speaker"], options["language"])))
+                note("\n".join(voice.symbols(text, args.speaker, args.language)))
+    names = ("speaker", "language", "speed", "noise", "duration_noise", "pause", "seed")
+    options = {name: getattr(args, name) for name in names}
     if output == STANDARD_STREAM:
         _stream_wav(voice.stream(text, **options), voice.sample_rate)
     elif output:
         _write_audio(output, voice.stream(text, **options), voice.sample_rate)
+
+
+def _read_text(path: Path) -> str:
+    with nullcontext(sys.stdin.buffer) if path == STANDARD_STREAM else path.open("rb") as file:
+        text = decode(read_within(file, str(path), limits.TEXT))
+    if "\0" in text:
+        raise TenutoError(f"{path} is not plain text. Save it as UTF-8.")
+    return text
 
 
 def _stream_wav(pieces: Iterator[Wave], sample_rate: int) -> None:

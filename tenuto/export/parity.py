@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tenuto.checkpoints.pretrained import Pretrained
 from tenuto.data.audio import Wave
-from tenuto.data.sentences import PreparedText, SynthesisConfig
+from tenuto.data.sentences import SynthesisConfig
 from tenuto.data.synthetic import babble
 from tenuto.inference.vocoder import Vocoder, join
 from tenuto.inference.voice import Synthesizer
@@ -35,10 +35,11 @@ def examples(pretrained: Pretrained, language: int = 0) -> Iterator[Example]:
         text = "".join(symbols[index] for index in torch.randint(len(symbols), (length,), generator=random))
         ids, speaker, speed = vocabulary.ids(text)[:length], -number % len(vocabulary.speakers), 1 + number / 2
         synthesizer = Synthesizer(network, audio, vocabulary)
-        _, latents = synthesizer.latents(ids, PreparedText([], speaker, language), SynthesisConfig(speed, 0, 0), random)
+        _, latents = synthesizer.latents(ids, speaker, language, SynthesisConfig(speed, 0, 0), random)
         inputs = {"input": [ids], "input_lengths": [len(ids)], "scales": [0, 1 / speed, 0], "sid": [speaker]}
-        wanted = list(inputs)[: 3 + (len(vocabulary.speakers) > 1)]
-        yield {name: torch.tensor(inputs[name]) for name in wanted}, join(synthesizer.decode(latents, speaker))
+        if len(vocabulary.speakers) == 1:
+            del inputs["sid"]
+        yield {name: torch.tensor(value) for name, value in inputs.items()}, join(synthesizer.decode(latents, speaker))
 
 
 def compare(what: str, pairs: Iterable[tuple[Wave, Wave]]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tenuto.checkpoints.format import FORMAT
-from tenuto.checkpoints.pretrained import Pretrained, copy_matching
+from tenuto.checkpoints.pretrained import Pretrained, load_matching
 from tenuto.checkpoints.reader import export_metadata
 from tenuto.checkpoints.upstream import names
 from tenuto.checkpoints.upstream.transformers import FIXED, SYNTHESIS
@@ -65,12 +65,10 @@ def transformers_files(pretrained: Pretrained) -> dict[str, bytes]:
     library = extra("transformers", "transformers")
     library.logging.disable_progress_bar()
     exported = library.VitsModel(library.VitsConfig(**FIXED, **settings))
-    tensors, table = (
-        exported.state_dict(),
-        names.TRANSFORMERS + names.vits(len(model.decoder.block_kernels), stochastic),
-    )
+    tensors = exported.state_dict()
+    table = names.TRANSFORMERS + names.vits(len(model.decoder.block_kernels), stochastic)
     their_names = names.rename({name: name for name in tensors}, table)
-    for name in copy_matching(names.rename(tensors, table), state, pretrained.name)[0]:
+    for name in load_matching(names.rename(tensors, table), state, pretrained.name)[0]:
         del tensors[their_names[name]]  # training-only tensors that the voice lacks
     if model.log_spectrogram:
         warn("the exported voice is for inference only: other trainers cannot use its posterior encoder.")
@@ -92,8 +90,9 @@ def _tokenizer(library: Any, vocabulary: Vocabulary, text: TextConfig) -> Any:
     bos, blank, eos = ("".join(by_id[id] for id in ids) for ids in vocabulary.frame)
     form: Any = "NFC" if text.composed else "NFD"
     changed = readings(vocabulary, text, vocabulary.languages[0]).items()
-    final_sigma = [steps.Replace(regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς")] * (text.lowercase and not vocabulary.cleaners)
-    normalizers = [steps.NFC(), steps.Replace(regex(r"\s+"), " "), *final_sigma]
+    normalizers = [steps.NFC(), steps.Replace(regex(r"\s+"), " ")]
+    if text.lowercase and not vocabulary.cleaners:  # str.lower gives a word's last sigma its own form
+        normalizers += [steps.Replace(regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς")]
     normalizers += [steps.Replace(old, new) for old, new in changed if unicodedata.normalize(form, old) != new]
     normalizers += [steps.NFC() if text.composed else steps.NFD()]
     normalizers += [steps.Replace(regex(f"[^{re.escape(''.join(vocabulary.symbols))}]"), ""), steps.Strip()]

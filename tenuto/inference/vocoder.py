@@ -38,9 +38,7 @@ class Vocoder:
     def vocode(self, source: Array) -> Wave:
         """The waveform for a log-mel, or the copy synthesis of a waveform."""
         if isinstance(source, list | tuple):
-            raise TenutoError(
-                "vocode takes one array. Call it for each clip, or give the pieces of one clip to stream."
-            )
+            raise TenutoError("vocode takes one array. Call it for each clip, or give one clip's pieces to stream.")
         return join(self.stream(source))
 
     def stream(self, source: Array | Iterable[Array], window: int = WINDOW) -> Iterator[Wave]:

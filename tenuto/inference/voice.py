@@ -49,37 +49,29 @@ class Synthesizer:
     def speak(self, prepared: PreparedText, settings: SynthesisConfig) -> Iterator[Segment]:
         random = torch.Generator().manual_seed(settings.seed)  # on the CPU, so all devices get the same noise
         for index, line in enumerate(prepared.lines):
-            frames, latents = self.latents(self.vocabulary.ids(line.symbols), prepared, settings, random)
+            ids = self.vocabulary.ids(line.symbols)
+            frames, latents = self.latents(ids, prepared.speaker, prepared.language, settings, random)
             pause = round(settings.pause * self.audio.sample_rate) if index and line.opens_sentence else 0
             silence = [np.zeros(pause, np.float32)] if pause else []
             yield Segment(frames, chain(silence, self.decode(latents, prepared.speaker)))
 
-    def latents(
-        self, ids: list[int], prepared: PreparedText, settings: SynthesisConfig, random: torch.Generator
-    ) -> tuple[Tensor, Iterator[Tensor]]:
-        """Return each token's duration in frames (L,), and the latent sequence in chunks (C, F)."""
-        prior, frames = self._predict_prior(ids, prepared, settings, random)
-        return frames, self._flow(
-            self.model.flow.inverse, _sample_prior(prior, frames, settings.noise, random), prepared.speaker
-        )
-
     @torch.no_grad()
     @tf32(False)
-    def _predict_prior(
-        self, ids: list[int], prepared: PreparedText, settings: SynthesisConfig, random: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """Return each token's prior mean and log-scale (2, C, L), and its duration in frames (L,)."""
+    def latents(
+        self, ids: list[int], speaker: int, language: int, settings: SynthesisConfig, random: torch.Generator
+    ) -> tuple[Tensor, Iterator[Tensor]]:
+        """Return each token's duration in frames (L,), and the latent sequence in chunks (C, F)."""
         length, device = len(ids), self.device
         padding = next(size for size in TOKEN_SIZES if size >= length) - length
         noise = pad(settings.duration_noise * torch.randn(1, 2, length, generator=random), (0, padding))
         mask = length_mask(torch.tensor([length], device=device), length + padding)
-        embeddings = self.model.embed(*torch.tensor([[prepared.speaker], [prepared.language]], device=device))
-        text, frames = self.model.predict(
-            torch.tensor([ids + [0] * padding], device=device), mask, embeddings, noise.to(device)
-        )
+        embeddings = self.model.embed(*torch.tensor([[speaker], [language]], device=device))
+        tokens = torch.tensor([ids + [0] * padding], device=device)
+        text, frames = self.model.predict(tokens, mask, embeddings, noise.to(device))
         frames = frames[0, 0, :length].nan_to_num(1).clamp(max=max_token_frames(self.audio))
-        frames = (frames / settings.speed).ceil().clamp(min=1)
-        return torch.cat([text.mean, text.log_scale]), frames.long().cpu()
+        frames = (frames / settings.speed).ceil().clamp(min=1).long().cpu()
+        sampled = _sample_prior(torch.cat([text.mean, text.log_scale]), frames, settings.noise, random)
+        return frames, self._flow(self.model.flow.inverse, sampled, speaker)
 
     def convert(self, waves: Iterable[Tensor], source: int, target: int) -> Iterator[Wave]:
         """Voice conversion. With `source` equal to `target` it is copy synthesis, and the flow is skipped."""
@@ -111,19 +103,17 @@ class Synthesizer:
         return _apply_masked(partial(direction, speaker=self._embed(speaker)), pieces, self.model.flow.context)
 
     def decode(self, latents: Iterable[Tensor], speaker: int) -> Iterator[Wave]:
-        embedding = self._embed(speaker)
+        embedding, context = self._embed(speaker), self.model.decoder.context
 
         def decode(latent: Tensor) -> Tensor:
             return self.model.decode(latent[None], embedding)[0]
 
-        for chunk in apply_in_chunks(
-            decode, latents, self.model.decoder.context, gives=self.audio.hop, window=self.window
-        ):
+        for chunk in apply_in_chunks(decode, latents, context, gives=self.audio.hop, window=self.window):
             yield chunk.cpu().numpy()
 
 
 def _sample_prior(prior: Tensor, frames: Tensor, noise: float, random: torch.Generator) -> Iterator[Tensor]:
-    """Sample each frame from its token's prior. Yields chunks (C, F)."""
+    """Sample each frame from its token's mean and log-scale, `prior` (2, C, L). Yields chunks (C, F)."""
     for tokens in torch.repeat_interleave(frames).split(WINDOW):
         mean, log_scale = prior[..., tokens.to(prior.device)]
         yield mean + noise * torch.randn(mean.shape, generator=random).to(prior.device) * log_scale.exp()

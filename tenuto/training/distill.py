@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from tenuto.config.schema import Config
 from tenuto.data.corpus import Corpus
-from tenuto.data.sentences import MAX_SYMBOLS, PreparedText, SynthesisConfig
+from tenuto.data.sentences import MAX_SYMBOLS, SynthesisConfig
 from tenuto.data.text import Vocabulary
 from tenuto.inference.vocoder import join
 from tenuto.inference.voice import Synthesizer
@@ -25,7 +25,7 @@ from tenuto.models.vits.model import VITS, Embeddings
 from tenuto.runtime.messages import duration, note
 
 POOL_FRAMES = 80_000  # the most speech that is synthesised: about 15 minutes and 110 MiB at the usual sizes
-BATCH_SIZE, FRAMES, TOKENS = 4, 128, 64  # of a batch
+BATCH_SIZE, FRAMES, TOKENS = 4, 128, 64  # a batch's size, and the lengths of its crops
 LEARNING_RATE, WARMUP_STEPS = 1e-3, 30
 DURATIONS_EVERY = 2  # steps. The duration layers cost as much as the posterior encoder but need less training
 
@@ -42,10 +42,9 @@ def distill(model: VITS, missing: list[str], config: Config, clips: Corpus, voca
     steps, device, bins = config.train.rebuild_steps, next(model.parameters()).device, config.audio.n_fft // 2 + 1
     torch.manual_seed(config.train.seed)
     model.eval()
-    examples = list(
-        _synthesise_examples(Synthesizer(model, config.audio, vocabulary), clips, min(POOL_FRAMES, steps * FRAMES // 2))
-    )
-    seconds = sum(pair.frames.shape[1] for pair in examples) * config.audio.hop / config.audio.sample_rate
+    synthesizer = Synthesizer(model, config.audio, vocabulary)
+    examples = list(_synthesise_examples(synthesizer, clips, min(POOL_FRAMES, steps * FRAMES // 2)))
+    seconds = sum(item.frames.shape[1] for item in examples) * config.audio.hop / config.audio.sample_rate
     note(f"Distilling the missing parts in {steps:,} steps, from {duration(seconds)} of the voice's own speech.")
 
     weights = [weight for name, weight in model.named_parameters() if name in missing]
@@ -64,9 +63,8 @@ def distill(model: VITS, missing: list[str], config: Config, clips: Corpus, voca
             tokens, mask = (each.to(device) for each in _crops([item.tokens for item in batch], TOKENS))
             loss = loss + _duration_loss(model, tokens, mask, embeddings)
         loss.backward()
-        adam.param_groups[0]["lr"] = LEARNING_RATE * min(
-            (step + 1) / WARMUP_STEPS, (1 + math.cos(math.pi * step / steps)) / 2
-        )
+        cosine_decay = (1 + math.cos(math.pi * step / steps)) / 2
+        adam.param_groups[0]["lr"] = LEARNING_RATE * min((step + 1) / WARMUP_STEPS, cosine_decay)
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         adam.step()
         adam.zero_grad()
@@ -80,19 +78,17 @@ def distill(model: VITS, missing: list[str], config: Config, clips: Corpus, voca
 def _synthesise_examples(synthesizer: Synthesizer, clips: Corpus, frames: int) -> Iterator[Example]:
     """Speak the transcripts in random order, repeating them if necessary, until there are `frames` frames."""
     vocabulary, random = synthesizer.vocabulary, torch.default_generator
+    settings = SynthesisConfig(noise=1, duration_noise=1)  # gives the latents the variance that real speech has
     for index in cycle(torch.randperm(len(clips))[:frames].tolist()):
         clip = clips[index]
-        prepared = PreparedText([], vocabulary.speakers.index(clip.speaker), vocabulary.languages.index(clip.language))
+        speaker, language = vocabulary.speakers.index(clip.speaker), vocabulary.languages.index(clip.language)
         ids = vocabulary.ids(clip.symbols.replace("\n", " ")[:MAX_SYMBOLS])
-        # A noise scale of 1 gives latents with the same variance as those of real speech.
-        durations, pieces = synthesizer.latents(ids, prepared, SynthesisConfig(noise=1, duration_noise=1), random)
+        durations, pieces = synthesizer.latents(ids, speaker, language, settings, random)
         latent = torch.cat(list(pieces), -1)
-        wave = torch.from_numpy(join(synthesizer.decode([latent], prepared.speaker)))
+        wave = torch.from_numpy(join(synthesizer.decode([latent], speaker)))
         spectrogram = torch.cat(list(synthesizer.analyse([wave])), -1)
         both = torch.cat([spectrogram, latent]).half().cpu()
-        yield Example(
-            both, torch.stack([torch.tensor(ids), durations]), torch.tensor([prepared.speaker, prepared.language])
-        )
+        yield Example(both, torch.stack([torch.tensor(ids), durations]), torch.tensor([speaker, language]))
         if (frames := frames - latent.shape[1]) <= 0:
             return
 

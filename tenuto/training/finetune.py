@@ -91,29 +91,21 @@ def start_from(base: Pretrained, gan: StepRunner, vocabulary: Vocabulary | None,
     if isinstance(generator, VITS):
         assert base.vocabulary and vocabulary
         state |= _remap_embeddings(generator, state, base.vocabulary, vocabulary)
-    new, dropped = load_matching(generator, state, base.name)
+    own, discriminators = generator.state_dict(), gan.discriminators.state_dict()
+    new, dropped = load_matching(own, state, base.name)
     if isinstance(generator, VITS) and "speakers.weight" in new:
         _zero_speaker_layers(generator)
-    new_discriminators, dropped_discriminators = load_matching(gan.discriminators, base.discriminators, base.name)
+    new_discriminators, unused = load_matching(discriminators, base.discriminators, base.name)
 
-    own = list(generator.state_dict())
-    discriminators = [name for name in gan.discriminators.state_dict() if name not in new_discriminators]
-    report = {
-        "loaded": [
-            f"{len(own) - len(new):,} of the generator's {len(own):,} tensors",
-            *_discriminator_names(discriminators),
-        ],
-        "new": [summarise_names(new, own), *_discriminator_names(new_discriminators)],
-        "dropped": [
-            summarise_names(dropped, state),
-            *_discriminator_names(dropped_discriminators),
-            "any optimiser state",
-        ],
-    }
-    for heading, items in report.items():
-        row(heading, ", ".join(filter(None, items)) or "nothing")
-
+    loaded_discriminators = _discriminator_names(name for name in discriminators if name not in new_discriminators)
+    _report("loaded", f"{len(own) - len(new):,} of the generator's {len(own):,} tensors", *loaded_discriminators)
+    _report("new", summarise_names(new, own), *_discriminator_names(new_discriminators))
+    _report("dropped", summarise_names(dropped, state), *_discriminator_names(unused), "any optimiser state")
     progress.new_weights, progress.warm_up = new, bool(new_discriminators)
+
+
+def _report(heading: str, *items: str) -> None:
+    row(heading, ", ".join(filter(None, items)) or "nothing")
 
 
 def needs_distillation(base: Pretrained | None) -> bool:
@@ -141,10 +133,8 @@ def _remap_embeddings(model: VITS, state: State, before: Vocabulary, after: Voca
     tables = {"text_encoder.embedding.weight": torch.cat([trained, table[len(trained) :, : trained.shape[1]]])}
     if added := after.symbols.keys() - before.symbols.keys():
         row("symbols", f"{len(added)} new: {list_symbols(added)}")
-    for kind, old, new in (
-        ("speaker", before.speakers, after.speakers),
-        ("language", before.languages, after.languages),
-    ):
+    embeddings = {"speaker": (before.speakers, after.speakers), "language": (before.languages, after.languages)}
+    for kind, (old, new) in embeddings.items():
         if (weight := state.get(f"{kind}s.weight")) is None:
             if len(new) > 1:
                 row(kind + "s", f"the base has one, and all {len(new)} start as that")

@@ -53,7 +53,7 @@ def test_each_format_gives_upstreams_numbers(name, folder):
     assert pretrained.config.discriminators.enabled.keys() == families
     discriminators = pretrained.config.discriminators.build(pretrained.config.audio.sample_rate, False)
     named = {f"{family}{index}": each for family in discriminators for index, each in enumerate(discriminators[family])}
-    assert load_matching(torch.nn.ModuleDict(named), pretrained.discriminators, name) == ([], [])
+    assert load_matching(torch.nn.ModuleDict(named).state_dict(), pretrained.discriminators, name) == ([], [])
     for family in families - {"mpd"} if name in ("Amphion", "VITS") else families:  # other strides, other weights
         assert_agrees(discriminators[family][0](tone(8192)).logits, case(CASES[family])["expect"]["score.0"])
 

@@ -7,7 +7,7 @@ import soundfile
 import torch
 
 from helpers import train
-from tenuto.cli.synthesize import vocode
+from tenuto import cli
 from tenuto.data.synthetic import babble
 from tenuto.gan.runner import StepRunner
 from tenuto.inference import vocoder as inference
@@ -63,7 +63,7 @@ def test_a_long_clip_needs_no_more_than_a_short_one(corpus, model, tmp_path, wor
             if work == "validate":
                 train(corpus, tmp_path / f"run{seconds}", validation=clip, steps=1)
             else:
-                vocode(model, clip, tmp_path / "out.wav", "cpu")
+                assert cli.main(["vocode", str(model), str(clip), "-o", str(tmp_path / "out.wav"), "--device=cpu"]) == 0
         peaks.append(tensors.peak)
     assert peaks[1] <= 1.05 * peaks[0]
 

@@ -61,4 +61,4 @@ def recover(source: ModelSource, model: Any) -> Pretrained:
     hop = math.prod(stage["strides"] for stage in stages)
     # The file does not give the STFT sizes. They matter only to the posterior encoder, which is trained anew.
     audio = {"n_fft": 4 * hop, "window": 4 * hop, "hop": hop, "fmax": None}
-    return piper_voice(source, "Piper ONNX", state, decoder, audio, ImportedDiscriminators())
+    return piper_voice(source, state, decoder, audio, ImportedDiscriminators())

@@ -16,6 +16,7 @@ from tenuto.runtime import limits
 from tenuto.runtime.files import read_text
 from tenuto.runtime.messages import TenutoError, note, shorten
 
+Settings = dict[str, Any]  # a config, or a section of one
 HUB = "hf://"
 USUAL_NAMES = ("bigvgan_generator.pt", "pytorch_model.bin", "model.safetensors", "best_model.pth", "model.pth")
 SUFFIXES = (".onnx", ".ckpt", ".pth", ".pt", ".safetensors")
@@ -53,7 +54,7 @@ class ModelSource:
             return found[1] if found else None
         return next((self.path.parent / name for name in names if (self.path.parent / name).is_file()), None)
 
-    def settings(self, *names: str, stored: Any = None) -> dict[str, Any]:
+    def settings(self, *names: str, stored: Any = None) -> Settings:
         """The model's config: the user's, the nearest file of those names, or the one `stored` in the checkpoint."""
         if not self.config:
             self.config = self.beside(*names)
@@ -65,6 +66,12 @@ class ModelSource:
             if self.config.parent != self.path.parent:
                 note(f"Reading {self.name} with {self.config}.")
         return read_settings(self.config)
+
+    def require(self, settings: Settings, values: Settings) -> None:
+        """Refuse a model whose settings differ from the only `values` that tenuto implements."""
+        for key, value in values.items():
+            if (settings.get(key) or value) != value:
+                raise TenutoError(f"{self.name} has {key} set to {settings[key]}, and tenuto supports only {value}.")
 
     def discriminators(self, *names: str) -> dict[str, Any]:
         """The content of the first of these files that exists, or nothing if discriminators are not wanted."""
@@ -86,7 +93,7 @@ def _choose(folder: Path) -> Path:
     return chosen[0]
 
 
-def read_settings(path: Path) -> dict[str, Any]:
+def read_settings(path: Path) -> Settings:
     as_yaml = path.suffix in (".yaml", ".yml")
     text = read_text(path, limits.RECIPE if as_yaml else limits.SETTINGS)
     try:

@@ -2,10 +2,9 @@
 
 import string
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tenuto.checkpoints.upstream.source import ModelSource
-from tenuto.checkpoints.upstream.vocoders import Settings
+from tenuto.checkpoints.upstream.source import ModelSource, Settings
 from tenuto.data.text import SpecialTokens, script_of
 from tenuto.runtime.messages import TenutoError, warn
 
@@ -92,7 +91,7 @@ def from_vits(source: ModelSource, settings: Settings, rows: int) -> FrontEnd:
 
 
 def from_coqui(source: ModelSource, settings: Settings) -> FrontEnd:
-    given: dict[str, Any] = settings["characters"]
+    given = settings["characters"]
     letters, punctuation = given["characters"], given["punctuations"]
     if "VitsCharacters" in (given.get("characters_class") or ""):
         given = {"pad": given["pad"], "blank": "<BLNK>"}

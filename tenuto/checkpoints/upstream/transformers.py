@@ -6,8 +6,8 @@ from tenuto.checkpoints.format import FORMAT, parse_export
 from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.upstream import names, symbols
 from tenuto.checkpoints.upstream.discriminators import ImportedDiscriminators
-from tenuto.checkpoints.upstream.source import ModelSource, read_settings
-from tenuto.checkpoints.upstream.vocoders import UPSAMPLER, Settings, build_config, pick, require
+from tenuto.checkpoints.upstream.source import ModelSource, Settings, read_settings
+from tenuto.checkpoints.upstream.vocoders import UPSAMPLER, build_config, pick
 from tenuto.checkpoints.upstream.voices import build_voice
 from tenuto.runtime.messages import TenutoError
 
@@ -30,7 +30,7 @@ SYNTHESIS = {"noise": "noise_scale", "duration_noise": "noise_scale_duration", "
 
 def vits(source: ModelSource, content: Settings, state: State) -> Pretrained:
     settings = source.settings("config.json")
-    require(source, settings, FIXED)
+    source.require(settings, FIXED)
     state, decoder = names.rename(state, names.TRANSFORMERS), pick(settings, UPSAMPLER)
     if FORMAT in settings:  # tenuto exported it, with a tokenizer of another class
         config, vocabulary = parse_export(source.path, settings[FORMAT])
@@ -50,7 +50,7 @@ def vits(source: ModelSource, content: Settings, state: State) -> Pretrained:
 def speecht5_hifigan(source: ModelSource, content: Settings, state: State) -> Pretrained:
     """The config does not describe the mel, so it is that of SpeechT5's feature extractor: centred, and in log10."""
     settings = source.settings("config.json")
-    require(source, settings, FIXED)
+    source.require(settings, FIXED)
     model = {"kind": "hifigan", "normalize_mel": settings["normalize_before"], **pick(settings, UPSAMPLER)}
     hop, sample_rate = math.prod(model["strides"]), settings["sampling_rate"]
     audio = {"sample_rate": sample_rate, "n_fft": 4 * hop, "window": 4 * hop, "hop": hop, "framing": "centered"}
@@ -58,4 +58,4 @@ def speecht5_hifigan(source: ModelSource, content: Settings, state: State) -> Pr
     audio |= {"power_epsilon": 0, "mel_floor": 1e-10, "mel_gain": 1 / math.log(10)}
     state = names.rename(state, names.SPEECHT5 + names.upsampler(len(model["block_kernels"])))
     used = {name: tensor for name, tensor in state.items() if model["normalize_mel"] or not name.startswith("mel_")}
-    return Pretrained(source.name, "SpeechT5 HiFi-GAN", build_config(audio, model, ImportedDiscriminators()), used)
+    return Pretrained(source.name, "SpeechT5 HiFi-GAN", build_config(audio, model, discriminators={}), used)

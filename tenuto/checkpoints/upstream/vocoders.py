@@ -2,19 +2,15 @@
 
 import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.upstream import names
 from tenuto.checkpoints.upstream.discriminators import ImportedDiscriminators
-from tenuto.checkpoints.upstream.source import ModelSource, read_settings, under
+from tenuto.checkpoints.upstream.source import ModelSource, Settings, read_settings, under
 from tenuto.config.recipes import merge
 from tenuto.config.schema import Config
 from tenuto.runtime.messages import TenutoError, warn
-
-Settings = dict[str, Any]
 
 # tenuto's audio keys, followed by each trainer's names for them in the same order.
 AUDIO = ("sample_rate", "n_fft", "window", "hop", "bands", "fmin", "fmax")
@@ -46,29 +42,16 @@ def upsampler_from(settings: Settings, block_type: int | str) -> Settings:
     """HiFi-GAN's sizes. Its code uses three dilations in a type 1 block and two in a type 2, and ignores any more."""
     sizes = pick(settings, UPSAMPLER)
     used = 3 if int(block_type) == 1 else 2
-    return sizes | {
-        "block_dilations": [each[:used] for each in sizes["block_dilations"]],
-        "block_type": int(block_type),
-    }
+    dilations = [each[:used] for each in sizes["block_dilations"]]
+    return sizes | {"block_dilations": dilations, "block_type": int(block_type)}
 
 
-def build_config(
-    audio: Settings, model: Settings, discriminators: ImportedDiscriminators, **sections: Settings
-) -> Config:
-    segment = {"segment": audio["hop"] * math.ceil(8192 / audio["hop"])}  # a placeholder; the recipe sets the real one
-    return Config.from_dict(
-        {"audio": audio, "model": model, "discriminators": discriminators.settings, "data": segment, **sections}
-    )
+def build_config(audio: Settings, model: Settings, discriminators: Settings, **sections: Settings) -> Config:
+    data = {"segment": audio["hop"] * math.ceil(8192 / audio["hop"])}  # a placeholder; the recipe sets the real one
+    return Config.from_dict(dict(sections, audio=audio, model=model, discriminators=discriminators, data=data))
 
 
-def require(source: ModelSource, settings: Settings, values: Settings) -> None:
-    """Refuse a model whose settings differ from the only `values` that tenuto implements."""
-    for key, value in values.items():
-        if (settings.get(key) or value) != value:
-            raise TenutoError(f"{source.name} has {key} set to {settings[key]}, and tenuto supports only {value}.")
-
-
-def pick(settings: Settings, table: Mapping[str, str]) -> Settings:
+def pick(settings: Settings, table: dict[str, str]) -> Settings:
     return {ours: settings[theirs] for ours, theirs in table.items()}
 
 
@@ -96,17 +79,17 @@ def hifigan_family(source: ModelSource, content: Settings, state: State) -> Pret
 
     model = _generator(source, sizes, state)
     table = names.APNET if model["kind"] == "apnet" else names.upsampler(len(model["block_kernels"]))
-    config, title = build_config(audio, model, discriminators), trainer + TITLES[model["kind"]]
+    config, title = build_config(audio, model, discriminators.settings), trainer + TITLES[model["kind"]]
     return Pretrained(source.name, title, config, names.rename(state, table), discriminators=discriminators.state)
 
 
 def _generator(source: ModelSource, sizes: Settings, state: State) -> Settings:
     if "ASP_channel" in sizes:
-        require(source, sizes, {key.replace("ASP", "PSP"): sizes[key] for key in APNET.values()})
+        source.require(sizes, {key.replace("ASP", "PSP"): sizes[key] for key in APNET.values()})
         return {"kind": "apnet", **pick(sizes, APNET)}
     if not any(name.startswith("activation_post.") for name in state):
         return {"kind": "hifigan", **upsampler_from(sizes, sizes["resblock"])}
-    require(source, sizes, {"resblock": "1"})
+    source.require(sizes, {"resblock": "1"})
     return {
         "kind": "bigvgan",
         **pick(sizes, UPSAMPLER | {"activation": "activation", "log_scale": "snake_logscale"}),
@@ -122,10 +105,9 @@ def _original_discriminators(source: ModelSource, settings: Settings, discrimina
     discriminators.add("msd", found.get("msd"))
     spectral = found.get("mrd") or {}  # BigVGAN stores its MRD, multi-band or CQT discriminator here
     if any("conv_pres" in key for key in spectral):
-        require(source, settings, {"cqtd_normalize_volume": False, "cqtd_dilations": [1, 2, 4]})
-        discriminators.add_cqt(
-            spectral, *(settings[f"cqtd_{key}"] for key in ("hop_lengths", "bins_per_octaves", "n_octaves"))
-        )
+        source.require(settings, {"cqtd_normalize_volume": False, "cqtd_dilations": [1, 2, 4]})
+        hops, bins = settings["cqtd_hop_lengths"], settings["cqtd_bins_per_octaves"]
+        discriminators.add_cqt(spectral, hops, bins, settings["cqtd_n_octaves"])
     elif any("band_convs" in key for key in spectral):
         discriminators.add("band_mrd", spectral, windows=settings.get("mbd_fft_sizes"))
     else:
@@ -144,10 +126,8 @@ def _amphion_discriminators(
 ) -> None:
     for number, name in enumerate(model.get("discriminators", []), 1):
         own = source.path.name.replace("model.", f"model_{number}.")
-        state, settings = (
-            under("", content.get(f"{name}_state_dict") or source.discriminators(own)),
-            model.get(name, {}),
-        )
+        state = under("", content.get(f"{name}_state_dict") or source.discriminators(own))
+        settings = model.get(name, {})
         if name == "mssbcqtd" and state:
             discriminators.add_cqt(state, settings["hop_lengths"], settings["bins_per_octaves"], settings["n_octaves"])
         elif name == "mpd":
@@ -158,7 +138,7 @@ def _amphion_discriminators(
 
 def _coqui_audio(source: ModelSource, audio: Settings) -> Settings:
     """Express Coqui's normalised decibel mel as a gain and an offset on our natural-log mel."""
-    require(source, audio, {"preemphasis": 0, "stats_path": None, "stft_pad_mode": "reflect"})
+    source.require(audio, {"preemphasis": 0, "stats_path": None, "stft_pad_mode": "reflect"})
     gain = audio.get("spec_gain", 20) / (1 if audio.get("log_func") == "np.log" else math.log(10))
     offset, limits = 0.0, None
     if not audio.get("do_amp_to_db_mel", True):
@@ -177,14 +157,14 @@ def vocos(source: ModelSource, content: Settings, state: State) -> Pretrained:
     settings = source.settings("config.yaml")
     settings = settings["model"]["init_args"] if "model" in settings else settings
     classes = {"feature_extractor": "MelSpectrogramFeatures", "backbone": "VocosBackbone", "head": "ISTFTHead"}
-    require(source, {part: settings[part]["class_path"].split(".")[-1] for part in classes}, classes)
+    source.require({part: settings[part]["class_path"].split(".")[-1] for part in classes}, classes)
     features, backbone, head = (settings[part].get("init_args", {}) for part in classes)
     n_fft, hop, padding = head["n_fft"], head["hop_length"], head.get("padding", "same")
-    require(source, {"padding": "center"} | features, {"n_fft": n_fft, "hop_length": hop, "padding": padding})
+    source.require({"padding": "center"} | features, {"n_fft": n_fft, "hop_length": hop, "padding": padding})
     scale = features.get("mel_scale", "htk")  # mel_scale, norm, f_min and f_max come from a common fork
     known = ("sample_rate", "n_fft", "hop_length", "n_mels", "padding", "mel_scale", "norm", "f_min", "f_max")
-    require(source, features, dict.fromkeys(features.keys() - known))
-    require(source, {"norm": features.get("norm") or "none"}, {"norm": "none" if scale == "htk" else "slaney"})
+    source.require(features, dict.fromkeys(features.keys() - known))
+    source.require({"norm": features.get("norm") or "none"}, {"norm": "none" if scale == "htk" else "slaney"})
     ends = features.get("f_min", 0), features.get("f_max")
     sizes = (features.get("sample_rate", 24000), n_fft, n_fft, hop, backbone["input_channels"], *ends)
     audio = dict(zip(AUDIO, sizes, strict=True)) | {"mel_scale": scale, "power_epsilon": 0, "mel_floor": 1e-7}
@@ -196,5 +176,5 @@ def vocos(source: ModelSource, content: Settings, state: State) -> Pretrained:
     elif source.with_discriminators and under("multiresddisc.", state):
         warn(f"dropped the MRD of {source.name}: it is an early form, without bands.")
     generator = names.rename({name: tensor for name, tensor in state.items() if "disc." not in name}, names.VOCOS)
-    config = build_config(audio, {"kind": "vocos", **pick(backbone, VOCOS)}, discriminators)
+    config = build_config(audio, {"kind": "vocos", **pick(backbone, VOCOS)}, discriminators.settings)
     return Pretrained(source.name, "Vocos", config, generator, discriminators=discriminators.state)

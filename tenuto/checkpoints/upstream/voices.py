@@ -14,16 +14,8 @@ from tenuto.checkpoints.safe_load import read_tensors
 from tenuto.checkpoints.upstream import names, symbols
 from tenuto.checkpoints.upstream.discriminators import ImportedDiscriminators
 from tenuto.checkpoints.upstream.names import count, shape
-from tenuto.checkpoints.upstream.source import ModelSource, read_settings, under
-from tenuto.checkpoints.upstream.vocoders import (
-    COQUI_AUDIO,
-    UPSAMPLER,
-    Settings,
-    audio_from,
-    build_config,
-    require,
-    upsampler_from,
-)
+from tenuto.checkpoints.upstream.source import ModelSource, Settings, read_settings, under
+from tenuto.checkpoints.upstream.vocoders import COQUI_AUDIO, UPSAMPLER, audio_from, build_config, upsampler_from
 from tenuto.data.text import Vocabulary
 from tenuto.runtime.messages import TenutoError, warn
 
@@ -52,22 +44,15 @@ def piper(source: ModelSource, content: Settings, state: State) -> Pretrained:
     if under("model_mrd.", state) and source.with_discriminators:
         warn(f"dropped the MRD of {source.name}: it has another window than ours.")
     decoder = upsampler_from(sizes, sizes["resblock"])
-    return piper_voice(
-        source, "Piper", under("model_g.", state), decoder, audio_from(stored, PIPER_AUDIO), discriminators
-    )
+    return piper_voice(source, under("model_g.", state), decoder, audio_from(stored, PIPER_AUDIO), discriminators)
 
 
 def piper_voice(
-    source: ModelSource,
-    title: str,
-    state: State,
-    decoder: Settings,
-    audio: Settings,
-    discriminators: ImportedDiscriminators,
+    source: ModelSource, state: State, decoder: Settings, audio: Settings, discriminators: ImportedDiscriminators
 ) -> Pretrained:
     """Complete a Piper voice from its JSON file, which gives everything but the decoder and STFT sizes."""
-    name = source.path.name
-    settings = source.settings(f"{name}.json", f"{source.path.stem}.onnx.json", "config.json")
+    title = "Piper ONNX" if source.path.suffix == ".onnx" else "Piper"
+    settings = source.settings(f"{source.path.name}.json", f"{source.path.stem}.onnx.json", "config.json")
     audio = audio | {"sample_rate": settings["audio"]["sample_rate"]}
     front_end, speakers = symbols.from_piper(source, settings), settings.get("speaker_id_map") or {}
     delivery, model = _synthesis_settings(settings.get("inference") or {}, PIPER_SYNTHESIS), {"decoder": decoder}
@@ -81,9 +66,9 @@ def piper_voice(
 def coqui(source: ModelSource, content: Settings, state: State) -> Pretrained:
     settings = source.settings("config.json", stored=content.get("config"))
     args, discriminators = settings["model_args"], ImportedDiscriminators()
-    require(source, args, {"dilation_rate_posterior_encoder": 1, "dilation_rate_flow": 1, "encoder_sample_rate": None})
+    source.require(args, {"dilation_rate_posterior_encoder": 1, "dilation_rate_flow": 1, "encoder_sample_rate": None})
     discriminators.add_vits(under("disc.", state), args.get("periods_multi_period_discriminator"))
-    state = names.rename({name: tensor for name, tensor in state.items() if name[:5] != "disc."}, names.COQUI)
+    state = names.rename({name: tensor for name, tensor in state.items() if not name.startswith("disc.")}, names.COQUI)
     decoder = upsampler_from({key: args[f"{key}_decoder"] for key in UPSAMPLER.values()}, args["resblock_type_decoder"])
 
     def table(keys: tuple[str, ...], *usual: str) -> Any:
@@ -183,10 +168,8 @@ def build_voice(
         size = len(state[f"{kind}s.weight"]) if f"{kind}s.weight" in state else 0
         return [by_row.get(row, str(row)) for row in range(size)] or [default]
 
-    speaker_names, language_names = (
-        row_names("speaker", speakers, ""),
-        row_names("language", languages or {}, front_end.language),
-    )
+    speaker_names = row_names("speaker", speakers, "")
+    language_names = row_names("language", languages or {}, front_end.language)
     language_names = [code.lower().replace("_", "-") for code in language_names]
     vocabulary = Vocabulary(
         front_end.ids,
@@ -199,5 +182,6 @@ def build_voice(
         cleaners=front_end.cleaners,
     )
     text = front_end.text | {"language": language_names[0] or None if len(language_names) == 1 else None}
-    config = build_config(audio | {"power_epsilon": 1e-6}, model, discriminators, text=text, delivery=delivery or {})
+    audio = audio | {"power_epsilon": 1e-6}
+    config = build_config(audio, model, discriminators.settings, text=text, delivery=delivery or {})
     return Pretrained(source.name, title, config, state, vocabulary, discriminators.state)
