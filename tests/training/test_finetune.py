@@ -41,7 +41,7 @@ def test_a_run_starts_at_step_0_as_its_base_and_never_writes_it(model, corpus, t
     assert_identical(start["discriminators"], {k: v for k, v in base["discriminators"].items() if k[:3] == "mpd"})
     config = stored(final)["config"]
     assert (config["audio"]["sample_rate"], config["optimizer"]["learning_rate"]) == (8000, 2e-4)
-    assert "dropped     msd, any optimiser state" in capsys.readouterr().out
+    assert "dropped         msd, any optimiser state" in capsys.readouterr().out
     with pytest.raises(tenuto.TenutoError, match="already holds a run"):
         train(corpus, model, base=model)
     assert before == {path: path.read_bytes() for path in model.rglob("*") if path.is_file()}
@@ -67,7 +67,7 @@ def test_the_recipe_chooses_the_discriminators_and_a_changed_setting_is_reported
     options = ["data.segment=512", "audio.fmax=3000", "discriminators.cqt=null"]
     tenuto.train("bigvgan_v2", corpus, tmp_path / "run", base=base, steps=1, batch_size=1, overrides=options)
     printed = capsys.readouterr()
-    assert "dropped     msd, mrd," in printed.out
+    assert "dropped         msd, mrd," in printed.out
     assert [line.split()[2] for line in printed.err.splitlines() if "replaces" in line] == ["audio.fmax"]
 
 
