@@ -84,7 +84,7 @@ def _jobs(source: Path, output: Path) -> dict[Path, Path]:
         jobs = {output / f"{source.stem}.wav" if output.is_dir() else output: source}
     elif output.is_file() or (output.suffix.lower() in SUFFIXES and not output.exists()):
         raise TenutoError(f"{source} is a folder, so -o must name a folder too.")
-    elif output.resolve().is_relative_to(source.resolve()):
+    elif Path(os.path.realpath(output)).is_relative_to(source.resolve()):
         raise TenutoError(f"-o {output} lies inside the input. Name a folder outside {source}.")
     else:
         jobs = {}
