@@ -8,10 +8,10 @@ from tenuto.data.audio import AudioError
 from tenuto.data.cache import Cache
 from tenuto.data.cleaners import clean
 from tenuto.data.corpus import Clip, Corpus, Split
-from tenuto.data.lists import Entry
+from tenuto.data.lists import Entry, quietly
 from tenuto.data.phonemes import PIPER_ROWS, piper_table, remembering
 from tenuto.data.text import PIPER_SPECIAL_TOKENS, TextConfig, Vocabulary, count_tokens, list_symbols, tidy, to_symbols
-from tenuto.data.transcripts import Source, find_utterances
+from tenuto.data.transcripts import BY_FOLDER, Source, find_utterances
 from tenuto.data.utterances import count_frames
 from tenuto.runtime.messages import TenutoError, note, warn
 
@@ -61,6 +61,27 @@ class ClipFilter:
         for entry in find_utterances(source, phonemes=self.config.symbols == "phonemes"):
             language = tidy(entry.language or self.config.language or "").lower().replace("_", "-")
             yield entry._replace(text=tidy(entry.text), speaker=tidy(entry.speaker), language=language)
+
+    def entries_on_resume(self, source: Source) -> Iterator[Entry]:
+        """Like `entries`, but keep the speakers of a run that began in checkpoint format version 1.
+
+        That version took no speakers from LibriTTS's paths, and speaker=FOLDER always meant the innermost folder.
+        Its names are used if the run knows them for more clips than it knows the present names.
+        """
+        known, by_folder = set(self.known.speakers if self.known else ()), source.speaker == BY_FOLDER
+
+        def old_name(entry: Entry) -> str:
+            if by_folder:
+                return tidy(entry.path.absolute().parent.name)
+            return entry.speaker if source.speaker or entry.origin else ""
+
+        if by_folder or "" in known:
+            with quietly():
+                lead = sum((old_name(entry) in known) - (entry.speaker in known) for entry in self.entries(source))
+            if lead > 0:
+                note(f"{source.path}: the run keeps the speakers that it began with. A new run would name them anew.")
+                return (entry._replace(speaker=old_name(entry)) for entry in self.entries(source))
+        return self.entries(source)
 
     def vocabulary(self, training: Corpus, resuming: bool) -> Vocabulary:
         """Build the vocabulary of the training clips. A resumed run keeps the one that it started with."""

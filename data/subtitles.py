@@ -8,7 +8,8 @@ from itertools import groupby
 from tenuto.data.tables import Record, Table, numbered_lines
 
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
-LABEL = re.compile(r'^ *"?\d+[.,]\d+"?[\t;,]"?\d+[.,]\d+', re.MULTILINE)
+SECONDS = r"\d+(?:[.,]\d+(?:[eE][-+]?\d+)?|[eE][-+]\d+)"  # 0.5, 5.0e-01 or 5e-01; a whole number may be a clip's id
+LABEL = re.compile(rf'^ *"?{SECONDS}"?[\t;,]"?{SECONDS}', re.MULTILINE)
 TIMING = re.compile(r"(\d\S*?)\s*--?>\s*(\S+)")
 MARKUP = re.compile(r"</?\w[^>]*>|\{\\[^}]*\}")
 VOICE_TAG = re.compile(r"<v(?:\.\S+)? +([^>]+)>")

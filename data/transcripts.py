@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -99,9 +100,11 @@ class _Transcripts:
                 subfolders.clear()
                 yield from find_recordings(folder, self.source.encoding)
                 continue
+            entries: Iterator[Entry]
             if listing := self._list_in(folder, files):
                 subfolders.clear()
-                entries = self._read_list(listing)
+                below = Path(unicodedata.normalize("NFC", str(folder.relative_to(root))))
+                entries = (each._replace(name=(below / each.name).as_posix()) for each in self._read_list(listing))
             else:
                 recordings = recordings_in(folder, files, root)
                 entries = self._with_texts(with_subtitles(recordings, self.sidecars, self.reader))

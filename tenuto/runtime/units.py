@@ -27,7 +27,7 @@ def seconds(time: str | float | None) -> float:
 
 def timestamp(text: str) -> float:
     """Parse a position in a recording, such as 62.5, 62,5, 1:02.5, 00:01:02,500 or 62500ms, into seconds."""
-    found = re.fullmatch(r"(?:(?:(\d+):)?(\d+):)?(\d*[.,]?\d+(?:[eE][-+]?\d\d?)?)\.? ?(m?s)?", text.strip())
+    found = re.fullmatch(r"(?:(?:(\d+):)?(\d+):)?(\d*[.,]?\d+(?:[eE][-+]?0?\d\d?)?)\.? ?(m?s)?", text.strip())
     if not found:
         raise ValueError(f"{text!r} is not a time; write seconds, as in 62.5, or 1:02.5")
     hours, minutes, seconds = (float((part or "0").replace(",", ".")) for part in found.groups()[:3])

@@ -50,7 +50,8 @@ def load_data(
     def listing(argument: str | Path) -> Listing:
         source = Source.parse(argument)
         if config.is_voice:
-            return Listing(source.path, clip_filter.entries(source))
+            entries = clip_filter.entries_on_resume(source) if resuming else clip_filter.entries(source)
+            return Listing(source.path, entries)
         if source.speaker or source.language:
             raise TenutoError(f"{argument}: a vocoder knows no speakers or languages. Give the path alone.")
         return recordings(source.path, source.encoding)

@@ -77,6 +77,8 @@ FORMS = {  # the files, and which of them is given as the source
     "audacity": ({"talk.txt": lines("{s:f}\t{e:f}\t{t}\n\\\t100.0\t900.0")}, "."),
     "audacity through a spreadsheet": ({"talk.txt": lines('"{s:f}";"{e:f}";"{t}"', "# My labels\n")}, "."),
     "audacity as the source": ({"talk_labels.txt": lines("{s:f}\t{e:f}\t{t}")}, "talk_labels.txt"),
+    "audacity with exponents": ({"talk.txt": lines("{s:e}\t{e:e}\t{t}")}, "."),
+    "audacity with bare exponents": ({"talk.txt": lines("{ms:.0f}E-003\t{me:.0f}e-3\t{t}")}, "talk.txt"),
     "nemo": ({"train_manifest.json": NEMO}, "."),
     "json array": ({"a.json": json.dumps(list(map(json.loads, NEMO.splitlines())), indent=1)}, "a.json"),
     "start and end": ({"metadata.csv": lines("talk|{s}|{e}|{d}|{t}", "audio|Start (s)|end_time|duration|text\n")}, "."),
