@@ -94,15 +94,16 @@ def _stderr_hidden() -> Iterator[None]:
 
 def _seek(file: soundfile.SoundFile, path: Path, start: int) -> None:
     """Move exactly to a sample. Where the decoder's own seek is inexact, seek to an earlier one and decode forward."""
+    if not start:
+        return
     target = start
-    if start and file.format == "MP3":
+    if file.format == "MP3":
         target = max(start - MP3_WARM_UP, 0)
-    elif start and file.subtype == "VORBIS":  # libsndfile lands on the wrong sample within the last page
+    elif file.subtype == "VORBIS":  # libsndfile lands on the wrong sample within the last page
         target = min(start, max(file.frames - last_ogg_page_samples(path) - 1, 0))
-    if start:
-        with _stderr_hidden() if file.format == "MP3" else nullcontext():  # it complains about each warm-up frame
-            file.seek(target)
-            file.read(start - target, dtype="float32")
+    with _stderr_hidden() if file.format == "MP3" else nullcontext():  # the decoder complains about each warm-up frame
+        file.seek(target)
+        file.read(start - target, dtype="float32")
 
 
 def to_mono(wave: Wave, path: Path) -> Wave:

@@ -7,13 +7,11 @@ from typing import Self
 
 from tenuto.runtime.messages import warn
 
-SAVE_EVERY = 5000
-
 
 class Cache:
     """Maps text keys to text values. A key must include everything that its value depends on."""
 
-    def __init__(self, name: str, save_every: int = SAVE_EVERY) -> None:
+    def __init__(self, name: str, save_every: int = 5000) -> None:
         self._save_every = save_every
         self.path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tenuto", f"{name}.sqlite")
         self._database: sqlite3.Connection | None = None

@@ -104,11 +104,11 @@ def inspect_all(entries: Iterable[Entry]) -> Iterator[tuple[Entry, AudioStats]]:
 
 
 def _inspect_entry(entry: Entry) -> AudioStats:
-    return inspect(entry.path, entry.times) if entry.times else inspect(entry.path)
+    return inspect(entry.path, entry.times)
 
 
 def _seeks_in_mp3(entry: Entry) -> bool:
-    """That hides stderr for a moment, so it is done in the main thread, between that thread's own messages."""
+    """Seeking in an MP3 hides stderr for a moment. It is done in the main thread, so that no message is lost."""
     return entry.times is not None and entry.path.suffix.lower() == ".mp3"
 
 
@@ -123,5 +123,5 @@ def _look_up(entry: Entry, cache: Cache) -> tuple[Entry, str, AudioStats | None]
             key += f" {entry.times}" if entry.times else ""
             cached = cache.get(key)
             settled = time.time() > status.st_mtime + SETTLED_SECONDS
-            return entry, key * settled, AudioStats(*json.loads(cached)) if cached else None
+            return entry, key if settled else "", AudioStats(*json.loads(cached)) if cached else None
     return entry, "", AudioStats(why_no_file(entry.path))

@@ -22,11 +22,9 @@ def read_keyed(path: Path, reader: TextReader) -> dict[str, tuple[int, str]]:
     table: dict[str, tuple[int, str]] = {}
     for number, line in numbered_lines(reader.read(path) if path.is_file() else "").items():
         if words := line.split(maxsplit=1):
-            if words[0] in table:
-                raise TenutoError(
-                    f"{path}:{number}: {words[0]} is also on line {table[words[0]][0]}. Keep one of them."
-                )
-            table[words[0]] = number, "".join(words[1:]).strip()
+            if (key := words[0]) in table:
+                raise TenutoError(f"{path}:{number}: {key} is also on line {table[key][0]}. Keep one of them.")
+            table[key] = number, "".join(words[1:]).strip()
     return table
 
 
@@ -36,9 +34,8 @@ def read_kaldi(folder: Path, reader: TextReader) -> tuple[Path, Iterator[tuple[i
     annotations = {role: read_keyed(folder / name, reader) for role, name in ANNOTATIONS.items()}
     utterances, listing = (segments, "segments") if segments else (recordings, RECORDINGS)
     if unknown := sorted(annotations["text"].keys() - utterances.keys()):
-        warn(
-            f"left out {plural(len(unknown), 'line')} of {folder / 'text'} that {listing} lacks, such as {unknown[0]}."
-        )
+        lines = plural(len(unknown), "line")
+        warn(f"left out {lines} of {folder / 'text'} that {listing} lacks, such as {unknown[0]}.")
 
     def record(utterance: str, value: str) -> Record:
         found = {role: table[utterance][1] for role, table in annotations.items() if utterance in table}

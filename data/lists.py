@@ -53,7 +53,7 @@ def find_recordings(source: Path, encoding: str | None = None) -> Iterator[Entry
     if source.is_dir():
         return _read_folder(source, sidecars, reader)
     if is_list(source):
-        return _read_list(source, reader)
+        return read_list(source, reader)
     if source.suffix.lower() in ANY_AUDIO or not source.is_file():
         return with_subtitles([_check_format(_entry(source, source.parent))], sidecars, reader)
     for recording in recordings_in(source.parent, sorted(os.listdir(source.parent)), source.parent):  # noqa: PTH208
@@ -81,14 +81,14 @@ def _read_folder(root: Path, sidecars: Sidecars, reader: TextReader) -> Iterator
             subfolders.clear()
             for path in lists:
                 note(f"{folder}: only the spans in {path.name} are used.")
-                yield from _read_list(path, reader)
+                yield from read_list(path, reader)
         else:
             yield from with_subtitles(recordings_in(folder, files, root), sidecars, reader)
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hide the notes and warnings of a first look at a source. They are given when it is read in earnest."""
+    """Hide the notes and warnings of a first look at a source. The real reading gives them."""
     with muted(True), redirect_stdout(io.StringIO()):
         yield
 
@@ -189,11 +189,12 @@ def walk(root: Path, suffixes: set[str]) -> Iterator[Entry]:
         warn(f"left out {plural(len(others), 'file')} like {others[0]}: convert them to WAV, FLAC, MP3 or Ogg.")
 
 
-def _read_list(source: Path, reader: TextReader) -> Iterator[Entry]:
+def read_list(source: Path, reader: TextReader) -> Iterator[Entry]:
     """Read the recordings' names from the column that a header or JSON key names, or else from the first column."""
     finder = Finder(source)
     if source.name.endswith(".trans.txt"):  # LibriSpeech
-        yield from (finder.locate(number, [name]) for name, (number, _) in read_keyed(source, reader).items())
+        for name, (number, text) in read_keyed(source, reader).items():
+            yield finder.from_record(number, {"audio": name, "text": text})
         return
     table = Table(source, reader)
     if (records := table.named_records()) is not None:

@@ -45,9 +45,8 @@ def read_mel_pieces(path: Path, bands: int, frames_first: bool | None = None) ->
     frames = open_mel(path, bands).shape[1]
     if frames == bands and frames_first is None:
         warn(f"{path} has as many frames as bands, and is taken as bands by frames.")
-    return (
-        read_frames(path, bands, start, CHUNK_FRAMES, bool(frames_first)) for start in range(0, frames, CHUNK_FRAMES)
-    )
+    starts = range(0, frames, CHUNK_FRAMES)
+    return (read_frames(path, bands, start, CHUNK_FRAMES, bool(frames_first)) for start in starts)
 
 
 class MelFolder:

@@ -37,10 +37,8 @@ def read_subtitles(text: str) -> Iterator[tuple[int, Record]]:
         elif len(speakers) > 1:
             yield number, {"problem": "the cue has several speakers"}
         elif new_lines or not rolling:
-            yield (
-                number,
-                {"start": times[1], "end": times[2], "text": " ".join(new_lines), "speaker": "".join(speakers)},
-            )
+            words, speaker = " ".join(new_lines), "".join(speakers)
+            yield number, {"start": times[1], "end": times[2], "text": words, "speaker": speaker}
 
 
 def _cues(text: str) -> Iterator[tuple[int, str, list[str]]]:

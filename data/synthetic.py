@@ -32,10 +32,8 @@ def babble(seed: int, seconds: float, sample_rate: int = 22050) -> Wave:
     hissing = (random.random(len(onsets)) < 0.5)[syllable] & (within < 0.3)
     vowel = voice * np.sin(np.pi * np.clip((within - 0.2) / 0.8, 0, 1)) ** 1.5
     hiss = np.diff(random.standard_normal(len(time) + 1)) * hissing * np.sin(np.pi * within / 0.3) ** 2
-    wave: Wave = (loudness * (0.25 * vowel + 0.03 * hiss) + 0.001 * random.standard_normal(len(time))).astype(
-        np.float32
-    )
-    return wave
+    noise = 0.001 * random.standard_normal(len(time))
+    return np.asarray(loudness * (0.25 * vowel + 0.03 * hiss) + noise, np.float32)
 
 
 def write_corpus(folder: Path, clips: int, seconds: float, sample_rate: int = 22050) -> None:

@@ -43,14 +43,13 @@ class Table:
 
     def __init__(self, path: Path, reader: TextReader | None = None) -> None:
         line_limit = None if path.suffix.lower() == ".json" else limits.LINE  # a JSON array is often one line
-        text = (reader or TextReader()).read(path, limits.LIST, line_limit)
+        text = (reader or TextReader()).read(path, line_limit)
         if "\0" in text:
             raise TenutoError(f"{path} is neither audio nor a text file. Give a folder, or a list with a clip a line.")
         self.path, all_lines = path, numbered_lines(text)
         self.lines = {number: line.strip(" ") for number, line in all_lines.items() if line.strip(' \t,;|"')}
-        comments = {
-            number: self.lines.pop(number) for number, line in list(self.lines.items()) if line.lstrip()[:1] == "#"
-        }
+        comments = {number: line for number, line in self.lines.items() if line.lstrip().startswith("#")}
+        self.lines = {number: line for number, line in self.lines.items() if number not in comments}
         # An array, or objects that are spread over several lines.
         self._json_text = text if re.match(r"\s*(\[\s*\{|\{[ \t]*[\r\n])", text) else ""
         objects = sum(bool(re.match(r'\s*\{\s*"', line)) for line in self.lines.values())

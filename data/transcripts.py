@@ -9,20 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from tenuto.data import lists
 from tenuto.data.columns import LJSPEECH, guess_columns, read_ljspeech
-from tenuto.data.kaldi import kaldi_folder, read_keyed
-from tenuto.data.lists import (
-    AUDIO_FOLDERS,
-    Entry,
-    Finder,
-    find_recordings,
-    is_list,
-    lists_in,
-    quietly,
-    recordings_in,
-    walk_folders,
-    with_subtitles,
-)
+from tenuto.data.kaldi import kaldi_folder
+from tenuto.data.lists import AUDIO_FOLDERS, Entry, Finder, find_recordings, quietly
 from tenuto.data.sidecars import Sidecars
 from tenuto.data.tables import Table, find_roles
 from tenuto.runtime import limits
@@ -88,14 +78,14 @@ class _Transcripts:
         path = self.source.path
         if path.is_dir():
             return self._read_folder(path)
-        if is_list(path):
+        if lists.is_list(path):
             return self._read_list(path)
         return self._with_texts(find_recordings(path, self.source.encoding))
 
     def _read_folder(self, root: Path) -> Iterator[Entry]:
         """A folder that has a list is read by that list. Any other is searched for recordings and for subfolders."""
         unnamed: set[str] = set()  # the subfolders with clips that have no speaker
-        for folder, subfolders, files in walk_folders(root):
+        for folder, subfolders, files in lists.walk_folders(root):
             if kaldi_folder(folder):
                 subfolders.clear()
                 yield from find_recordings(folder, self.source.encoding)
@@ -106,8 +96,8 @@ class _Transcripts:
                 below = Path(unicodedata.normalize("NFC", str(folder.relative_to(root))))
                 entries = (each._replace(name=(below / each.name).as_posix()) for each in self._read_list(listing))
             else:
-                recordings = recordings_in(folder, files, root)
-                entries = self._with_texts(with_subtitles(recordings, self.sidecars, self.reader))
+                recordings = lists.recordings_in(folder, files, root)
+                entries = self._with_texts(lists.with_subtitles(recordings, self.sidecars, self.reader))
             for entry in entries:
                 if folder != root and not entry.speaker:
                     unnamed.add(folder.parts[len(root.parts)])
@@ -118,11 +108,11 @@ class _Transcripts:
             note(f"{root}: left out {plural(self._second_microphones, '_mic2 file')}, which repeat the _mic1 files.")
 
     def _list_in(self, folder: Path, files: list[str]) -> Path | None:
-        lists = [folder / name for name in files if name.lower() in METADATA]
-        lists = lists or [path for path in lists_in(folder, files) if self._names_recordings(path)]
-        if len(lists) > 1:
-            raise TenutoError(f"{folder} holds {' and '.join(path.name for path in lists)}. Name the one to use.")
-        return lists[0] if lists else None
+        found = [folder / name for name in files if name.lower() in METADATA]
+        found = found or [path for path in lists.lists_in(folder, files) if self._names_recordings(path)]
+        if len(found) > 1:
+            raise TenutoError(f"{folder} holds {' and '.join(path.name for path in found)}. Name the one to use.")
+        return found[0] if found else None
 
     def _names_recordings(self, path: Path) -> bool:
         """A file called manifest.json or transcript.txt may be something other than a list."""
@@ -158,26 +148,24 @@ class _Transcripts:
             return entry._replace(problem=str(error).rstrip("."))
 
     def _read_list(self, path: Path) -> Iterator[Entry]:
-        finder = Finder(path)
         if path.name.endswith(".trans.txt"):  # LibriSpeech
-            for name, (number, text) in read_keyed(path, self.reader).items():
-                entry = finder.from_record(number, {"audio": name, "text": text})
+            for entry in lists.read_list(path, self.reader):
                 yield entry._replace(speaker=_libri_speaker(entry.path))
             return
-        table = Table(path, self.reader)
+        table, finder = Table(path, self.reader), Finder(path)
         if table.is_json:
             names = next((list(row) for _, row in table.json_rows() if isinstance(row, dict)), [])
         else:
             names = table.header or guess_columns(table, finder.seconds)
             if table.lines and not {"text", "phonemes" if self.phonemes else "text"} & find_roles(names).keys():
-                kind = _NoTranscripts
                 if table.header:
-                    raise kind(f"{path}: the header, {table.delimiter.join(names)}, has no column named text.")
-                raise kind(f"{path} has no transcripts. A voice needs lines such as clip.wav|What it says.")
+                    raise _NoTranscripts(
+                        f"{path}: the header, {table.delimiter.join(names)}, has no column named text."
+                    )
+                raise _NoTranscripts(f"{path} has no transcripts. A voice needs lines such as clip.wav|What it says.")
         self._report(path, names)
-        for number, record in table.named_records() or (
-            read_ljspeech(table) if names == LJSPEECH else table.records(names)
-        ):
+        records = table.named_records() or (read_ljspeech(table) if names == LJSPEECH else table.records(names))
+        for number, record in records:
             if self.phonemes and "phonemes" in record:
                 record["text"] = record["phonemes"]
             entry = finder.from_record(number, record)

@@ -140,9 +140,8 @@ def read_utterances(plan: BatchSpec, sample_rate: int, hop: int, segment: int) -
 
 
 def _read(utterance: Utterance, sample_rate: int, hop: int, max_frames: int) -> Wave:
-    wave = read_whole(utterance.path, sample_rate, max_frames * hop / sample_rate + 1, utterance.span)[
-        : max_frames * hop
-    ]
+    max_samples = max_frames * hop
+    wave = read_whole(utterance.path, sample_rate, max_samples / sample_rate + 1, utterance.span)[:max_samples]
     if not wave.any():
         raise AudioError(utterance.path, "it is silent")
     if (frames := -(-len(wave) // hop)) < len(utterance.ids):

@@ -78,7 +78,8 @@ def check(
     elif any(map(has_transcripts, sources)):
         clip_filter = ClipFilter(TextConfig(), math.inf, 48_000, 1)  # these settings reject no clip for its length
 
-    if whisper and (not clip_filter or clip_filter.config.symbols == "phonemes"):
+    symbols = clip_filter.config.symbols if clip_filter else None
+    if whisper and symbols in (None, "phonemes"):
         raise TenutoError("--whisper compares clips with their text, and these are not read with any text.")
     listings = [
         Listing(each.path, clip_filter.entries(each)) if clip_filter else recordings(each.path, each.encoding)
@@ -88,14 +89,12 @@ def check(
     with clip_filter.transcribing() if clip_filter else nullcontext() as accept:
         for found in scan_clips(listings, (), accept):
             if isinstance(found, Skipped):
-                skipped.append(
-                    {"path": str(found.path), "list": found.list, "line": found.line, "reason": found.reason}
-                )
+                skipped.append(found._asdict() | {"path": str(found.path)})
             else:
                 clips.append(found[0])
                 items.append(_item(*found))
     warnings = _mismatches(clips, items, whisper, device) if whisper else []
-    warnings += _warnings(clips, items, spelt=bool(clip_filter and clip_filter.config.symbols == "characters"))
+    warnings += _warnings(clips, items, reads_characters=symbols == "characters")
     layouts = [{"path": str(each.path), "layout": _layout(each, bool(clip_filter))} for each in sources]
     return {"sources": layouts, "items": items, "skipped": skipped, "doubts": warnings}
 
@@ -123,15 +122,12 @@ def _item(clip: Clip, stats: AudioStats) -> Item:
     }
 
 
-def _warnings(clips: list[Clip], items: list[Item], spelt: bool) -> Iterator[Item]:
-    """Find clips that look wrong but will still be trained on. The JSON report calls them `doubts`.
-
-    `spelt` says that the voice reads characters.
-    """
+def _warnings(clips: list[Clip], items: list[Item], reads_characters: bool) -> Iterator[Item]:
+    """Find clips that look wrong but will still be trained on. The JSON report calls them `doubts`."""
     speeds = [len(item["symbols"]) / item["seconds"] for item in items if item["symbols"]]
     usual, first = float(np.median(speeds or [0])), dict[str, str]()
     for clip, item in zip(clips, items, strict=True):
-        numbers = ", ".join(re.findall(r"\d+(?:[.,:]\d+)*", clip.text)) if spelt else ""
+        numbers = ", ".join(re.findall(r"\d+(?:[.,:]\d+)*", clip.text)) if reads_characters else ""
         symbols, expected = len(item["symbols"] or ""), usual * item["seconds"]
         detail = f"{symbols:,} symbols in {item['seconds']:.1f} s, where {expected:,.0f} are usual"
         original = first.setdefault(item["digest"], clip.label)
@@ -167,10 +163,8 @@ def _mismatches(clips: list[Clip], items: list[Item], whisper: str, device: str 
                 ranked.append((0.0, _warning(clip, f"it could not be compared with its text: {error}")))
                 continue
             if cer > MAX_CER:
-                reason = (
-                    f"its audio does not match its text ({cer:.0%} of the characters differ); Whisper hears {heard!r}"
-                )
-                ranked.append((cer, _warning(clip, reason)))
+                reason = f"its audio does not match its text ({cer:.0%} of the characters differ)"
+                ranked.append((cer, _warning(clip, f"{reason}; Whisper hears {heard!r}")))
     return [warning for _, warning in sorted(ranked, key=lambda pair: -pair[0])]
 
 

@@ -36,15 +36,13 @@ class Line(NamedTuple):
     path: Path
     cut: Cut
     text: str
-    doubts: list[str]
+    problems: list[str]
 
 
 def add_commands(commands: arguments.Commands) -> None:
     purpose = "Cut long recordings into a list of clips at their pauses, and transcribe them."
     parser = arguments.add_command(commands, "prepare", _run, purpose)
-    parser.add_argument(
-        "recordings", nargs="+", type=Path, metavar="RECORDINGS", help="audio files, or folders of them"
-    )
+    parser.add_argument("recordings", nargs="+", type=Path, metavar="RECORDINGS", help="audio files or folders")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="LIST", help="a .csv, .tsv or .jsonl file")
     parser.add_argument("--whisper", metavar="MODEL", help="transcribe with this model, such as openai/whisper-small")
     parser.add_argument("--language", default="", metavar="CODE", help="such as en (default: Whisper detects it)")
@@ -52,22 +50,19 @@ def add_commands(commands: arguments.Commands) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    if args.device and not args.whisper:
+    output, whisper, language = args.output, args.whisper, args.language
+    if args.device and not whisper:
         raise TenutoError("--device is only for Whisper. Give --whisper MODEL too, or leave it out.")
-    prepare(args.recordings, args.output, args.whisper, args.language, args.device)
-
-
-def prepare(sources: Sequence[Path], output: Path, whisper: str | None, language: str, device: str | None) -> None:
     if output.suffix.lower() not in DELIMITERS:
         raise TenutoError(f"-o {output} must name a list that ends in one of {', '.join(DELIMITERS)}.")
     with Cache("prepare", save_every=1) as cache:
         _refuse_to_overwrite(output, cache)
-        paths = _recordings(sources)
+        paths = _recordings(args.recordings)
         output.parent.mkdir(parents=True, exist_ok=True)
-        transcriber = _transcriber(whisper, language, device) if whisper else None
+        transcriber = _transcriber(whisper, language, args.device) if whisper else None
         lines = [Line(path, cut, "", []) for path, cut in _cuts(paths, cache)]
         if not lines:
-            raise TenutoError(f"No speech was found in {', '.join(map(str, sources))}.")
+            raise TenutoError(f"No speech was found in {', '.join(map(str, args.recordings))}.")
         if transcriber:
             lines = list(_transcribed(lines, transcriber, language))
         _write(output, lines, language, cache)
@@ -130,28 +125,28 @@ def _transcribed(lines: list[Line], transcriber: Transcriber, language: str) -> 
     with Cache("whisper", save_every=1) as cache:
         for line in counted(lines, f"Transcribing {plural(len(lines), 'clip')}"):
             if (stats := inspect(line.path, (line.cut.start, line.cut.end))).problem:
-                yield line._replace(doubts=[stats.problem])
+                yield line._replace(problems=[stats.problem])
                 continue
             clip = Clip(line.path, "", stats.samples, stats.sample_rate, language=language, offset=stats.offset)
             text, confidence = transcriber.transcribe_clip(clip._replace(digest=int(stats.digest, 16)), cache)
-            doubts = {
+            problems = {
                 "Whisper heard no words": not any(map(str.isalnum, text)),
                 "Whisper is unsure of a word": confidence < MIN_CONFIDENCE,
                 "the text is too long for the audio": len(text) > MAX_CHARACTERS_PER_SECOND * clip.seconds,
                 "write the digits as words": any(map(str.isdigit, text)),
             }
-            yield line._replace(text=text, doubts=[doubt for doubt, applies in doubts.items() if applies])
+            yield line._replace(text=text, problems=[problem for problem, applies in problems.items() if applies])
 
 
 def _write(output: Path, lines: list[Line], language: str, cache: Cache) -> None:
     """Write the list, with a remark at each line that should be checked."""
     delimiter, rows, doubtful = DELIMITERS[output.suffix.lower()], list[str](), 0
-    for path, cut, text, doubts in lines:
+    for path, cut, text, problems in lines:
         # A relative path lets the list move together with the recordings.
         audio = Path(os.path.relpath(path.parent.resolve() / path.name, output.parent.resolve())).as_posix()
         row = {"audio": audio, "start": round(cut.start, 3), "end": round(cut.end, 3)}
         row |= {"language": language, "text": text} if language else {"text": text}
-        remark = "; ".join(["it is cut where there is no pause"] * cut.in_speech + doubts)
+        remark = "; ".join(["it is cut where there is no pause"] * cut.in_speech + problems)
         doubtful += bool(remark)
         if not delimiter:
             rows.append(json.dumps(row | ({"check": remark} if remark else {}), ensure_ascii=False))
@@ -159,7 +154,10 @@ def _write(output: Path, lines: list[Line], language: str, cache: Cache) -> None
         if delimiter in audio:
             raise TenutoError(f"The name of {path} contains {delimiter!r}. Rename it, or give -o a .jsonl file.")
         row |= {"audio": "./" * audio.startswith(("#", '"')) + audio, "text": " ".join(text.replace("|", " ").split())}
-        rows += [delimiter.join(row)] * (not rows) + [f"# check the next line: {remark}"] * bool(remark)
+        if not rows:
+            rows.append(delimiter.join(row))  # the header
+        if remark:
+            rows.append(f"# check the next line: {remark}")
         rows.append(delimiter.join(map(str, row.values())))
     _refuse_to_overwrite(output, cache)  # it may have been edited meanwhile
     with atomic(output) as temporary:

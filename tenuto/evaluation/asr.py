@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import langcodes
@@ -85,12 +86,9 @@ class Transcriber:
         """
         jiwer, code = extra("jiwer", "whisper"), whisper_code(language)
         english = code == "en" or (not code and text.isascii())  # Whisper's English rules also unify numbers
-        text, hypothesis = (
-            ("" if code in UNSPACED else " ").join(
-                (self.processor.tokenizer.normalize(each) if english else normalise(each, code)).split()
-            )
-            for each in (text, hypothesis)
-        )
+        normaliser = self.processor.tokenizer.normalize if english else partial(normalise, code=code)
+        space = "" if code in UNSPACED else " "
+        text, hypothesis = (space.join(normaliser(each).split()) for each in (text, hypothesis))
         if not text:
             raise MetricError("the transcript has no words")
         cer = jiwer.cer(text, hypothesis), len(text)

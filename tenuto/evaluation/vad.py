@@ -49,10 +49,8 @@ class SpeechDetector:
         spans = [(span["start"] / SAMPLE_RATE, span["end"] / SAMPLE_RATE) for span in found]
         frame = FRAME_SAMPLES / SAMPLE_RATE
         spans = _without_short_spans(spans, len(probabilities) * frame)
-        speech = np.concatenate([[False], probabilities[1:] > 0.5, [False]])  # the recording's own ends are no cuts
-        return [
-            Cut(start, end, bool(speech[round(start / frame)] or speech[round(end / frame)])) for start, end in spans
-        ]
+        speech = np.concatenate([[False], probabilities[1:] > 0.5, [False]])  # the recording's ends do not count
+        return [Cut(start, end, any(speech[round(edge / frame)] for edge in (start, end))) for start, end in spans]
 
     def _detect(self, path: Path, cache: Cache) -> Iterator[bytes]:
         """Yield each minute's probabilities of speech, as one byte a frame."""

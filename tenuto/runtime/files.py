@@ -21,9 +21,9 @@ ENCODINGS = ["ascii", "utf_8", "cp1252", "utf_16", "utf_32"]
 UNMARKED_UTF16 = ["utf_16_le", "utf_16_be"]
 
 
-def read_text(path: Path, limit: int, line_limit: int | None = None) -> str:
+def read_text(path: Path, limit: int) -> str:
     with path.open("rb") as file:
-        return decode(read_within(file, str(path), limit, line_limit), str(path))
+        return decode(read_within(file, str(path), limit), str(path))
 
 
 def read_within(file: BinaryIO, name: str, limit: int, line_limit: int | None = None) -> bytes:
@@ -69,18 +69,16 @@ class TextReader:
     def __init__(self, encoding: str | None = None) -> None:
         self.encoding, self._guessed = encoding, set[str]()
 
-    def read(self, path: Path, limit: int = limits.LIST, line_limit: int | None = limits.LINE) -> str:
+    def read(self, path: Path, line_limit: int | None = limits.LINE) -> str:
         with path.open("rb") as file:
-            raw = read_within(file, str(path), limit, line_limit)
+            raw = read_within(file, str(path), limits.LIST, line_limit)
         if self.encoding:
             try:
                 text = raw.decode(self.encoding)
             except UnicodeDecodeError as error:
                 line = len(re.split(r"\r\n|\r|\n", error.object[: error.start].decode(self.encoding, "replace")))
-                byte = f"0x{error.object[error.start]:02X}"
-                raise TenutoError(
-                    f"{path}:{line}: the byte {byte} is not {self.encoding}. Correct that line."
-                ) from None
+                problem = f"the byte 0x{error.object[error.start]:02X} is not {self.encoding}"
+                raise TenutoError(f"{path}:{line}: {problem}. Correct that line.") from None
         else:
             text, guess = _detect(raw, str(path), remedy := "Name its encoding with --data PATH,encoding=NAME")
             if guess and guess not in self._guessed:

@@ -66,15 +66,8 @@ def load_data(
     with clip_filter.transcribing() as accept:
         split = load_split(sources, validation_source, config.data.held_out, held_out, run_folder, accept)
     vocabulary = clip_filter.vocabulary(split.training, resuming)
+    group_cost = CUDA_GROUP_COST if cuda else GROUP_COST
     loader = UtteranceLoader(
-        split.training,
-        vocabulary,
-        config.data,
-        batch_size,
-        seed,
-        audio.sample_rate,
-        audio.hop,
-        share,
-        CUDA_GROUP_COST if cuda else GROUP_COST,
+        split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop, share, group_cost
     )
     return TrainingData(with_known_speakers(split, vocabulary.speakers), loader, vocabulary)

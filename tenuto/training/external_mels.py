@@ -41,18 +41,15 @@ def pair(split: Split, mels: MelFolder, audio: AudioSpec) -> GivenMels:
         kind: _given_and_computed(clips, mels, replace(audio, framing=kind), frames_first)
         for kind in ("same", "centered")
     }
-    correlation = {
-        kind: float(np.nan_to_num(np.asarray(np.corrcoef(values))[0, 1])) for kind, values in by_framing.items()
-    }
+    correlation = {kind: np.nan_to_num(np.asarray(np.corrcoef(values))[0, 1]) for kind, values in by_framing.items()}
     framing = max(correlation, key=lambda kind: correlation[kind])
     _check_scale(by_framing[framing][0], by_framing[framing][1], correlation[framing], mels, audio)
     # A centred frame starts half a hop earlier than a frame with "same" padding.
     shift = audio.hop // 2 * ((audio.framing == "centered") - (framing == "centered"))
     remark = f"; their framing is {framing}, so the audio is shifted by half a hop" if shift else ""
     row("mels", f"{mels.folder}, correlating {correlation[framing]:.3f} with the recordings' own{remark}")
-    return GivenMels(
-        mels, Pairing(audio.sample_rate, audio.hop, audio.bands, int(audio.framing == "centered"), shift, frames_first)
-    )
+    extra_frames = int(audio.framing == "centered")
+    return GivenMels(mels, Pairing(audio.sample_rate, audio.hop, audio.bands, extra_frames, shift, frames_first))
 
 
 def _given_and_computed(clips: list[Clip], mels: MelFolder, audio: AudioSpec, frames_first: bool) -> Wave:
@@ -79,12 +76,8 @@ def _check_scale(given: Wave, computed: Wave, correlation: float, mels: MelFolde
         )
     if not fits(1):
         hints = [f"They look like {name}: multiply them by {by:.6g}." for name, by in SCALES.items() if fits(by)]
+        hints.append("Undo their normalisation, or describe it by audio.mel_gain and audio.mel_offset.")
         raise TenutoError(
             f"The mels in {mels.folder} have another scale than the model's: mean {given.mean():.2f} and deviation "
-            f"{given.std():.2f}, where the recordings give {computed.mean():.2f} and {computed.std():.2f}. "
-            + (
-                hints[0]
-                if hints
-                else "Undo their normalisation, or describe it by audio.mel_gain and audio.mel_offset."
-            )
+            f"{given.std():.2f}, where the recordings give {computed.mean():.2f} and {computed.std():.2f}. {hints[0]}"
         )

@@ -102,7 +102,7 @@ def test_unchanged_files_are_not_decoded_again_and_nothing_is_written_beside_the
     for path in (before := sorted(corpus.iterdir())):
         os.utime(path, (1e9, 1e9))
     first, decoded, inspect = checked(capsys, corpus), [], inspection.inspect
-    monkeypatch.setattr(inspection, "inspect", lambda path: decoded.append(path.name) or inspect(path))
+    monkeypatch.setattr(inspection, "inspect", lambda path, _: decoded.append(path.name) or inspect(path))
     assert checked(capsys, corpus) == first
     soundfile.write(before[3], np.zeros(4000), 8000)  # of the same size, and then of the same date
     os.utime(before[3], (1e9, 1e9))
