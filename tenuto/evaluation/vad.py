@@ -41,7 +41,7 @@ class SpeechDetector:
 
     def cuts(self, path: Path, cache: Cache) -> list[Cut]:
         minutes = counted(self._detect(path, cache), f"Finding speech in {path.name}, minutes")
-        return self.cut(np.frombuffer(b"".join(minutes), np.uint8).astype(np.float32) / 255)
+        return self.cut(np.divide(np.frombuffer(b"".join(minutes), np.uint8), 255, dtype=np.float32))
 
     def cut(self, probabilities: Wave) -> list[Cut]:
         """Turn the probability of speech in each frame into clips that do not overlap."""
