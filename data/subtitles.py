@@ -8,7 +8,8 @@ from itertools import groupby
 from tenuto.data.tables import Record, Table, numbered_lines
 
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
-LABEL = re.compile(r'^ *"?\d+[.,]\d+"?[\t;,]"?\d+[.,]\d+', re.MULTILINE)
+SECONDS = r"\d+(?:[.,]\d+(?:[eE][-+]?\d+)?|[eE][-+]\d+)"  # 0.5, 5.0e-01 or 5e-01; a whole number may be a clip's id
+LABEL = re.compile(rf'^ *"?{SECONDS}"?[\t;,]"?{SECONDS}', re.MULTILINE)
 TIMING = re.compile(r"(\d\S*?)\s*--?>\s*(\S+)")
 MARKUP = re.compile(r"</?\w[^>]*>|\{\\[^}]*\}")
 VOICE_TAG = re.compile(r"<v(?:\.\S+)? +([^>]+)>")
@@ -36,10 +37,8 @@ def read_subtitles(text: str) -> Iterator[tuple[int, Record]]:
         elif len(speakers) > 1:
             yield number, {"problem": "the cue has several speakers"}
         elif new_lines or not rolling:
-            yield (
-                number,
-                {"start": times[1], "end": times[2], "text": " ".join(new_lines), "speaker": "".join(speakers)},
-            )
+            words, speaker = " ".join(new_lines), "".join(speakers)
+            yield number, {"start": times[1], "end": times[2], "text": words, "speaker": speaker}
 
 
 def _cues(text: str) -> Iterator[tuple[int, str, list[str]]]:

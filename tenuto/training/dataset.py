@@ -50,7 +50,8 @@ def load_data(
     def listing(argument: str | Path) -> Listing:
         source = Source.parse(argument)
         if config.is_voice:
-            return Listing(source.path, clip_filter.entries(source))
+            entries = clip_filter.entries_on_resume(source) if resuming else clip_filter.entries(source)
+            return Listing(source.path, entries)
         if source.speaker or source.language:
             raise TenutoError(f"{argument}: a vocoder knows no speakers or languages. Give the path alone.")
         return recordings(source.path, source.encoding)
@@ -65,15 +66,8 @@ def load_data(
     with clip_filter.transcribing() as accept:
         split = load_split(sources, validation_source, config.data.held_out, held_out, run_folder, accept)
     vocabulary = clip_filter.vocabulary(split.training, resuming)
+    group_cost = CUDA_GROUP_COST if cuda else GROUP_COST
     loader = UtteranceLoader(
-        split.training,
-        vocabulary,
-        config.data,
-        batch_size,
-        seed,
-        audio.sample_rate,
-        audio.hop,
-        share,
-        CUDA_GROUP_COST if cuda else GROUP_COST,
+        split.training, vocabulary, config.data, batch_size, seed, audio.sample_rate, audio.hop, share, group_cost
     )
     return TrainingData(with_known_speakers(split, vocabulary.speakers), loader, vocabulary)
