@@ -28,4 +28,4 @@ def test_links_commands_and_keys(page):
         assert not any(word.startswith("-") for word in rest)
     if page.name not in ("migrating.md", "CONTRIBUTING.md"):
         named = re.findall(r"`((?:audio|model|loss|optimizer|data|train|text|delivery)\.\w+)[`=]", text)
-        assert set(named) - {"model.safetensors", "train.py"} <= set(known_keys())
+        assert set(named) - {"model.safetensors", "optimizer.py", "train.py"} <= set(known_keys())
