@@ -96,7 +96,7 @@ def speech(frames=(60, 45, 31, 10), tokens=(21, 9, 25, 5), hop=HOP, segment=16):
 
 
 def gradients_of(gan, batch, step=0):
-    """What each optimiser was given, flattened: the critics' first."""
+    """What each optimiser was given, flattened: the discriminators' first."""
     seen = []
     for optimizer in (gan.discriminator_optimizer, gan.generator_optimizer):
         optimizer.adamw.register_step_pre_hook(

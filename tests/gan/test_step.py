@@ -27,7 +27,7 @@ def weights_of(module):
 
 
 def textbook_gradients(config, real):
-    """Every critic's graph alive at once, and one backward pass for each half."""
+    """All discriminators' graphs at once, and one backward pass for each update."""
     gan = config.build_step(CPU)
     generator, discriminators, mel = gan.task.generator, [*gan.discriminators.values()], LogMel(config.audio)
     adamw = torch.optim.AdamW(gan.discriminators.parameters(), RATE, (0.8, 0.99))
@@ -74,7 +74,7 @@ def test_the_discriminators_gradient_reaches_the_generator_exactly(plan, mix):
     """Without the mel loss, whose far larger gradient could hide a fault."""
     config = tiny("loss.mel=0", *PLANS[plan], *mix)
     ours, expected = gradients_of(config.build_step(CPU), crops()), textbook_gradients(config, crops())
-    # Through the spectral critics, rounding alone reaches 1e-4 on some thread counts.
+    # Through the spectral discriminators, rounding alone reaches 1e-4 on some thread counts.
     assert max(distance(*pair) for pair in zip(ours, expected, strict=True)) < (3e-4 if mix else 1e-4)
 
 

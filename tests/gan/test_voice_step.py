@@ -104,7 +104,7 @@ def test_long_clips_take_no_more_memory_than_the_limit_allows():
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("voice", [True, False])
-def test_a_rehearsal_changes_nothing(precision, voice):
+def test_a_dry_run_changes_nothing(precision, voice):
     options = [f"train.precision={precision}", "train.ema=0.9"]
     gan, batch = (build_voice(*options), [speech()]) if voice else (tiny(*options).build_step(CPU), crops())
     if precision == "fp16":

@@ -55,7 +55,7 @@ def test_two_ranks_follow_one_process_save_once_on_a_signal_and_resume_alone(cor
     with two_ranks(corpus, tmp_path / "two", *options, "train.save_every=99999") as (process, ranks):
         os.kill(ranks[1].pid, signal.SIGTERM)
         printed = process.communicate(timeout=120)[0]
-    assert printed.count("Stopped at step") == printed.count("shared by 2 ranks") == 1
+    assert printed.count("Stopped at step") == printed.count("split over 2 processes") == 1
     last = max(checkpoint.numbered(tmp_path / "two"))
     assert last == max(line["step"] for line in read_metrics(tmp_path / "two"))
 

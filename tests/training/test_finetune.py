@@ -56,7 +56,7 @@ def test_new_discriminators_warm_up_first_and_a_resume_needs_no_base(model, corp
     assert changed_modules(at_step(run, 3), at_step(run, 4)) == {"input", "stages", "output"}
     assert "learns nothing" not in capsys.readouterr().err
     train(corpus, tmp_path / "parts", *options, base=base, steps=1)
-    assert "the base learns nothing" in capsys.readouterr().err
+    assert "the pretrained generator weights will not change" in capsys.readouterr().err
     base.unlink()
     train(corpus, tmp_path / "parts", *options, base=base, steps=2)
     assert_identical(stored(train(corpus, tmp_path / "parts", *options))["state"], stored(whole)["state"])

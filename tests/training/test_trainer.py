@@ -142,7 +142,7 @@ def test_one_short_clip_trains(tmp_path, capsys):
     train(tmp_path / "only.wav", tmp_path / "run", steps=2)
     printed = capsys.readouterr()
     assert "too few clips" in printed.err
-    assert "1 shorter than a crop" in printed.out
+    assert "1 padded with silence" in printed.out
     assert logged(tmp_path / "run", "skipped") == {2: 0}
 
 

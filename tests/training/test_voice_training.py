@@ -50,7 +50,7 @@ def test_a_bad_test_sentence_is_refused_before_anything_is_written(voices, tmp_p
     assert not (tmp_path / "run").exists()
 
 
-def test_a_minute_long_clip_trains_and_no_step_exceeds_the_rehearsal(tmp_path, monkeypatch):
+def test_a_minute_long_clip_trains_and_no_step_exceeds_the_dry_run(tmp_path, monkeypatch):
     short, long = write_voices(tmp_path / "a", clips=7), write_voices(tmp_path / "b", 1, seconds=(60, 60))
     peaks, shapes = {"dry_run": [], "__call__": []}, set()
 
@@ -67,7 +67,7 @@ def test_a_minute_long_clip_trains_and_no_step_exceeds_the_rehearsal(tmp_path, m
         watch(name, getattr(StepRunner, name))
     fit = VITS.prior_losses
     monkeypatch.setattr(VITS, "prior_losses", lambda *given: shapes.add(given[3].shape[::2]) or fit(*given))
-    validation = write_voices(tmp_path / "c", clips=1)
+    validation = write_voices(tmp_path / "c", clips=1, seconds=(0.4, 0.4))
     with LiveTensors() as tensors:
         train_voice([short, long], tmp_path / "run", "model.durations=deterministic", validation=validation, steps=2)
     assert (1, 15_000) in shapes
