@@ -118,6 +118,7 @@ def test_validation_equals_the_whole_clip_error(name, tmp_path):
         tiny(*GENERATORS[name]),
         scan([tmp_path]),
         None,
+        None,
     )(samples.append, lambda: False)
     assert error["val/mel"] == pytest.approx((mel(real) - mel(fake)).abs().mean().item(), rel=1e-4)
     np.testing.assert_allclose(samples[0].waves, torch.cat([real, fake])[:, :80000], atol=1e-5)
