@@ -40,8 +40,13 @@ CUDA = torch.device("cuda:0")
 IS_MOCK = "MOCK_CUDA_DATA" in os.environ  # a stand-in for the CUDA runtime, which computes on the CPU
 
 
-@pytest.mark.parametrize("generator", ["hifigan", "vocos with prior", "bigvgan", "apnet centered"])
-@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
+def slow_on_the_mock(*values):
+    skip = pytest.mark.skipif(IS_MOCK, reason="each whole run takes over a minute on the mock")
+    return [pytest.param(value, marks=skip) for value in values]
+
+
+@pytest.mark.parametrize("generator", ["hifigan", "vocos with prior", *slow_on_the_mock("bigvgan", "apnet centered")])
+@pytest.mark.parametrize("precision", ["auto", *slow_on_the_mock("fp32", "fp16")])
 def test_a_run_learns_resumes_and_vocodes(corpus, tmp_path, generator, precision):
     run = tmp_path / "run"
     for steps in (20, 60):
@@ -54,7 +59,7 @@ def test_a_run_learns_resumes_and_vocodes(corpus, tmp_path, generator, precision
     np.testing.assert_allclose(tenuto.load(run, "cuda").vocode(wave), tenuto.load(run, "cpu").vocode(wave), atol=1e-2)
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["auto", *slow_on_the_mock("fp32", "fp16")])
 def test_a_voice_learns_resumes_and_speaks(voices, tmp_path, precision):
     run = tmp_path / "run"
     for steps in (20, 60):
