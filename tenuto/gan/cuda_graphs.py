@@ -26,8 +26,9 @@ class Graph:
         default = torch.cuda.default_generators[stream.device.index]
         unused = [torch.Generator(stream.device) for _ in range(2 * micro_batches)]
         self.generators: list[tuple[int, torch.Generator]] = []
-        for generator in unused:
-            self.graph.register_generator_state(generator)
+        if torch.__version__ < "2.14":  # later versions register a generator by themselves, and warn about this call
+            for generator in unused:
+                self.graph.register_generator_state(generator)
 
         def next_generator(index: int) -> None:
             self.generators.append((index, unused.pop()))
