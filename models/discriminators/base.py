@@ -61,7 +61,7 @@ class Discriminators(nn.ModuleDict):
             discriminator.update_spectral_norm()
 
     def groups(self, joint: bool) -> list["Discriminators"]:
-        """Those that share a backward pass: all together, or each by itself."""
+        """Group the sub-discriminators by backward pass: one group if `joint`, and otherwise one for each."""
         return [self] if joint else [Discriminators({name: each}) for name, each in self.items()]
 
     if TYPE_CHECKING:

@@ -77,8 +77,8 @@ class Optimizer:
     def update(self, losses: Metrics, step_metrics: Metrics) -> None:
         """Sum the gradients over the ranks, clip them, apply them and free them.
 
-        `losses` are this rank's. Their sums over the ranks and the gradient norm are added to `step_metrics`. If any of
-        those is NaN or infinite, the weights stay as they are.
+        `losses` are this rank's. Their sums over the ranks and the gradient norm are added to `step_metrics`. If any
+        value in `step_metrics` is then NaN or infinite, the weights stay as they are.
         """
         self.is_updating = True
         gradients = [[weight.grad for weight in network if weight.grad is not None] for network in self.networks]

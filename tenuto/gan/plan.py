@@ -27,7 +27,7 @@ class Plan:
         return group._replace(rows=min(self.rows or group.rows, group.rows))
 
     def smaller(self, batch_size: int) -> "Plan | None":
-        """The plan to try after running out of memory: the fastest one that needs less."""
+        """The next plan to try after running out of memory, or None if no plan needs less."""
         if self.joint_backward:
             return replace(self, joint_backward=False)
         if (clips := min(self.rows or batch_size, batch_size)) > 1:

@@ -17,7 +17,7 @@ from tenuto.runtime.devices import check_compiler, is_out_of_memory, training_se
 from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
 from tenuto.runtime.messages import IncompleteStepError, RunError, TenutoError, nearest, warn
 
-OUT_OF_MEMORY = "Stop whatever else is using it, or lower data.segment or data.max_seconds, and repeat the command."
+MEMORY_ADVICE = "Stop whatever else is using it, or lower data.segment or data.max_seconds, and repeat the command."
 
 
 class StepRunner(GAN):
@@ -28,8 +28,8 @@ class StepRunner(GAN):
         self.warm_up = range(0)  # the steps of the discriminator warm-up
         self._new_weights, self._frozen = set[str](), _frozen_weights(self.task.generator, self.config.freeze)
         self.set_trainable(warming_up=False)
-        # What a step changes besides the weights: the state of spectral norm and of batch norm.
         self._networks = nn.ModuleList([self.task, self.discriminators])
+        # What a step changes besides the weights: the state of spectral norm and of batch norm.
         self._stored_buffers = stored_buffers(self._networks)
         self.graphs = None
         if self.config.cuda_graphs and self.device.type == "cuda" and self.ranks.world_size == 1:
@@ -101,7 +101,7 @@ class StepRunner(GAN):
                 restore_buffers()
             if not (smaller := self.plan.smaller(self.task.batch_size(batch))):
                 error = IncompleteStepError if metrics else RunError
-                raise error(f"Memory ran out even for one clip at a time. {OUT_OF_MEMORY} PyTorch said: {cause}")
+                raise error(f"Memory ran out even for one clip at a time. {MEMORY_ADVICE} PyTorch said: {cause}")
             self.plan = smaller
             warn(f"memory ran out in step {step + 1:,}, which is taken again with {smaller}.")
         return metrics
@@ -114,7 +114,7 @@ class StepRunner(GAN):
             if not is_out_of_memory(error):
                 raise
             if any(optimizer.is_updating for optimizer in self.optimizers):
-                raise IncompleteStepError(f"Memory ran out while updating the weights. {OUT_OF_MEMORY}") from None
+                raise IncompleteStepError(f"Memory ran out while updating the weights. {MEMORY_ADVICE}") from None
             self._discard_gradients()
             return str(error).partition("\n")[0][:200] or "out of memory"
         return None
@@ -131,7 +131,7 @@ class StepRunner(GAN):
         except RuntimeError as error:
             warn(f"training goes on without CUDA graphs, which failed in step {step + 1:,}: {error}")
         self._discard_gradients()
-        if self.scaler.is_enabled():  # or it would refuse to unscale an optimiser's gradients again in this step
+        if self.scaler.is_enabled():  # reset it, so that the eager retry may unscale the gradients again
             self.scaler._per_optimizer_states.clear()
         self.release_graphs()
         self.graphs = None

@@ -23,7 +23,7 @@ DISTILLATION = 250 * MIB  # the generated speech and the activations in training
 PASSES = 12  # a step's work in forward passes: three for the generator and nine for the discriminators
 # The fixed cost of a micro-batch is one clip's worth of work on a CPU. On CUDA it is that of launching its kernels.
 CUDA_LAUNCH_CLIPS = 32  # as a number of a vocoder's clips; for a voice, see CUDA_GROUP_COST
-SEPARATE_BACKWARD = 0.3  # on CUDA, the passes that a backward call for each sub-discriminator adds
+SEPARATE_BACKWARD = 0.3  # on CUDA, the extra cost in passes when each sub-discriminator has its own backward call
 GRAPH_SLACK = 0.15  # of the activations, since the pool of a CUDA graph cannot be defragmented
 
 

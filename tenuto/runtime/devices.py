@@ -16,8 +16,9 @@ from tenuto.runtime.messages import TenutoError, plural, warn
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-MAX_GRAPHS = 256  # torch.compile's limit per method; all sub-discriminators share one, and each needs three graphs
-OUT_OF_MEMORY = (
+# torch.compile limits the versions of one method. All sub-discriminators share a `forward`, and each needs three.
+RECOMPILE_LIMIT = 256
+OUT_OF_MEMORY_TEXTS = (
     "out of memory",
     "can't allocate memory",
     "not enough memory",
@@ -86,7 +87,7 @@ def training_settings(precision: Precision, device: torch.device, compiled: bool
     """Apply PyTorch's global settings for a training step, and restore the caller's afterwards."""
     with ExitStack() as stack:
         if compiled:
-            stack.enter_context(torch._dynamo.config.patch(cache_size_limit=MAX_GRAPHS))
+            stack.enter_context(torch._dynamo.config.patch(cache_size_limit=RECOMPILE_LIMIT))
             # By default a compiled backward pass runs under the forward's autocast, even for its fp32 layers.
             if hasattr(config := import_module("torch._functorch.config"), "backward_pass_autocast"):
                 stack.enter_context(config.patch(backward_pass_autocast="off"))
@@ -121,7 +122,9 @@ def _setting(owner: Any, name: str, value: object) -> Iterator[None]:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only CUDA's allocator has an exception type for this. Other errors are recognised by their text."""
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in OUT_OF_MEMORY)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        text in str(error) for text in OUT_OF_MEMORY_TEXTS
+    )
 
 
 def describe_device(device: torch.device) -> str:

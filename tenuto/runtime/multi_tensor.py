@@ -1,4 +1,4 @@
-"""Differentiable operations on a list of tensors, for which CUDA launches a few kernels and not some per tensor."""
+"""Differentiable operations on lists of tensors. On CUDA they launch far fewer kernels than a loop would."""
 
 from typing import Any, cast
 

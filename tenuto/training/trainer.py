@@ -36,13 +36,14 @@ class Trainer:
         settings, progress, monitor = self.config.train, self.progress, self.monitor
         first_step = progress.step
         while self._should_continue():
-            is_best = progress.step % settings.validate_every == 0 and self._validate()
+            validation_is_due = progress.step % settings.validate_every == 0
+            is_best = validation_is_due and self._validate()
             if is_best or (progress.step % settings.save_every == 0 and progress.step > first_step):
                 with monitor.paused():
                     # Weights that give NaN may have diverged. Do not rotate the older checkpoints away for them.
                     if is_best or not monitor.consecutive_skips:
                         self._save(is_best)
-            if progress.step % settings.validate_every == 0 and any(self.runner.ranks.gather(self.stop())):
+            if validation_is_due and any(self.runner.ranks.gather(self.stop())):
                 continue  # stop at this step, so that a resumed run repeats a validation that was cut short
 
             start, lr = monotonic(), self.config.optimizer.lr_at(progress.step, progress.epoch)
