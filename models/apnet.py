@@ -81,10 +81,14 @@ class APNet(Generator):
         # The phase loss has three terms: the phase itself, and its differences along frequency and along time.
         error = phase - angle(target)
         group_delay, time_difference = pad(error, (0, 0, 1, 0)).diff(dim=1), pad(error, (1, 0)).diff(dim=2)
-        inconsistency = torch.view_as_real(spectrum - self.stft(wave)).square().sum(-1).mean()
-        parts = torch.view_as_real(spectrum - target).abs().sum(-1).mean()
         return wave, {
             "amplitude": self.config.amplitude_loss * mse_loss(log_amplitude, (target.abs() + 1e-5).log()),
             "phase": -self.config.phase_loss * (error.cos() + group_delay.cos() + time_difference.cos()).mean(),
-            "spectrum": self.config.spectrum_loss * (inconsistency + PARTS_WEIGHT * parts),
+            "spectrum": self.config.spectrum_loss * spectrum_loss(spectrum, self.stft(wave), target, PARTS_WEIGHT),
         }
+
+
+def spectrum_loss(predicted: Tensor, resynthesised: Tensor, target: Tensor, parts_weight: float) -> Tensor:
+    """The STFT consistency loss plus the L1 loss on the real and imaginary parts. All three spectra are complex."""
+    inconsistency = torch.view_as_real(predicted - resynthesised).square().sum(-1).mean()
+    return inconsistency + parts_weight * torch.view_as_real(predicted - target).abs().sum(-1).mean()

@@ -66,7 +66,10 @@ class AmplitudePrior(nn.Module):
         self.inverse = nn.Buffer(torch.linalg.pinv(mel_bank(audio).double(), rtol=1e-4).float())
 
     def forward(self, mel: Tensor) -> Tensor:
-        return (self.inverse @ mel.exp()).abs().clamp(min=1e-5).log()
+        return self.magnitude(mel).log()
+
+    def magnitude(self, mel: Tensor) -> Tensor:
+        return (self.inverse @ mel.exp()).abs().clamp(min=1e-5)
 
 
 class Refinement(nn.Module):

@@ -23,6 +23,7 @@ PERSIAN = ["سلام دنیا.", "صبح بخیر", "دنیا بخیر، سلا�
 VOCOS = ["model.kind=vocos", "model.channels=16", "model.hidden_channels=32", "model.blocks=2"]
 BLOCKS = ["model.channels=16", "model.block_kernels=[3]", "model.block_dilations=[[1,2]]"]
 BIGVGAN = ["model.kind=bigvgan", *BLOCKS, "model.strides=[8,4]", "model.upsample_kernels=[16,8]"]
+RNDVOC = ["model.kind=rndvoc", "model.channels=16", "model.squeeze_channels=4", "model.blocks=1"]
 GENERATORS = {
     "hifigan": [],
     "hifigan type 2": ["model.block_type=2", "model.upsample_kernels=[8,10]"],
@@ -34,6 +35,7 @@ GENERATORS = {
     "bigvgan": BIGVGAN,
     "bigvgan snake": [*BIGVGAN, "model.activation=snake", "model.log_scale=false", "model.output_tanh=false"],
     "apnet centered": ["model.kind=apnet", *BLOCKS, "audio.framing=centered", "audio.window=64"],
+    "rndvoc centered": [*RNDVOC, "model.subbands=[[4,4],[4,12]]", "audio.framing=centered"],
 }
 SPECTRAL = [
     "discriminators.mrd={width: 0.1, resolutions: [[128, 30, 100]]}",

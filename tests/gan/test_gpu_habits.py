@@ -27,7 +27,7 @@ from tenuto.gan.runner import StepRunner
 from tenuto.memory.estimate import PROBE
 from tenuto.models.vits import alignment, model
 
-FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
+FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered", "rndvoc centered"]
 LEAN = ["optimizer.clip_norm=5", "train.ema=0.9", "train.micro_batch=1", "train.checkpointing=true"]
 
 

@@ -57,6 +57,7 @@ def real_peak(config, vocabulary, make_batch, plan):
         ([*GENERATORS["bigvgan"], "train.precision=bf16"], Plan(None, None, True)),
         (GENERATORS["vocos with prior"], Plan(3, None, True)),
         (GENERATORS["apnet centered"], Plan()),
+        (GENERATORS["rndvoc centered"], Plan(2, None, True)),
     ],
 )
 def test_a_vocoders_estimate_is_the_real_peak(options, plan):

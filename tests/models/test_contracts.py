@@ -32,7 +32,9 @@ def test_context_covers_the_receptive_field_and_little_more(name, monkeypatch):
     generator, hop = config.model.build(config.audio), config.audio.hop
     generator.postprocess = True
     mel = torch.randn(1, config.audio.bands, 161, requires_grad=True)
-    generator(mel)[0, 80 * hop : 81 * hop].square().sum().backward()
+    # RNDVoC's GRN starts at zero, and its outermost gradients underflow. A NaN follows every path regardless.
+    scale = torch.nan if config.model.kind == "rndvoc" else 1
+    (scale * generator(mel)[0, 80 * hop : 81 * hop].square().sum()).backward()
     radius = (mel.grad.abs().sum((0, 1)).nonzero() - 80).abs().max().item()
     # At the far ends of BigVGAN's filters, the gradient is too small for fp32.
     assert radius <= generator.context <= radius + (1 if config.model.kind != "bigvgan" else 1 + radius // 2)
