@@ -1,7 +1,8 @@
-"""Read mel spectrograms that an acoustic model saved as .npy files, and pair them with recordings by name."""
+"""Read and write mel spectrograms as .npy files, and pair them with recordings by name."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from tenuto.data.audio import AudioError, Wave, read_crop
 from tenuto.data.corpus import Clip
 from tenuto.data.lists import walk
+from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import TenutoError, warn
 
 CHUNK_FRAMES = 1024  # frames read at a time
@@ -47,6 +49,24 @@ def read_mel_pieces(path: Path, bands: int, frames_first: bool | None = None) ->
         warn(f"{path} has as many frames as bands, and is taken as bands by frames.")
     starts = range(0, frames, CHUNK_FRAMES)
     return (read_frames(path, bands, start, CHUNK_FRAMES, bool(frames_first)) for start in starts)
+
+
+def write_mel_pieces(path: Path, pieces: Iterable[Wave], recording: Path) -> None:
+    """Save consecutive pieces as one float32 array (bands, frames). In Fortran order, each is appended as it comes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic(path) as temporary, temporary.open("wb") as file:
+        frames = 0
+        for piece in pieces:
+            if not np.isfinite(piece).all():
+                raise AudioError(recording, "its samples lie so far beyond full scale that its mel overflows")
+            frames += piece.shape[1]
+            file.seek(0)  # NumPy pads the header, so that its length does not change with the number of frames
+            header = {"descr": "<f4", "fortran_order": True, "shape": (len(piece), frames)}
+            np.lib.format.write_array_header_1_0(file, header)
+            file.seek(0, os.SEEK_END)
+            file.write(piece.astype("<f4").tobytes("F"))
+        if not frames:
+            raise AudioError(recording, "it is too short to give a frame")
 
 
 class MelFolder:

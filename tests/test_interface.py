@@ -14,11 +14,16 @@ from tenuto.config.recipes import known_keys
 from tenuto.config.schema import ALIASES
 from tenuto.configs import BUILT_IN
 from tenuto.data.synthetic import babble, write_corpus
+from tenuto.inference.module import VocoderModule
 from tenuto.inference.vocoder import Vocoder
 from tenuto.inference.voice import Voice
 
 RELEASED = ROOT / "tests" / "released"
-METHODS = {Vocoder: ("mel", "vocode", "stream"), Voice: ("say", "stream", "convert", "convert_stream")}
+METHODS = {
+    Vocoder: ("mel", "vocode", "stream", "module"),
+    VocoderModule: ("mel", "forward"),
+    Voice: ("say", "stream", "convert", "convert_stream"),
+}
 
 
 def interface():

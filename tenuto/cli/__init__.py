@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from tenuto import __version__
-from tenuto.cli import check, demo, evaluate, export, plan, prepare, synthesize, train
+from tenuto.cli import check, demo, evaluate, export, mel, plan, prepare, synthesize, train
 from tenuto.cli.arguments import Parser
 from tenuto.runtime.messages import TenutoError, warn
 
@@ -15,7 +15,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = Parser("tenuto", description=description, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"tenuto {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (demo, train, prepare, check, plan, synthesize, evaluate, export):
+    for module in (demo, train, prepare, check, plan, synthesize, mel, evaluate, export):
         module.add_commands(commands)
     return parser
 

@@ -1,6 +1,7 @@
 """Vocoder inference. Validation, `tenuto vocode` and the Python API all use this code."""
 
 from collections.abc import Iterable, Iterator
+from copy import deepcopy
 from itertools import chain
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from tenuto.chunking import WINDOW, apply_in_chunks, keeping_length
 from tenuto.data.audio import Wave
 from tenuto.dsp import AudioSpec, LogMel
+from tenuto.inference.module import VocoderModule
 from tenuto.models.base import Generator
 from tenuto.runtime.messages import TenutoError
 
@@ -32,7 +34,7 @@ class Vocoder:
 
     def mel(self, wave: Array) -> NDArray[np.float32]:
         """The log-mel (bands, F) that this model expects. The audio is zero-padded to a whole number of hops."""
-        parts = [part.cpu() for part in self._analyse([checked(wave, (1,), self.audio)])]
+        parts = [part.cpu() for part in mel_chunks(self._mel, [checked(wave, (1,), self.audio)])]
         return torch.cat([torch.empty(self.audio.bands, 0), *parts], -1).numpy()
 
     def vocode(self, source: Array) -> Wave:
@@ -56,14 +58,13 @@ class Vocoder:
         if first.ndim == 2:
             yield from self._synthesise(pieces, window)
         else:
-            yield from keeping_length(lambda waves: self._synthesise(self._analyse(waves, window), window), pieces)
+            yield from keeping_length(
+                lambda waves: self._synthesise(mel_chunks(self._mel, waves, window), window), pieces
+            )
 
-    def _analyse(self, waves: Iterable[Tensor], window: int = WINDOW) -> Iterator[Tensor]:
-        def analyse(wave: Tensor) -> Tensor:
-            mel: Tensor = self._mel(wave[None].to(self._device))[0]
-            return mel
-
-        return apply_in_chunks(analyse, waves, self.audio.overlap, takes=self.audio.hop, window=window)
+    def module(self) -> VocoderModule:
+        """A copy of this vocoder as a batched, differentiable `torch.nn.Module`, with its mel front end."""
+        return VocoderModule(deepcopy(self.network), self.audio).to(self._device).eval()
 
     def _synthesise(self, mels: Iterable[Tensor], window: int) -> Iterator[Wave]:
         def synthesise(mel: Tensor) -> Tensor:
@@ -72,6 +73,16 @@ class Vocoder:
 
         for chunk in apply_in_chunks(synthesise, mels, self.network.context, gives=self.audio.hop, window=window):
             yield chunk.cpu().numpy()
+
+
+def mel_chunks(log_mel: LogMel, waves: Iterable[Tensor], window: int = WINDOW) -> Iterator[Tensor]:
+    """Yield the log-mel (bands, F) of consecutive pieces of audio, in chunks."""
+
+    def analyse(wave: Tensor) -> Tensor:
+        mel: Tensor = log_mel(wave[None].to(log_mel.bank.device))[0]
+        return mel
+
+    return apply_in_chunks(analyse, waves, log_mel.audio.overlap, takes=log_mel.audio.hop, window=window)
 
 
 def checked(array: Array, dimensions: tuple[int, ...], audio: AudioSpec) -> Tensor:

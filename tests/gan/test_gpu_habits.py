@@ -27,7 +27,7 @@ from tenuto.gan.runner import StepRunner
 from tenuto.memory.estimate import PROBE
 from tenuto.models.vits import alignment, model
 
-FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered", "rndvoc centered"]
+FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
 LEAN = ["optimizer.clip_norm=5", "train.ema=0.9", "train.micro_batch=1", "train.checkpointing=true"]
 
 
@@ -59,7 +59,7 @@ class Transfers(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("kind", [*FOUR, "vits"])
+@pytest.mark.parametrize("kind", [*FOUR, "rndvoc centered", "vits"])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_step_never_waits_for_the_device(monkeypatch, kind, precision):
     monkeypatch.setattr(model, "search", alignment.best_paths)  # so that its own operators are seen
