@@ -13,7 +13,7 @@ import torch
 from einops import rearrange
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, gelu, layer_norm, mse_loss, pad, silu
+from torch.nn.functional import avg_pool2d, gelu, mse_loss, pad, silu
 
 from tenuto.dsp import STFT, AudioSpec, InverseSTFT, angle, mel_bank
 from tenuto.models.apnet import spectrum_loss
@@ -66,11 +66,12 @@ class SubbandNorm(nn.Module):
 
     def __init__(self, subbands: int, channels: int) -> None:
         super().__init__()
+        self.norm = nn.LayerNorm(channels, elementwise_affine=False)
         self.gain = nn.Parameter(torch.ones(subbands, channels))
         self.bias = nn.Parameter(torch.zeros(subbands, channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.bias, layer_norm(x, self.gain.shape[1:]), self.gain)
+        return torch.addcmul(self.bias, self.norm(x), self.gain)
 
 
 class ResponseNorm(nn.Module):
@@ -135,7 +136,7 @@ class CrossBandBlock(CheckpointedBlock):
     def _forward(self, x: Tensor) -> Tensor:
         x = self.first(x)
         by_channel = rearrange(silu(self.squeeze(x)), "b f n c -> c (b f) n").contiguous()
-        mixed = (by_channel @ self.mix_weight.mT).permute(1, 2, 0).contiguous() + self.mix_bias
+        mixed = (by_channel @ self.mix_weight.transpose(1, 2)).permute(1, 2, 0).contiguous() + self.mix_bias
         output: Tensor = self.last(x + silu(self.unsqueeze(mixed)).view_as(x))
         return output
 
@@ -166,7 +167,7 @@ class Decoder(CheckpointedBlock):
     def _forward(self, x: Tensor) -> Tensor:
         x = gelu(self.expand(self.norm(x))).float()
         with torch.autocast(x.device.type, enabled=False):
-            return (x @ self.weight).flatten(2).unflatten(2, (-1, len(self.bias))) + self.bias
+            return rearrange(x @ self.weight, "b f n (w o) -> b f (n w) o", o=len(self.bias)) + self.bias
 
 
 def _uniform(limit: float, *shape: int) -> nn.Parameter:
@@ -199,7 +200,8 @@ class RNDVoC(Generator):
         """Magnitude and phase (B, bins, F)."""
         with torch.autocast(mel.device.type, enabled=False):
             range_part = self.prior.magnitude(mel.float())
-            regions = range_part[:, :-1].mT.split([count * width for count, width in self.config.subbands], 2)
+            sizes = [count * width for count, width in self.config.subbands]
+            regions = range_part[:, :-1].transpose(1, 2).split(sizes, 2)
             x = torch.cat([encoder(region) for encoder, region in zip(self.encoders, regions, strict=True)], 2)
         x = self.skip_gain * x + self.blocks(x)
         estimate = self._decode(self.magnitude_decoders, x)[0].exp()

@@ -59,6 +59,15 @@ def test_a_run_learns_resumes_and_vocodes(corpus, tmp_path, generator, precision
     np.testing.assert_allclose(tenuto.load(run, "cuda").vocode(wave), tenuto.load(run, "cpu").vocode(wave), atol=1e-2)
 
 
+def test_a_module_moves_to_the_gpu(model):
+    module, waves = tenuto.load(model, "cpu").module(), crops(2)
+    expected = module(module.mel(waves))
+    mel = module.to(CUDA).mel(waves.to(CUDA)).requires_grad_()
+    output = module(mel)
+    torch.testing.assert_close(output.cpu(), expected, rtol=0, atol=1e-2)
+    assert torch.autograd.grad(output.sum(), mel)[0].any()
+
+
 @pytest.mark.parametrize("precision", ["auto", *slow_on_the_mock("fp32", "fp16")])
 def test_a_voice_learns_resumes_and_speaks(voices, tmp_path, precision):
     run = tmp_path / "run"

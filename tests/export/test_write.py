@@ -35,6 +35,15 @@ def test_every_generator_runs_at_any_length_and_loads_again(name, corpus, tmp_pa
     assert_close(tenuto.load(tmp_path / "a.onnx", "cpu").vocode(mels[0]), vocoder.vocode(mels[0]))
 
 
+def test_rndvoc_exports_by_tracing_as_on_older_pytorch(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr("tenuto.export.onnx_graphs.USE_TRACING", True)
+    run = train(corpus, tmp_path / "run", *GENERATORS["rndvoc centered"], steps=1)
+    assert export(run, tmp_path / "a.onnx") == 0
+    vocoder, mels = tenuto.load(run, "cpu"), np.random.default_rng(0).normal(-3, 1, (2, 16, 9)).astype(np.float32)
+    assert_close(runtime.InferenceSession(tmp_path / "a.onnx").run(None, {"mel": mels})[0][1], vocoder.vocode(mels[1]))
+    assert_close(tenuto.load(tmp_path / "a.onnx", "cpu").vocode(mels[0]), vocoder.vocode(mels[0]))
+
+
 def in_piper(path, text, speaker=None):
     piper = pytest.importorskip("piper", reason="needs the phonemes extra")
     voice = piper.PiperVoice.load(path)
