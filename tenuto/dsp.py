@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import librosa
+import numpy as np
 import torch
 from einops import rearrange
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -78,6 +79,14 @@ def mel_bank(audio: AudioSpec) -> Tensor:
     return torch.from_numpy(bank)
 
 
+def bands_to_bins(audio: AudioSpec) -> Tensor:
+    """The matrix (bins, bands) that interpolates linearly from one value for each mel band to one for each bin."""
+    fmax, htk = audio.fmax or audio.sample_rate / 2, audio.mel_scale == "htk"
+    centres = librosa.mel_frequencies(audio.bands + 2, fmin=audio.fmin, fmax=fmax, htk=htk)[1:-1]
+    bins = np.linspace(0, audio.sample_rate / 2, audio.n_fft // 2 + 1)
+    return torch.from_numpy(np.stack([np.interp(bins, centres, band) for band in np.eye(audio.bands)], 1)).float()
+
+
 def _hann(audio: AudioSpec) -> Tensor:
     """A periodic Hann window, centred in a frame of n_fft samples."""
     spare = audio.n_fft - audio.window
@@ -115,6 +124,10 @@ class STFT(nn.Module):
     def polar(self, wave: Tensor) -> tuple[Tensor, Tensor]:
         spectrum: Tensor = self(wave)
         return spectrum.abs(), angle(spectrum)
+
+    def cartesian(self, wave: Tensor) -> Tensor:
+        """The real and the imaginary part, (2, B, bins, F)."""
+        return torch.view_as_real(self(wave)).movedim(-1, 0).contiguous()
 
     def magnitude(self, wave: Tensor) -> Tensor:
         spectrum: Tensor = self(wave)
@@ -156,8 +169,10 @@ class InverseSTFT(nn.Module):
 
     def forward(self, magnitude: Tensor, phase: Tensor) -> Tensor:
         magnitude, phase = magnitude.float(), phase.float()
-        spectrum = torch.complex(magnitude * phase.cos(), magnitude * phase.sin())
-        frames = torch.fft.irfft(spectrum, self.audio.n_fft, dim=1) * self.window
+        return self.from_cartesian((magnitude * phase.cos(), magnitude * phase.sin()))
+
+    def from_cartesian(self, parts: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+        frames = torch.fft.irfft(torch.complex(parts[0], parts[1]), self.audio.n_fft, dim=1) * self.window
         envelope = self.window.square().expand(1, -1, frames.shape[-1])
         return self._overlap_add(frames) / self._overlap_add(envelope)
 

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
-from tenuto.dsp import AudioSpec, LogMel
+from tenuto.dsp import STFT, AudioSpec, LogMel
 from tenuto.runtime.multi_tensor import mean_absolute_errors
 
 
@@ -27,6 +27,7 @@ class LossConfig:
     mel: NonNegativeFloat = 45.0
     mel_fmax: PositiveFloat | None = None  # None is half the sample rate, like HiFi-GAN's fmax_for_loss
     multiscale_mel: NonNegativeFloat = 0.0
+    stft: NonNegativeFloat = 0.0
     kl: NonNegativeFloat = 1.0
     duration: NonNegativeFloat = 1.0
 
@@ -47,10 +48,12 @@ class LossConfig:
         return torch.cat([real_logits > threshold, fake_logits <= threshold]).mean(dtype=torch.float32)
 
     def waveform_losses(self, audio: AudioSpec) -> dict[str, "WaveformLoss"]:
-        """The optional losses between real and generated waveforms: the multi-scale mel loss, and those of plug-ins."""
+        """The optional losses between real and generated waveforms: multi-scale mel, STFT, and those of plug-ins."""
         losses = {}
         if self.multiscale_mel:
             losses["multiscale_mel"] = WaveformLoss(multiscale_mel_loss(audio.sample_rate), self.multiscale_mel)
+        if self.stft:
+            losses["stft"] = WaveformLoss(STFTLoss(audio), self.stft)
         for name, config in vars(self).items():  # each loss of a plug-in is a field of a subclass of this class
             if isinstance(config, WaveformLossConfig):
                 losses[name] = WaveformLoss(config.build(audio), config.weight)
@@ -112,3 +115,25 @@ def multiscale_mel_loss(sample_rate: int) -> MelLoss:
         for size in (32, 64, 128, 256, 512, 1024, 2048)
     ]
     return MelLoss(specs, factor=1 / math.log(10))
+
+
+class STFTLoss(nn.Module):
+    """Multi-resolution spectral convergence (Parallel WaveGAN; arXiv 1910.11480), on the square roots of magnitudes.
+
+    The roots give quiet bands a say, so the paper's second term on log magnitudes is left to the mel loss.
+    """
+
+    def __init__(self, audio: AudioSpec) -> None:
+        super().__init__()
+        sizes = [2 * (audio.n_fft * quarters // 4) for quarters in (1, 2, 4)]  # half, once and twice the model's
+        specs = (AudioSpec(audio.sample_rate, n, n, n // 4, fmax=None, framing="centered") for n in sizes)
+        self.stfts = nn.ModuleList(STFT(spec) for spec in specs)
+
+    def forward(self, real: Tensor, fake: Tensor) -> Tensor:
+        errors = []
+        for stft in self.stfts:
+            assert isinstance(stft, STFT)
+            target, generated = (stft.magnitude(wave).sqrt() for wave in (real, fake))
+            norm = torch.linalg.vector_norm
+            errors.append(norm(generated - target, dim=(1, 2)) / norm(target, dim=(1, 2)))
+        return torch.stack(errors).mean()

@@ -3,7 +3,13 @@
 from dataclasses import dataclass
 
 from tenuto.models.discriminators.base import Discriminator, DiscriminatorConfig
-from tenuto.models.discriminators.spectral import BandConfig, ConstantQConfig, MultiResolutionConfig, MultiSTFTConfig
+from tenuto.models.discriminators.spectral import (
+    BandConfig,
+    ConstantQConfig,
+    LogSTFTConfig,
+    MultiResolutionConfig,
+    MultiSTFTConfig,
+)
 from tenuto.models.discriminators.waveform import LightScaleConfig, MultiPeriodConfig, MultiScaleConfig
 
 
@@ -18,6 +24,7 @@ class DiscriminatorsConfig:
     band_mrd: BandConfig | None = None
     ms_stft: MultiSTFTConfig | None = None
     cqt: ConstantQConfig | None = None
+    log_stft: LogSTFTConfig | None = None
 
     @property
     def enabled(self) -> dict[str, DiscriminatorConfig]:

@@ -110,6 +110,48 @@ class ConstantQDiscriminator(Discriminator):
         return torch.cat([conv(octave) for conv, octave in zip(self.octaves, self.transform(wave), strict=True)], -1)
 
 
+class _BinBiasedConv(nn.Conv2d):
+    """A first layer that strides over (B, 1, F, bins). It has a bias for each frequency, so it knows where it is."""
+
+    def __init__(self, channels: int, n_fft: int, is_short: bool) -> None:
+        kernel, stride = ((4, 6), (2, 2)) if is_short else ((3, 8), (1, 4))
+        super().__init__(1, channels, kernel, stride, (1, 2))
+        self.bin_bias = nn.Parameter(torch.zeros(channels, 1, (n_fft // 2 + 5 - kernel[1]) // stride[1] + 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (super().forward(x) + self.bin_bias).contiguous(memory_format=torch.channels_last)
+
+
+class LogSTFTDiscriminator(Discriminator):
+    """A small discriminator on log magnitudes, for short runs.
+
+    On a linear scale, quiet recordings and the upper bands of any speech are close to zero, and a new discriminator
+    needs many thousands of steps to see them. On a log scale it sees them at once.
+    """
+
+    slope, feature_slice = 0.2, slice(-1)
+
+    def __init__(self, n_fft: int, channels: int, is_short: bool) -> None:
+        first, wide = _BinBiasedConv(channels, n_fft, is_short), 2 * channels
+        layers = [first, nn.Conv2d(channels, wide, 3, 2, 1), *(nn.Conv2d(wide, wide, 3, (1, s), 1) for s in (2, 1))]
+        for layer in layers:
+            nn.init.kaiming_normal_(layer.weight, self.slope)
+        with torch.no_grad():  # the first layer should respond to the texture more than to the level
+            first.weight -= 0.8 * first.weight.mean((2, 3), keepdim=True)
+        super().__init__(layers, nn.Conv2d(wide, 1, 3, padding=1))
+        self.n_fft, self.window = n_fft, nn.Buffer(torch.hann_window(n_fft), persistent=False)
+
+    def preprocess(self, wave: Tensor) -> Tensor:
+        spectrum = _spectrum(wave, self.n_fft, self.n_fft // 4, self.window, self.n_fft // 2)
+        power = spectrum.real.square() + spectrum.imag.square() + 1e-11 * self.n_fft  # the floor of 16-bit audio
+        return (power.log().mT[:, None] + 6) / 4
+
+
+def _check_windows(windows: tuple[int, ...], segment: int) -> None:
+    if not windows or not all(32 <= window <= segment for window in windows):
+        raise ValueError(f"windows needs one or more sizes from 32 to data.segment, {segment}")
+
+
 def _check_resolutions(resolutions: tuple[Resolution, ...], segment: int) -> None:
     if not resolutions or not all(hop <= window <= n_fft <= segment for n_fft, hop, window in resolutions):
         raise ValueError(
@@ -133,8 +175,7 @@ class BandConfig(DiscriminatorConfig):
     windows: tuple[PositiveInt, ...] = (2048, 1024, 512)
 
     def check(self, sample_rate: int, segment: int) -> None:
-        if not self.windows or not all(32 <= window <= segment for window in self.windows):
-            raise ValueError(f"windows needs one or more sizes from 32 to data.segment, {segment}")
+        _check_windows(self.windows, segment)
 
     def build(self, sample_rate: int) -> list[Discriminator]:
         return [BandDiscriminator(window, scale_channels(32, self.width)) for window in self.windows]
@@ -175,3 +216,15 @@ class ConstantQConfig(DiscriminatorConfig):
     def build(self, sample_rate: int) -> list[Discriminator]:
         transforms = (ConstantQ(sample_rate, *sizes, self.count_octaves(sample_rate)) for sizes in self.resolutions)
         return [ConstantQDiscriminator(transform, scale_channels(32, self.width)) for transform in transforms]
+
+
+@dataclass(frozen=True)
+class LogSTFTConfig(DiscriminatorConfig):
+    windows: tuple[PositiveInt, ...] = (256, 1024)
+
+    def check(self, sample_rate: int, segment: int) -> None:
+        _check_windows(self.windows, segment)
+
+    def build(self, sample_rate: int) -> list[Discriminator]:
+        channels = scale_channels(16, self.width)
+        return [LogSTFTDiscriminator(window, channels, window < sample_rate / 50) for window in self.windows]

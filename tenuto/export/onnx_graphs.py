@@ -43,9 +43,12 @@ class ConvolvedSTFT(nn.Module):
         self.audio, waves = original.audio, torch.fft.rfft(torch.eye(original.audio.n_fft, dtype=torch.float64)).T
         self.basis = (torch.cat([waves.real, waves.imag]).float() * original.window)[:, None]
 
-    def polar(self, wave: Tensor) -> tuple[Tensor, Tensor]:
+    def cartesian(self, wave: Tensor) -> Tensor:
         padded = pad(wave[:, None], (self.audio.padding, self.audio.padding), "reflect")
-        real, imaginary = conv1d(padded, self.basis, stride=self.audio.hop).chunk(2, 1)
+        return torch.stack(conv1d(padded, self.basis, stride=self.audio.hop).chunk(2, 1))
+
+    def polar(self, wave: Tensor) -> tuple[Tensor, Tensor]:
+        real, imaginary = self.cartesian(wave).unbind()
         return (real.square() + imaginary.square()).sqrt(), torch.atan2(imaginary + 1e-30, real)
 
 
@@ -60,20 +63,18 @@ class ConvolvedInverseSTFT(nn.Module):
         self.basis, self.envelope = basis[:, None], window.square()[None, None]
 
     def forward(self, magnitude: Tensor, phase: Tensor) -> Tensor:
-        hop, padding = self.audio.hop, self.audio.padding
-        parts = torch.cat([magnitude * phase.cos(), magnitude * phase.sin()], 1)
-        envelope = conv_transpose1d(torch.ones_like(phase[:1, :1]), self.envelope, stride=hop, padding=padding)
-        return (conv_transpose1d(parts, self.basis, stride=hop, padding=padding) / envelope)[:, 0]
+        return self.from_cartesian((magnitude * phase.cos(), magnitude * phase.sin()))
+
+    def from_cartesian(self, parts: Tensor | tuple[Tensor, Tensor]) -> Tensor:
+        hop, padding, stacked = self.audio.hop, self.audio.padding, torch.cat([parts[0], parts[1]], 1)
+        envelope = conv_transpose1d(torch.ones_like(stacked[:1, :1]), self.envelope, stride=hop, padding=padding)
+        return (conv_transpose1d(stacked, self.basis, stride=hop, padding=padding) / envelope)[:, 0]
 
 
 class VocoderGraph(nn.Module):
     def __init__(self, network: Generator) -> None:
         super().__init__()
         self.network = network
-        for name, module in list(network.named_modules()):
-            if isinstance(module, STFT | InverseSTFT):
-                real = ConvolvedSTFT(module) if isinstance(module, STFT) else ConvolvedInverseSTFT(module)
-                network.set_submodule(name, real)
 
     def forward(self, mel: Tensor) -> Tensor:
         wave: Tensor = self.network(mel)
@@ -121,7 +122,10 @@ def verified_onnx(pretrained: Pretrained, graph: nn.Module, language: int, metad
 
 def _export(graph: nn.Module, inputs: dict[str, Tensor]) -> Any:
     """Export with weight norm folded. Constants are not folded, so the weights keep their names and can be imported."""
-    for module in list(graph.modules()):
+    for name, module in list(graph.named_modules()):
+        if isinstance(module, STFT | InverseSTFT):
+            real = ConvolvedSTFT(module) if isinstance(module, STFT) else ConvolvedInverseSTFT(module)
+            graph.set_submodule(name, real)
         if parametrize.is_parametrized(module):
             parametrize.remove_parametrizations(module, "weight")
             if "weight" in dict(module.named_buffers(recurse=False)):  # a frozen weight is folded into a buffer

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from tenuto.gan.muon import MuonAdamW
 from tenuto.runtime.distributed import Ranks
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -21,6 +22,8 @@ class OptimizerConfig:
     """Shared by the generator and the discriminators. The defaults are HiFi-GAN's."""
 
     learning_rate: PositiveFloat = 2e-4
+    discriminator_lr_factor: PositiveFloat = 1.0  # multiplies the discriminators' learning rate
+    muon: bool = False  # for the generator's weight matrices
     betas: tuple[Fraction, Fraction] = (0.8, 0.99)
     epsilon: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.01
@@ -65,11 +68,14 @@ class Optimizer:
             decay = config.weight_decay if config.weight_decay_on_biases or not is_bias_or_gain else 0.0
             by_decay.setdefault(decay, []).append(weight)
         groups = [{"params": weights, "weight_decay": decay} for decay, weights in by_decay.items()]
-        self.adamw = torch.optim.AdamW(groups, config.learning_rate, config.betas, config.epsilon, fused=self.fused)
+        self._lr_factor = config.discriminator_lr_factor if name == "discriminator" else 1
+        kind = MuonAdamW if config.muon and name == "generator" else torch.optim.AdamW
+        self.adamw = kind(groups, config.learning_rate, config.betas, config.epsilon, fused=self.fused)
         self._lr = torch.zeros((), device=self.device)
 
     def set_lr(self, lr: float) -> None:
         """On CUDA the learning rate is a tensor, so that a CUDA graph sees it change."""
+        lr *= self._lr_factor
         settings = {"lr": self._lr.fill_(lr), "capturable": True} if self._lr.is_cuda else {"lr": lr}
         for group in self.adamw.param_groups:
             group.update(settings)

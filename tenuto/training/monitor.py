@@ -30,6 +30,8 @@ REPORT_SECONDS = 10  # the shortest time between two end-of-epoch lines
 SHOWN = {  # the losses on the progress line, and their labels
     "loss/mel": "mel",
     "loss/multiscale_mel": "mels",
+    "loss/stft": "stft",
+    "loss/posterior": "posterior",
     "loss/kl": "kl",
     "loss/duration": "dur",
     "loss/adversarial": "adv",
@@ -165,7 +167,7 @@ class Monitor:
             warn(
                 f"the discriminators have stayed near chance for {CHANCE_STEPS} steps: the best has an accuracy of "
                 f"{max(means):.2f}, where 0.5 is chance. They are teaching the generator little. Unless the samples "
-                "already sound real, give the discriminators a larger width or add a spectral one."
+                "already sound real, give the discriminators a larger width or add discriminators.log_stft."
             )
 
     def validated(self, metrics: dict[str, float], best: bool) -> None:

@@ -22,6 +22,7 @@ DISCRIMINATOR_NAMES = {
     "band_mrd": "multi-band",
     "ms_stft": "multi-scale STFT",
     "cqt": "constant-Q",
+    "log_stft": "log-magnitude STFT",
 }
 
 
