@@ -14,9 +14,9 @@ def length_mask(lengths: Tensor, size: int) -> Tensor:
     return (torch.arange(size, device=lengths.device) < lengths[:, None, None]).float()
 
 
-def zero_conv(inputs: int, outputs: int) -> nn.Conv1d:
-    """A pointwise convolution initialised to zero, as the last layer of a coupling is in Glow (arXiv 1807.03039)."""
-    conv = nn.Conv1d(inputs, outputs, 1)
+def zero_conv(inputs: int, outputs: int, kernel: int = 1) -> nn.Conv1d:
+    """A convolution initialised to zero, as the last layer of a coupling is in Glow (arXiv 1807.03039)."""
+    conv = nn.Conv1d(inputs, outputs, kernel, padding=kernel // 2)
     for weight in conv.parameters():
         nn.init.zeros_(weight)
     return conv

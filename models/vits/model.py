@@ -7,9 +7,9 @@
     stochastic duration predictor        durations        dp
     decoder, G(z)                        decoder          dec
 
-Training (figure 1a, run by `VoiceTask` in gan/tasks.py) draws the latent z from the posterior and decodes a segment
-of it. `prior_losses` then fits the prior and the durations to z. Synthesis (figure 1b, run by inference/voice.py)
-calls `predict`, draws from the prior, inverts the flow and decodes.
+Training (figure 1a, run by `VoiceTask` in gan/voice_task.py) draws the latent z from the posterior and decodes a
+segment of it. `prior_losses` then fits the prior and the durations to z. Synthesis (figure 1b, run by
+inference/voice.py) calls `predict`, draws from the prior, inverts the flow and decodes.
 """
 
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ from tenuto.models.vits.alignment import log_densities, search
 from tenuto.models.vits.durations import DeterministicDurations, StochasticDurations
 from tenuto.models.vits.latents import Flow, PosteriorEncoder
 from tenuto.models.vits.layers import WaveNet
+from tenuto.models.vits.output_filter import OutputFilter
 from tenuto.models.vits.text_encoder import Encoded, EncoderLayer, TextEncoder
 
 
@@ -51,6 +52,7 @@ class VITSConfig:
     language_channels: NonNegativeInt = 4
     always_embed: tuple[Literal["speaker", "language"], ...] = ()
     decoder: HiFiGANConfig = field(default_factory=HiFiGANConfig)
+    output_filter: bool = False  # not in the paper
 
     def check(self, audio: AudioSpec) -> None:
         self.decoder.check(audio, "model.decoder")
@@ -112,6 +114,8 @@ class VITS(nn.Module):
         self.languages = nn.Embedding(languages, language_channels) if language_channels else None
         if self.languages:
             nn.init.xavier_uniform_(self.languages.weight)
+        self.output_filter = OutputFilter(audio, latent, speaker_channels) if config.output_filter else None
+        self.context = self.decoder.context + (self.output_filter.context if self.output_filter else 0)  # of `decode`
 
     def embed(self, speakers: Tensor, languages: Tensor) -> Embeddings:
         """Look up the speaker and language ids (B,)."""
@@ -121,6 +125,8 @@ class VITS(nn.Module):
     def decode(self, latent: Tensor, speaker: Tensor | None) -> Tensor:
         """Latent z (B, C, F) -> waveform (B, T)."""
         wave: Tensor = self.decoder(latent, self.decoder_speaker(speaker) if self.decoder_speaker else None)
+        if self.output_filter:
+            wave = self.output_filter(wave, latent, speaker)
         return wave
 
     def prior_losses(

@@ -48,7 +48,7 @@ class Pretrained:
                 f"{self.name} does not match its config: it {problem} {summarise_names(needed or unexpected)}. "
                 "Give the right one with --config. A fork's changes to the network cannot be imported."
             )
-        if (network if isinstance(network, Generator) else network.decoder).context > limits.CONTEXT:
+        if network.context > limits.CONTEXT:
             raise TenutoError(
                 f"{self.name} has a receptive field of over {limits.CONTEXT:,} frames to each side. "
                 "Check its dilations."

@@ -19,7 +19,7 @@ class Progress:
     batch: int = 0  # completed batches of the current epoch
     validated: int | None = None  # the step of the last validation
     best: float | None = None  # the val/mel of best.pt, on the current validation clips
-    best_mos: float | None = None  # its val/mos, if that chose it
+    best_mos: float | None = None  # its val/mos or val/score, if that chose it
     best_by: str = "val/mel"  # the metric that best.pt follows
     held_out: list[str] = field(default_factory=list)  # the names of the validation split
     training_data: str = ""  # fingerprints of the clips, to notice a change on resume
@@ -31,6 +31,7 @@ class Progress:
     base_validation_data: str = ""  # the fingerprint of the clips of that validation
     new_weights: list[str] = field(default_factory=list)  # the generator's tensors that the pretrained model lacked
     warm_up: bool = False  # whether the pretrained model lacked some of the discriminators
+    on_gpu: bool = False  # whether the run began on a GPU, and so follows the `gpu` section of its recipe
     plan: Plan = field(default_factory=Plan)
     planned_for: str = ""  # the options under which the plan was chosen
 

@@ -48,16 +48,17 @@ def plan(
     from tenuto.runtime.devices import HALVES, pick_device, pick_precision
     from tenuto.training.dataset import load_data
 
-    limit, config = size(memory), load_recipe(recipe, overrides)
+    limit = size(memory)
     if absent := (device == "cuda" and not torch.cuda.is_available()):
         if limit is None:
             raise TenutoError("This machine has no GPU. Give the memory of the one to plan for, as in --memory 16GB.")
-        target, precision = torch.device("cuda"), config.train.precision.replace("auto", "bf16")
+        target = torch.device("cuda")
     else:
         target = pick_device(device)
-        precision = pick_precision(config.train.precision, target)
-    limit = limit or budget.free(target)
     cuda = target.type == "cuda"
+    config, limit = load_recipe(recipe, overrides, gpu=cuda), limit or budget.free(target)
+    asked = config.train.precision
+    precision = asked.replace("auto", "bf16") if absent else pick_precision(asked, target)
 
     vocabulary, shapes = None, [Shape(config.train.batch_size, 0, 0)]
     if data:

@@ -1,7 +1,7 @@
 """Reading a recipe and `key=value` overrides into a Config. Errors name the file and the line."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args, get_type_hints
@@ -15,6 +15,7 @@ from pydantic_core import ErrorDetails
 from tenuto.config import plugins
 from tenuto.config.schema import ALIASES, AliasError, Config, config_class, without_aliases
 from tenuto.configs import BUILT_IN
+from tenuto.gan.stages import StageConfig
 from tenuto.models import ModelConfig
 from tenuto.runtime import limits
 from tenuto.runtime.files import read_text
@@ -29,12 +30,16 @@ class Layer(NamedTuple):
     built_in: bool = False
 
 
-def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), inherit: Inherit | None = None) -> Config:
+def load_recipe(
+    recipe: str | Path, overrides: Sequence[str] = (), inherit: Inherit | None = None, gpu: bool = False
+) -> Config:
     """`recipe` is a built-in name or a YAML file. Later layers win: its bases, itself, then the overrides.
 
     The keys that `inherit` returns, those of a pretrained model, win over built-in recipes but not over the user's.
+    With `gpu`, each file's `gpu` section replaces that file's other keys.
     """
-    layers = [*_read_recipe(_find(str(recipe), Path())), *_read_overrides(overrides)]
+    files = [each for layer in _read_recipe(_find(str(recipe), Path())) for each in _for_device(layer, gpu)]
+    layers = [*files, *_read_overrides(overrides)]
     if inherit:
         inherited = inherit(reduce(merge, (layer.values for layer in layers)))
         layers.insert(sum(layer.built_in for layer in layers), Layer(inherited, {}))
@@ -47,12 +52,34 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), inherit: Inhe
         values = merge(values, layer.values)
         origins |= layer.origins
     try:
-        return Config.from_dict(values)
+        has_own_steps = any("train.steps" in layer.origins for layer in layers if not layer.built_in)
+        return _ending_with_stages(Config.from_dict(values), has_own_steps)
     except ValidationError as error:
         problems = (_explain(problem, _kind(values), origins, str(recipe)) for problem in error.errors())
         raise TenutoError("\n".join(dict.fromkeys(problems))) from None
     except ValueError as error:
         raise TenutoError(f"{recipe}: {error}.") from None
+
+
+def _for_device(layer: Layer, gpu: bool) -> list[Layer]:
+    section = layer.values.pop("gpu", None) or {}
+    if not isinstance(section, dict):
+        raise TenutoError(f"{layer.origins['gpu']}: gpu should be a section of keys, such as `train: {{steps: 9000}}`.")
+    origins = {key.removeprefix("gpu."): line for key, line in layer.origins.items() if key.startswith("gpu.")}
+    return [layer, _layer(section, origins, layer.built_in)] if gpu and section else [layer]
+
+
+def _ending_with_stages(config: Config, has_own_steps: bool) -> Config:
+    """A run with stages ends with its last stage, unless the user stops it sooner."""
+    if not config.schedule:
+        return config
+    last = config.schedule[-1]
+    if has_own_steps and config.train.steps > last.steps.stop:
+        raise ValueError(
+            f"train.steps is {config.train.steps:,}, but the stages end at step {last.steps.stop:,}. Leave it out, and "
+            f"lengthen a stage, as in stages.{last.name}.steps={2 * len(last.steps)}"
+        )
+    return config if has_own_steps else replace(config, train=replace(config.train, steps=last.steps.stop))
 
 
 def known_keys(section: Any = None, kind: str | None = None, prefix: str = "") -> Iterator[str]:
@@ -166,6 +193,10 @@ def _explain(problem: ErrorDetails, kind: str | None, origins: dict[str, str], r
         return f"{origin}: model.kind must be one of {', '.join(kinds)}. {cure}."
     if problem["type"] == "unexpected_keyword_argument":
         return _explain_unknown_key(key, isinstance(problem["input"], dict), kind, origins, recipe)
+    if problem["type"] == "missing":
+        section = key.rpartition(".")[0]
+        origin = next((line for written, line in origins.items() if written.startswith(section)), recipe)
+        return f"{origin}: {key} is missing. Add it, or check the spelling of {section}."
     expected = "should be a section of keys" if problem["type"] == "dataclass_type" else problem["msg"]
     expected = expected.removeprefix("Input ").replace("a valid tuple", "a list such as [1,2]")
     return f"{origins.get(key, recipe)}: {key} is {problem['input']!r}, but {expected}."
@@ -175,6 +206,8 @@ def _explain_unknown_key(key: str, is_section: bool, kind: str | None, origins: 
     from_plugin = is_section and key.rpartition(".")[0] in ("discriminators", "loss")
     key = next((written for written in origins if written.startswith(f"{key}.")), key)
     origin, keys = origins.get(key, recipe), [*known_keys(kind=kind), *ALIASES, "base"]
+    if key.startswith("stages."):
+        keys = list(known_keys(StageConfig, prefix=".".join(key.split(".")[:2]) + "."))
     if key in keys:
         return f"{origin}: write {key} in a recipe file, with each part nested on its own line."
     same_name = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]

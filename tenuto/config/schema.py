@@ -2,7 +2,7 @@
 
 import json
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, make_dataclass
 from functools import lru_cache, reduce
 from typing import Annotated, Any
@@ -17,8 +17,10 @@ from tenuto.data.text import TextConfig, Vocabulary
 from tenuto.dsp import AudioSpec
 from tenuto.gan.optimizer import OptimizerConfig
 from tenuto.gan.runner import StepRunner
+from tenuto.gan.stages import Stage, StageConfig, StageTask, schedule
 from tenuto.gan.state import StepConfig
-from tenuto.gan.tasks import Task, VocoderTask, VoiceTask
+from tenuto.gan.tasks import VocoderTask
+from tenuto.gan.voice_task import Task, VoiceTask
 from tenuto.losses import LossConfig
 from tenuto.models import ModelConfig
 from tenuto.models.discriminators import DiscriminatorsConfig
@@ -35,6 +37,8 @@ VOICE_KEYS = (
     "data.balance",
     "train.micro_batch_frames",
     "train.rebuild_steps",
+    "train.score_sentences",
+    "train.whisper",
     "delivery.",
 )
 FORMER_DEFAULTS = [("train.micro_batch_frames", 8192)]  # a vocoder's stored configuration may hold these
@@ -62,6 +66,9 @@ class TrainConfig(StepConfig):
     rebuild_steps: PositiveInt = 1000
     estimate_memory: bool = True
     mos: bool | None = None
+    score_sentences: bool = False
+    whisper: str | None = "openai/whisper-tiny"
+    keep_discriminators: bool = False
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -76,6 +83,7 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     text: TextConfig = field(default_factory=TextConfig)
     delivery: SynthesisConfig = field(default_factory=SynthesisConfig)
+    stages: dict[str, StageConfig | None] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         """Check the rules that involve more than one section."""
@@ -102,6 +110,33 @@ class Config:
                 is_set = value != option.default and (key, value) not in FORMER_DEFAULTS
                 if is_set and (key in VOICE_KEYS or f"{name}." in VOICE_KEYS):
                     raise ValueError(f"{key} is for voices, and a vocoder would ignore it. Leave it out")
+        if self.schedule:
+            self._check_stages()
+
+    def _check_stages(self) -> None:
+        if not self.is_voice:
+            raise ValueError("stages are for voices, and a vocoder would ignore them. Leave them out")
+        for key in ("reconstruction_steps", "discriminator_warmup_steps", "freeze"):
+            if getattr(self.train, key) != getattr(TrainConfig, key):
+                raise ValueError(f"train.{key} would be ignored, since the stages say what is trained. Leave it out")
+        if any("adversarial" in stage.config.losses for stage in self.schedule) != bool(self.discriminators.enabled):
+            raise ValueError("give both discriminators and a stage with the adversarial loss, or neither")
+        if self.schedule[-1].config.control:
+            raise ValueError(f"stages.{self.schedule[-1].name} is a control, so another stage must follow it")
+
+    @property
+    def schedule(self) -> list[Stage]:
+        return schedule(self.stages)
+
+    def lr_at(self, step: int, epoch: int) -> float:
+        stage = next((stage for stage in self.schedule if step in stage.steps), None)
+        return stage.lr_at(step) if stage else self.optimizer.lr_at(step, epoch)
+
+    def validates_at(self, step: int) -> bool:
+        """With stages, validate also at the end of each, but never in one that trains on the base's own speech."""
+        is_due = step % self.train.validate_every == 0
+        stage = next((stage for stage in self.schedule if step - 1 in stage.steps), None)
+        return stage.config.data == "recordings" and (is_due or step == stage.steps.stop) if stage else is_due
 
     @property
     def is_voice(self) -> bool:
@@ -137,16 +172,20 @@ class Config:
             return VocoderTask(generator, self.audio, self.loss)
         assert vocabulary, "the vocabulary sets the size of a voice's embeddings"
         model = VITS(self.model, self.audio, vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages))
-        return VoiceTask(model, self.audio, self.loss, self.data.segment)
+        return (StageTask if self.schedule else VoiceTask)(model, self.audio, self.loss, self.data.segment)
 
     def build_step(
-        self, device: torch.device, vocabulary: Vocabulary | None = None, ranks: Ranks = SINGLE_PROCESS
+        self,
+        device: torch.device,
+        vocabulary: Vocabulary | None = None,
+        ranks: Ranks = SINGLE_PROCESS,
+        runner: Callable[..., StepRunner] = StepRunner,
     ) -> StepRunner:
         """New networks and their optimisers. The initial weights depend only on the seed."""
         torch.manual_seed(self.train.seed)
         task = self.build_task(vocabulary)
         discriminators = self.discriminators.build(self.audio.sample_rate, averaged=self.loss.reduction == "mean")
-        return StepRunner(task, discriminators, self.train, self.loss, self.optimizer, device, ranks)
+        return runner(task, discriminators, self.train, self.loss, self.optimizer, device, ranks)
 
 
 _adapter: Any = lru_cache(16)(TypeAdapter)

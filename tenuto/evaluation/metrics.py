@@ -21,6 +21,7 @@ from tenuto.runtime.messages import TenutoError, warn
 
 RESOLUTIONS = ((1024, 600, 120), (2048, 1200, 240), (512, 240, 50))  # n_fft, win_length, hop_length
 CEPSTRA = 13
+INSTALL_RESEMBLYZER = "pip install --no-deps Resemblyzer webrtcvad-wheels"
 SPEECH_RATE = 16000  # for pitch, PESQ and speaker embeddings
 REFERENCE_FREE = ("mos", "median_pitch")  # these need only the generated waveform, so the recordings get them too
 UNALIGNED = (*REFERENCE_FREE, "speaker_similarity")  # these need no alignment in time, so text-to-speech gets them too
@@ -112,19 +113,25 @@ def mos(pair: Pair) -> float:
 
 def speaker_similarity(pair: Pair) -> float:
     """The cosine between Resemblyzer's speaker embeddings (GE2E: Wan et al., 2017; arXiv 1710.10467)."""
-    encoder, preprocess = _speaker_encoder()
-    speech = [preprocess(wave) for wave in pair.at(SPEECH_RATE) if wave.any() and len(wave) > SPEECH_RATE / 4]
-    if len(speech) < 2 or not all(map(len, speech)):
-        raise MetricError("the voice activity detector finds no speech")
-    real, fake = map(encoder.embed_utterance, speech)
+    real, fake = (speaker_embedding(wave, pair.sample_rate) for wave in pair.waves)
     return float(real @ fake)
+
+
+def speaker_embedding(wave: Wave, sample_rate: int) -> Wave:
+    encoder, preprocess = speaker_encoder()
+    if wave.any() and len(wave) > sample_rate / 4:
+        speech = preprocess(wave if sample_rate == SPEECH_RATE else soxr.resample(wave, sample_rate, SPEECH_RATE))
+        if len(speech):
+            embedding: Wave = encoder.embed_utterance(speech)
+            return embedding
+    raise MetricError("the voice activity detector finds no speech")
 
 
 _mos_predictor = cache(MOSPredictor)
 
 
 @cache
-def _speaker_encoder() -> tuple[Any, Callable[[Wave], Wave]]:
+def speaker_encoder() -> tuple[Any, Callable[[Wave], Wave]]:
     """The encoder, and its preprocessing, which raises a low level and shortens silences."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         import resemblyzer
@@ -164,10 +171,10 @@ def available_metrics() -> dict[str, Callable[[Pair], float]]:
     except TenutoError as error:
         warn(f"MOS is left out. {error}")
     try:
-        _speaker_encoder()
+        speaker_encoder()
         metrics.append(speaker_similarity)
     except ImportError as error:
-        warn(f"speaker similarity is left out: {error}. Run `pip install --no-deps Resemblyzer webrtcvad-wheels`.")
+        warn(f"speaker similarity is left out: {error}. Run `{INSTALL_RESEMBLYZER}`.")
     if find_spec("pystoi") and find_spec("pesq"):
         metrics += [stoi, pesq]
     else:

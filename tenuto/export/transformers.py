@@ -43,6 +43,7 @@ def transformers_files(pretrained: Pretrained) -> dict[str, bytes]:
     limits = {
         "its tokenizer cannot give Piper's espeak phonemes": config.text.symbols == "espeak",
         "it has no decoder blocks of type 2": model.decoder.block_type == 2,
+        "it has no output filter (train with model.output_filter=false stages.timbre=null)": model.output_filter,
         "it has no language embedding": "languages.weight" in state,
         "it has no embedding for a single speaker": "speakers.weight" in state and speakers == 1,
         "its duration predictor has other sizes": model.duration_epsilon != FIXED["layer_norm_eps"]

@@ -59,16 +59,19 @@ class StepRunner(GAN):
 
     def __call__(self, batch: Any, step: int, lr: float) -> Metrics:
         """Train on `batch`. `step` is the number of steps taken before this one."""
+        phase = self._begin_phase(step)
+        for optimizer in self.optimizers:
+            optimizer.set_lr(lr)
+        metrics = (self.graphs and self._replay(self.graphs, batch, step, phase)) or self._run(batch, step, phase)
+        self.update_ema(step)
+        return metrics
+
+    def _begin_phase(self, step: int) -> Phase:
         warming_up = step in self.warm_up
         if warming_up != self.warming_up:
             self.set_trainable(warming_up)
         with_discriminators = bool(self.discriminators) and step >= self.config.reconstruction_steps
-        for optimizer in self.optimizers:
-            optimizer.set_lr(lr)
-        phase = Phase(with_discriminators, with_discriminators and not warming_up)
-        metrics = (self.graphs and self._replay(self.graphs, batch, step, phase)) or self._run(batch, step, phase)
-        self.update_ema(step)
-        return metrics
+        return Phase(with_discriminators, with_discriminators and not warming_up)
 
     def dry_run(self, batch: Any) -> None:
         """Take a normal step on this batch without changing any weight, to find out early whether it fits."""
@@ -184,17 +187,23 @@ class StepRunner(GAN):
             optimizer.is_updating = False
 
 
-def _frozen_weights(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
-    """The names of the weights within the submodules that `train.freeze` lists, and of those that were built frozen."""
+def weights_within(generator: nn.Module, parts: tuple[str, ...], key: str) -> set[str]:
+    """The names of the weights within these submodules, which the config lists under `key`."""
     modules = [name for name, module in generator.named_modules() if name and list(module.parameters())]
     for part in parts:
         if part not in modules:
             raise TenutoError(
-                f"train.freeze: there is no part {part}. Did you mean {nearest(part, modules)}? The main ones are "
+                f"{key}: there is no part {part}. Did you mean {nearest(part, modules)}? The main ones are "
                 f"{', '.join(name for name in modules if '.' not in name)}."
             )
-    weights, prefixes = dict(generator.named_parameters()), tuple(f"{part}." for part in parts)
-    frozen = {name for name, weight in weights.items() if name.startswith(prefixes) or not weight.requires_grad}
+    return {name for name, _ in generator.named_parameters() if name.startswith(tuple(f"{part}." for part in parts))}
+
+
+def _frozen_weights(generator: nn.Module, parts: tuple[str, ...]) -> set[str]:
+    """The names of the weights within the submodules that `train.freeze` lists, and of those that were built frozen."""
+    weights = dict(generator.named_parameters())
+    frozen = weights_within(generator, parts, "train.freeze")
+    frozen |= {name for name, weight in weights.items() if not weight.requires_grad}
     if frozen == weights.keys():
         raise TenutoError("train.freeze leaves nothing of the generator to train. Take a part out of it.")
     return frozen

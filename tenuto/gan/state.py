@@ -12,7 +12,7 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from tenuto.gan.optimizer import Fraction, Optimizer, OptimizerConfig
 from tenuto.gan.plan import Plan
-from tenuto.gan.tasks import Task
+from tenuto.gan.voice_task import Task
 from tenuto.gan.weight_cache import cached_weights
 from tenuto.losses import LossConfig
 from tenuto.models.base import Generator, stored_buffers

@@ -103,7 +103,7 @@ class Synthesizer:
         return _apply_masked(partial(direction, speaker=self._embed(speaker)), pieces, self.model.flow.context)
 
     def decode(self, latents: Iterable[Tensor], speaker: int) -> Iterator[Wave]:
-        embedding, context = self._embed(speaker), self.model.decoder.context
+        embedding, context = self._embed(speaker), self.model.context
 
         def decode(latent: Tensor) -> Tensor:
             return self.model.decode(latent[None], embedding)[0]

@@ -16,13 +16,12 @@ from torch.nn.functional import pad
 
 from tenuto.config.schema import Config
 from tenuto.data.corpus import Corpus
-from tenuto.data.sentences import MAX_SYMBOLS, SynthesisConfig
 from tenuto.data.text import Vocabulary
-from tenuto.inference.vocoder import join
 from tenuto.inference.voice import Synthesizer
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS, Embeddings
 from tenuto.runtime.messages import duration, note
+from tenuto.training.own_speech import speak_transcript
 
 POOL_FRAMES = 80_000  # the most speech that is synthesised: about 15 minutes and 110 MiB at the usual sizes
 BATCH_SIZE, FRAMES, TOKENS = 4, 128, 64  # a batch's size, and the lengths of its crops
@@ -77,18 +76,12 @@ def distill(model: VITS, missing: list[str], config: Config, clips: Corpus, voca
 
 def _synthesise_examples(synthesizer: Synthesizer, clips: Corpus, frames: int) -> Iterator[Example]:
     """Speak the transcripts in random order, repeating them if necessary, until there are `frames` frames."""
-    vocabulary, random = synthesizer.vocabulary, torch.default_generator
-    settings = SynthesisConfig(noise=1, duration_noise=1)  # gives the latents the variance that real speech has
     for index in cycle(torch.randperm(len(clips))[:frames].tolist()):
-        clip = clips[index]
-        speaker, language = vocabulary.speakers.index(clip.speaker), vocabulary.languages.index(clip.language)
-        ids = vocabulary.ids(clip.symbols.replace("\n", " ")[:MAX_SYMBOLS])
-        durations, pieces = synthesizer.latents(ids, speaker, language, settings, random)
-        latent = torch.cat(list(pieces), -1)
-        wave = torch.from_numpy(join(synthesizer.decode([latent], speaker)))
-        spectrogram = torch.cat(list(synthesizer.analyse([wave])), -1)
-        both = torch.cat([spectrogram, latent]).half().cpu()
-        yield Example(both, torch.stack([torch.tensor(ids), durations]), torch.tensor([speaker, language]))
+        ids, durations, latent, wave, *speaker_language = speak_transcript(
+            synthesizer, clips[index], torch.default_generator
+        )
+        spectrogram = torch.cat(list(synthesizer.analyse([wave])), -1).half().cpu()
+        yield Example(torch.cat([spectrogram, latent]), torch.stack([ids, durations]), torch.tensor(speaker_language))
         if (frames := frames - latent.shape[1]) <= 0:
             return
 

@@ -24,31 +24,42 @@ from tenuto.training.dataset import TrainingData
 from tenuto.training.distill import distill
 from tenuto.training.run_folder import FIXED_SECTIONS
 
-EXPECTED_CHANGES = ("discriminators.", "model.always_embed", "model.language_channels")  # no warning for these
+# The recipe may differ from the base in these without a warning.
+EXPECTED_CHANGES = (
+    "discriminators.",
+    "optimizer.",
+    "model.always_embed",
+    "model.language_channels",
+    "model.output_filter",
+)
+POSTERIOR_KEYS = ("model.posterior_layers", "model.log_spectrogram", "audio.power_epsilon")
 LOSS_KEYS = ("weight", "first_features")  # a discriminator's loss settings, which come from the recipe
 
 
 def configure(
-    recipe: str | Path, overrides: Sequence[str], base: Pretrained | None, saved: Checkpoint | None
+    recipe: str | Path, overrides: Sequence[str], base: Pretrained | None, saved: Checkpoint | None, gpu: bool
 ) -> Config:
     """Combine the recipe with the base's settings. A resumed run takes those from its own checkpoint instead."""
     if saved and saved.progress.base:
-        return load_recipe(recipe, overrides, partial(_inherited, saved.config))
+        return load_recipe(recipe, overrides, partial(_inherited, saved.config), gpu)
     if not base:
-        config = load_recipe(recipe, overrides)
-        for key in ("discriminator_warmup_steps", "rebuild_steps"):
+        config = load_recipe(recipe, overrides, gpu=gpu)
+        if config.schedule:
+            raise TenutoError(f"{recipe} fine-tunes a voice in stages. Name the voice to start from with --from.")
+        for key in ("discriminator_warmup_steps", "rebuild_steps", "keep_discriminators"):
             if getattr(config.train, key) != getattr(TrainConfig, key):
                 warn(f"train.{key} does nothing without --from.")
         return config
     base.network()  # raises if the base lacks tensors
-    config = load_recipe(recipe, overrides, partial(_inherited_from_base, base))
+    config = load_recipe(recipe, overrides, partial(_inherited_from_base, base), gpu)
+    expected = EXPECTED_CHANGES + POSTERIOR_KEYS * _replaces_posterior(config.to_dict())
     for key, change in base.config.differences(config).items():
         if key in ("audio.sample_rate", "audio.hop", "model.kind"):
             raise TenutoError(
                 f"{base.name} cannot be fine-tuned with another {key} ({change}): its weights were trained for "
                 "the first value. Leave the option out; recordings at any sample rate are resampled."
             )
-        if key.startswith(FIXED_SECTIONS) and not key.startswith(EXPECTED_CHANGES):
+        if key.startswith(FIXED_SECTIONS) and not key.startswith(expected):
             warn(f"your {key} replaces the one that {base.name} was trained with: {change}.")
     return config
 
@@ -57,16 +68,20 @@ def _inherited(base: Config, recipe: dict[str, Any], pretrained: set[str] | None
     """The config values that a run takes from its base. `pretrained` names the discriminators that have weights."""
     written = dict(flatten(recipe))
     if base.is_voice != (written.get("model.kind") == "vits"):
-        kind, example = ("a voice", "vits_medium") if base.is_voice else ("a vocoder", "hifigan_v1")
+        kind, example = ("a voice", "vits_finetune") if base.is_voice else ("a vocoder", "vocoder_finetune")
         raise TenutoError(f"The model given by --from is {kind}, and the recipe is not. Take one such as {example}.")
     values, wanted = base.to_dict(), recipe.get("discriminators")
+    keeps_all = written.get("train.keep_discriminators") is True
     discriminators = {
         name: {key: value for key, value in values["discriminators"][name].items() if key not in LOSS_KEYS}
         for name in base.discriminators.enabled
-        if isinstance(wanted, dict) and wanted.get(name) is not None and (pretrained is None or name in pretrained)
+        if (keeps_all or (isinstance(wanted, dict) and wanted.get(name) is not None))
+        and (pretrained is None or name in pretrained)
     }
     del values["text"]["test_sentences"]
     taken = {name: values[name] for name in ("audio", "model", "text", "delivery")}
+    if keeps_all and discriminators:  # their logits mean nothing under another objective
+        taken["loss"] = {"objective": base.loss.objective}
     hop, samples = base.audio.hop, written.get("data.segment")
     segment = {"segment": hop * max(round((samples if isinstance(samples, int) else DataConfig.segment) / hop), 1)}
     return taken | {"discriminators": discriminators, "data": segment, "train": {"reconstruction_steps": 0}}
@@ -81,10 +96,22 @@ def _inherited_from_base(base: Pretrained, recipe: dict[str, Any]) -> dict[str, 
         values["model"] |= {"always_embed": embedded} | ({} if "language" in embedded else {"language_channels": 0})
         if len(base.vocabulary.languages) == 1:
             values["text"]["language"] = base.vocabulary.languages[0] or None
+        if not values["model"]["output_filter"]:  # the recipe may add one
+            del values["model"]["output_filter"]
+        for section, name in (key.split(".") for key in POSTERIOR_KEYS if _replaces_posterior(recipe)):
+            del values[section][name]
     return values
 
 
-def start_from(base: Pretrained, gan: StepRunner, vocabulary: Vocabulary | None, progress: Progress) -> None:
+def _replaces_posterior(recipe: dict[str, Any]) -> bool:
+    """A stage with the posterior loss trains a new posterior encoder, of the size that the recipe gives."""
+    stages = (value for key, value in flatten(recipe) if key.startswith("stages.") and key.endswith(".losses"))
+    return any(isinstance(losses, list) and "posterior" in losses for losses in stages)
+
+
+def start_from(
+    base: Pretrained, gan: StepRunner, config: Config, vocabulary: Vocabulary | None, progress: Progress
+) -> None:
     """Load the base's weights, and report which tensors were loaded, which are new and which were dropped."""
     generator, state = gan.task.generator, dict(base.generator)
     row("from", f"{base.name}, in the format of {base.format}")
@@ -92,7 +119,11 @@ def start_from(base: Pretrained, gan: StepRunner, vocabulary: Vocabulary | None,
         assert base.vocabulary and vocabulary
         state |= _remap_embeddings(generator, state, base.vocabulary, vocabulary)
     own, discriminators = generator.state_dict(), gan.discriminators.state_dict()
-    new, dropped = load_matching(own, state, base.name)
+    if "prior.inverse" in state.keys() & own.keys():  # it belongs to the mel filters, which the recipe may change
+        state["prior.inverse"] = own["prior.inverse"]
+    replaced = [name for name in state if name.startswith("posterior.")] * _replaces_posterior(config.to_dict())
+    new, dropped = load_matching(own, {name: each for name, each in state.items() if name not in replaced}, base.name)
+    dropped += replaced
     if isinstance(generator, VITS) and "speakers.weight" in new:
         _zero_speaker_layers(generator)
     new_discriminators, unused = load_matching(discriminators, base.discriminators, base.name)
@@ -115,7 +146,8 @@ def needs_distillation(base: Pretrained | None) -> bool:
 def complete(gan: StepRunner, config: Config, training_data: TrainingData, new: list[str]) -> None:
     """Distil the parts that an ONNX file lacks, then initialise the EMA from the generator."""
     generator, vocabulary = gan.task.generator, training_data.vocabulary
-    if isinstance(generator, VITS) and vocabulary and "posterior.input.bias" in new:
+    lacks_posterior = "posterior.input.bias" in new and not _replaces_posterior(config.to_dict())
+    if isinstance(generator, VITS) and vocabulary and lacks_posterior:
         missing = [name for name in new if name.startswith(VITS.TRAINING_ONLY)]
         distill(generator, missing, config, training_data.split.training, vocabulary)
         gan.ranks.broadcast(generator.state_dict().values())  # each GPU rounds differently

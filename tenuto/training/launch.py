@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -25,11 +26,13 @@ from tenuto.runtime.devices import HALVES, pick_device, pick_precision, send
 from tenuto.runtime.distributed import Ranks, joined, local_ranks
 from tenuto.runtime.messages import TenutoError, muted, warn
 from tenuto.training import finetune, selection
+from tenuto.training.advice import advise
 from tenuto.training.dataset import TrainingData, load_data
 from tenuto.training.logs import Logs
 from tenuto.training.monitor import Monitor
 from tenuto.training.run_folder import RunFolder
 from tenuto.training.signals import StopRequest
+from tenuto.training.staged_runner import StagedRunner
 from tenuto.training.summary import summarise
 from tenuto.training.trainer import Trainer
 from tenuto.training.validation import Validator
@@ -85,9 +88,9 @@ class Launch:
         address = None if base is None else str(base if str(base).startswith(HUB) else Path(base).resolve())
         self.saved = self.run.saved(address)
         self.base = read_model(base, base_config, with_discriminators=True) if base and not self.saved else None
-        self.config = finetune.configure(recipe, overrides, self.base, self.saved)
+        self.progress = self.saved.progress if self.saved else Progress(base=address, on_gpu=self.cuda)
+        self.config = finetune.configure(recipe, overrides, self.base, self.saved, self.progress.on_gpu)
         self.is_half = pick_precision(self.config.train.precision, self.device) in HALVES
-        self.progress = self.saved.progress if self.saved else Progress(base=address)
         if self.saved:
             self.run.resume(self.saved, self.config)
 
@@ -108,17 +111,19 @@ class Launch:
         workers = _workers(config, self.device)
         peak = self._plan(vocabulary, loader.shapes, workers)
         worker_bytes = WORKER * workers * (self.device.type == "cpu")
-        starts_from_base, gan = self.base is not None, self._networks(vocabulary)
+        starts_from_base, gan = self.base is not None, self._networks(training_data)
 
         with budget.enforced(self.device, (peak or self.limit) - worker_bytes, self.limit - worker_bytes):
-            validator = Validator(gan, config, split.validation, vocabulary, mels)
+            validator = Validator(gan, config, split, vocabulary, mels)
             summarise(config, training_data, gan, workers, seconds, peak, self.limit)
             if starts_from_base:
                 finetune.complete(gan, config, training_data, progress.new_weights)
+                if isinstance(gan, StagedRunner):
+                    gan.own_speech.level = advise(gan.own_speech)
             for batch in loader.worst_batches(gan.plan.micro_batch_shape) if progress.step < config.train.steps else ():
                 gan.dry_run(send(batch.arrays, self.device))
             self.run.begin(config, progress, split)
-            selection.choose_metric(progress, config.train.mos, has_mos=validator.mos is not None)
+            selection.choose_metric(progress, config.train.mos, validator.metric)
 
             logs = Logs(self.run.folder, config, progress) if self.ranks.is_main else None
             with (
@@ -151,7 +156,7 @@ class Launch:
         """A resumed run keeps its plan while that fits and the settings are the same, so that it stays exact."""
         train, progress, world_size = self.config.train, self.progress, self.ranks.world_size
         process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
-        distills = finetune.needs_distillation(self.base)
+        distills = finetune.needs_distillation(self.base) and not self.config.schedule
         planner = Planner(
             self.config, vocabulary, shapes, self.is_half, process, workers, world_size, distills, self.cuda
         )
@@ -161,15 +166,18 @@ class Launch:
             progress.plan, progress.planned_for = planner.choose(self.limit), settings
         return planner.peak(progress.plan)
 
-    def _networks(self, vocabulary: Vocabulary | None) -> StepRunner:
-        gan = self.config.build_step(self.device, vocabulary, self.ranks)
+    def _networks(self, data: TrainingData) -> StepRunner:
+        runner = partial(StagedRunner, self.config, data) if self.config.schedule else StepRunner
+        gan = self.config.build_step(self.device, data.vocabulary, self.ranks, runner)
         gan.plan = self.progress.plan
         if self.saved:
             gan.load_state_dict(self.saved.state)
         elif self.base:
-            finetune.start_from(self.base, gan, vocabulary, self.progress)
+            finetune.start_from(self.base, gan, self.config, data.vocabulary, self.progress)
+            if isinstance(gan, StagedRunner):
+                gan.base.load_state_dict(gan.task.generator.state_dict())
         self.saved = self.base = None  # frees a second copy of every weight
-        if self.progress.warm_up:
+        if self.progress.warm_up and not self.config.schedule:
             gan.schedule_warm_up(self.progress.new_weights)
         return gan
 

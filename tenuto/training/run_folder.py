@@ -1,6 +1,7 @@
 """The run folder: its lock, its checkpoints, and the checks when a run resumes."""
 
 import re
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +19,15 @@ from tenuto.runtime.messages import TenutoError, note
 HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
 LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # the user's shell may create a log there before the run starts
 # These keys cannot change on resume, since the weights depend on them.
-FIXED_SECTIONS = ("audio.", "model.", "discriminators.", "text.symbols", "text.lowercase", "text.composed")
+FIXED_SECTIONS = (
+    "audio.",
+    "model.",
+    "discriminators.",
+    "optimizer.muon",
+    "text.symbols",
+    "text.lowercase",
+    "text.composed",
+)
 
 
 class RunFolder:
@@ -73,6 +82,7 @@ class RunFolder:
                 f"{self.folder} cannot resume with other networks, audio or text settings ({'; '.join(fixed)}). "
                 f"Give {self.folder / 'config.yaml'} as the recipe to resume it unchanged, or name a new --out."
             )
+        _check_stages(saved, config, self.folder)
         note(f"Resuming at step {saved.progress.step:,} in {self.folder}.")
         for key, change in changes.items():
             note(f"Changed {key}: {change}")
@@ -111,6 +121,24 @@ class RunFolder:
         # An alias that another program had open was not replaced, and is older.
         is_current = final and (not self.writes or aliases[-1].stat().st_mtime_ns >= path.stat().st_mtime_ns)
         return aliases[-1] if is_current else path
+
+
+def _check_stages(saved: Checkpoint, config: Config, folder: Path) -> None:
+    """The stages that have begun must keep their places. Only the latest may become longer or shorter."""
+    step = saved.progress.step
+
+    def begun(config: Config) -> list[tuple[str, int]]:
+        return [(stage.name, stage.steps.start) for stage in config.schedule if stage.steps.start < max(step, 1)]
+
+    def ended_controls(config: Config) -> list[str]:  # and the stages after them, whose ends also change the weights
+        pairs = (pair for pair in pairwise(config.schedule) if pair[0].config.control)
+        return [stage.name for pair in pairs for stage in pair if stage.steps.stop <= step]
+
+    if begun(saved.config) != begun(config) or ended_controls(saved.config) != ended_controls(config):
+        raise TenutoError(
+            f"{folder} is at step {step:,}, and the stages up to there cannot change. Give {folder / 'config.yaml'} as "
+            "the recipe to resume it unchanged, or name a new --out."
+        )
 
 
 def _is_ours(config: Path) -> bool:

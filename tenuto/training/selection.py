@@ -5,23 +5,23 @@ import math
 from tenuto.checkpoints.progress import Progress
 from tenuto.runtime.messages import note, warn
 
+METRICS = ("val/mel", "val/mos", "val/score")  # from the one that says least about the sound
 MOS_FLOOR = 2.5  # lower predictions are no ranking: silence gets 2.0, and untrained or diverged generators up to 2.4
 
 
-def choose_metric(progress: Progress, setting: bool | None, has_mos: bool) -> None:
-    """A new run follows val/mos if it is logged. A resumed run keeps its metric, unless `train.mos` is set."""
-    available = "val/mos" if has_mos else "val/mel"
+def choose_metric(progress: Progress, setting: bool | None, available: str) -> None:
+    """A new run follows the best metric that is `available`. A resumed one keeps its own, unless `train.mos` is set."""
     if progress.best_by == available:
         return
     if setting is not None or (progress.step == 0 and progress.validated is None):
         if progress.best is not None:
             note(f"best.pt followed {progress.best_by}. It will be chosen anew, by {available}.")
         progress.best_by, progress.best, progress.best_mos, progress.validated = available, None, None, None
-    elif has_mos:
-        note("best.pt still follows val/mel in this run. Set train.mos=true to choose it by val/mos.")
+    elif METRICS.index(available) > METRICS.index(progress.best_by):
+        note(f"best.pt still follows {progress.best_by} in this run. Set train.mos=true to choose it by {available}.")
     else:
         warn(
-            "best.pt follows val/mos in this run, and will not be updated without the mos extra. Run "
+            f"best.pt follows {progress.best_by} in this run, and will not be updated without its scorers. Run "
             "`pip install distillmos`, or set train.mos=false to choose it anew by val/mel."
         )
 
@@ -33,7 +33,7 @@ def record_validation(progress: Progress, metrics: dict[str, float]) -> bool:
     progress.validated = progress.step
     if progress.best_by not in metrics or not all(map(math.isfinite, metrics.values())):
         return False
-    mel, mos = metrics["val/mel"], metrics["val/mos"] if progress.best_by == "val/mos" else None
+    mel, mos = metrics["val/mel"], None if progress.best_by == "val/mel" else metrics[progress.best_by]
     is_best = progress.best is None or _rank(mel, mos) > _rank(progress.best, progress.best_mos)
     if is_best:
         progress.best, progress.best_mos = mel, mos
@@ -45,8 +45,8 @@ def warn_if_worse_than_base(progress: Progress, final: dict[str, float]) -> None
     base = progress.base_metrics
     if not final or not base or progress.base_validation_data != progress.validation_data:
         return
-    by_mos = "val/mos" in base and "val/mos" in final and max(base["val/mos"], final["val/mos"]) > MOS_FLOOR
-    name, sign = ("val/mos", 1) if by_mos else ("val/mel", -1)
+    heard = [name for name in METRICS[1:] if name in base.keys() & final and max(base[name], final[name]) > MOS_FLOOR]
+    name, sign = (heard[-1], 1) if heard else ("val/mel", -1)
     if sign * final[name] < sign * base[name]:
         warn(
             f"fine-tuning ended worse than it began: {name} is {final[name]:.3f}, and was {base[name]:.3f} at step 0. "

@@ -53,6 +53,9 @@ def summarise(
         + (f", with cosine decay to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),
         "stops": f"at step {train.steps:,}" + (f", or after {duration(seconds)}" if seconds < math.inf else ""),
     }
+    if config.schedule:
+        lines["learning rate"] = "set by each stage, and falling to zero within it"
+        lines["stages"] = ", ".join(f"{stage.name} ({plural(len(stage.steps), 'step')})" for stage in config.schedule)
     for heading, text in lines.items():
         row(heading, text)
     if gan.warm_up and train.steps <= gan.warm_up.stop:
@@ -60,7 +63,7 @@ def summarise(
             "training ends before the discriminator warm-up does, so the pretrained generator weights will not change. "
             "Raise --steps, or lower train.discriminator_warmup_steps."
         )
-    if not optimizer.decay_every and half_life * 50 < train.steps and seconds == math.inf:
+    if not config.schedule and not optimizer.decay_every and half_life * 50 < train.steps and seconds == math.inf:
         warn(
             "the learning rate decays once an epoch. These epochs are so short that it will be near zero by step "
             f"{10 * half_life:,.0f}. To decay as slowly as on LJ Speech, set optimizer.decay_every=810."

@@ -36,7 +36,7 @@ class Trainer:
         settings, progress, monitor = self.config.train, self.progress, self.monitor
         first_step = progress.step
         while self._should_continue():
-            validation_is_due = progress.step % settings.validate_every == 0
+            validation_is_due = self.config.validates_at(progress.step)
             is_best = validation_is_due and self._validate()
             if is_best or (progress.step % settings.save_every == 0 and progress.step > first_step):
                 with monitor.paused():
@@ -46,7 +46,7 @@ class Trainer:
             if validation_is_due and any(self.runner.ranks.gather(self.stop())):
                 continue  # stop at this step, so that a resumed run repeats a validation that was cut short
 
-            start, lr = monotonic(), self.config.optimizer.lr_at(progress.step, progress.epoch)
+            start, lr = monotonic(), self.config.lr_at(progress.step, progress.epoch)
             try:
                 batch, loader_seconds = next(batches), monotonic() - start
                 metrics = self.runner(send(batch.arrays, self.runner.device), progress.step, lr)
@@ -67,7 +67,8 @@ class Trainer:
         if not interrupted and self.runner.ranks.is_main:
             selection.warn_if_worse_than_base(self.progress, self.monitor.last_validation)
         if step >= self.config.train.steps and not interrupted:
-            note(f"Finished at step {step:,}: {path}. To train further, repeat the command with a larger --steps.")
+            further = "a longer last stage" if self.config.schedule else "a larger --steps"
+            note(f"Finished at step {step:,}: {path}. To train further, repeat the command with {further}.")
         else:
             note(f"Stopped at step {step:,}: {path}. Repeat the command to resume.")
         self.runner.ranks.barrier()  # all wait for the save: torchrun ends all processes once one has exited

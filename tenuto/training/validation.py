@@ -15,7 +15,7 @@ from tenuto import mos
 from tenuto.chunking import apply_in_chunks
 from tenuto.config.schema import Config
 from tenuto.data.audio import AudioError, Wave
-from tenuto.data.corpus import Clip, Corpus
+from tenuto.data.corpus import Clip, Corpus, Split
 from tenuto.data.mels import GivenMels, read_mel_pieces
 from tenuto.data.sentences import PreparedText, SynthesisConfig, prepare
 from tenuto.data.text import TextConfig, Vocabulary
@@ -26,6 +26,7 @@ from tenuto.inference.voice import Synthesizer
 from tenuto.models.base import Generator
 from tenuto.runtime.devices import is_out_of_memory
 from tenuto.runtime.messages import TenutoError, warn
+from tenuto.training.sentence_scores import SentenceScorer, sentence_scorer, summarise_scores
 
 SAMPLE_CLIPS = 4
 SAMPLE_SECONDS = 10
@@ -75,29 +76,33 @@ class Validator:
     """Scores the model's copy synthesis of the validation clips. A voice also speaks its test sentences."""
 
     def __init__(
-        self, gan: StepRunner, config: Config, clips: Corpus, vocabulary: Vocabulary | None, mels: GivenMels | None
+        self, gan: StepRunner, config: Config, split: Split, vocabulary: Vocabulary | None, mels: GivenMels | None
     ) -> None:
-        self.gan, self.window, model = gan, gan.plan.window, gan.eval_generator
+        self.gan, self.window, model, clips = gan, gan.plan.window, gan.eval_generator, split.validation
         self.model, self.audio, self.clips, self.mels, self.delivery = model, config.audio, clips, mels, config.delivery
         self.mel = LogMel(config.audio.for_mel_loss(None))  # up to the Nyquist frequency, whatever audio.fmax is
         self.mos = _mos_predictor(config.train.mos)
+        self.scorer: SentenceScorer | None = None
         self.synthesizer: Vocoder | Synthesizer
         if isinstance(model, Generator):
             self.synthesizer, self.sentences = Vocoder(model, config.audio), []
         else:
             assert vocabulary
             self.synthesizer = Synthesizer(model, config.audio, vocabulary, self.window)
-            self.sentences = _test_sentences(config.text, clips, vocabulary)
+            self.scorer = sentence_scorer(config, self.mos, split.training, vocabulary, gan.ranks.is_main)
+            self.sentences = _test_sentences(config.text, clips, vocabulary, SAMPLE_CLIPS * (2 if self.scorer else 1))
+        self.metric = "val/score" if self.scorer else "val/mos" if self.mos else "val/mel"  # the one for best.pt
 
     def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> dict[str, float]:
-        """Return val/mel and, with the predictor, val/mos. Return neither if interrupted or if no clip was readable."""
-        ranks, training = self.gan.ranks, self.model.training
+        """Return val/mel and the scores that are enabled. Return none if interrupted or if no clip was readable."""
+        ranks, training, heard = self.gan.ranks, self.model.training, list[dict[str, float]]()
         self.model.eval()
         try:
             with torch.compiler.set_stance("force_eager") if self.gan.config.compile else nullcontext():
-                for index, text in enumerate(self.sentences if ranks.is_main else ()):
+                for index, (text, prepared) in enumerate(self.sentences if ranks.is_main else ()):
                     if isinstance(self.synthesizer, Synthesizer) and not interrupted():
-                        show(_speak(self.synthesizer, text, self.delivery, f"sentence_{index}"))
+                        show(spoken := _speak(self.synthesizer, prepared, self.delivery, f"sentence_{index}"))
+                        heard += [self.scorer(spoken.wave, text, prepared)] if self.scorer else []
                 indices = range(ranks.rank, len(self.clips), ranks.world_size)
                 own = [self._score(index, interrupted) for index in indices]
         except (RuntimeError, MemoryError) as error:
@@ -114,7 +119,8 @@ class Validator:
         for sample in (score.sample for score in scores if score and score.sample):
             show(sample)
         opinions = [score.mos for score in scores if score and score.mos is not None]
-        return {name: fmean(values) for name, values in {"val/mel": errors, "val/mos": opinions}.items() if values}
+        means = {name: fmean(values) for name, values in {"val/mel": errors, "val/mos": opinions}.items() if values}
+        return means | (ranks.gather(summarise_scores(heard))[0] if self.scorer else {})
 
     def _score(self, index: int, interrupted: Callable[[], bool]) -> Score | None:
         audio, clip, length = self.audio, self.clips[index], SAMPLE_SECONDS * self.audio.sample_rate
@@ -167,21 +173,23 @@ def _mos_predictor(setting: bool | None) -> mos.MOSPredictor | None:
         return None
 
 
-def _test_sentences(config: TextConfig, clips: Corpus, vocabulary: Vocabulary) -> list[PreparedText]:
-    """text.test_sentences (TEXT, SPEAKER|TEXT or SPEAKER|LANGUAGE|TEXT), or else some validation transcripts."""
+def _test_sentences(
+    config: TextConfig, clips: Corpus, vocabulary: Vocabulary, count: int
+) -> list[tuple[str, PreparedText]]:
+    """text.test_sentences (TEXT, SPEAKER|TEXT or SPEAKER|LANGUAGE|TEXT), or else `count` validation transcripts."""
     prepared = []
     for index, sentence in enumerate(config.test_sentences):
         *names, text = sentence.split("|", 2)
         speaker, language = (name.strip() for name in [*names, "", ""][:2])
         speaker = speaker or vocabulary.speakers[index % len(vocabulary.speakers)]
         try:
-            prepared.append(prepare(text, speaker, language or None, vocabulary, config))
+            prepared.append((text, prepare(text, speaker, language or None, vocabulary, config)))
         except TenutoError as error:
             raise TenutoError(f"text.test_sentences, number {index + 1}: {error}") from None
-    for index in () if prepared else sorted({len(clips) * place // SAMPLE_CLIPS for place in range(SAMPLE_CLIPS)}):
+    for index in () if prepared else sorted({len(clips) * place // count for place in range(count)}):
         clip = clips[index]
         try:
-            prepared.append(prepare(clip.text, clip.speaker, clip.language or None, vocabulary, config))
+            prepared.append((clip.text, prepare(clip.text, clip.speaker, clip.language or None, vocabulary, config)))
         except TenutoError as error:
             warn(f"the transcript of {clip.path} cannot be used as a test sentence. {error}")
     return prepared

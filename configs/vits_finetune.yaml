@@ -1,0 +1,85 @@
+# Turns a voice (--from) into the speaker of ten minutes or more of recordings. docs/your-voice.md explains the stages.
+base: vits_medium
+
+audio:
+  power_epsilon: 1e-9
+
+model: # the other sizes are those of --from
+  posterior_layers: 4
+  log_spectrogram: true
+  output_filter: true
+
+discriminators: # on a CPU the decoder stays frozen, and needs none
+  light_scale: null
+  mpd: null
+
+optimizer:
+  betas: [0.9, 0.99]
+  weight_decay: 0
+
+data:
+  segment: 16384
+
+train:
+  batch_size: 2
+  log_every: 50
+  validate_every: 2000
+  save_every: 250
+  keep_checkpoints: 2
+  score_sentences: true
+
+stages:
+  posterior: # an encoder from speech to the base's latents, which ignores timbre
+    data: base
+    parts: [posterior]
+    losses: [posterior]
+    learning_rate: 1e-3
+    steps: 1200
+  duration_posterior: # the layers of the duration predictor that only training uses, and that an ONNX file lacks
+    data: base
+    parts: [durations.frames, durations.posterior_flow, durations.flow.couplings.0]
+    losses: [duration]
+    learning_rate: 1e-3
+    steps: 100
+  control: # the next stage, on speech with nothing new in it
+    data: base
+    control: true
+    parts: [flow, text_encoder]
+    losses: [kl]
+    learning_rate: 2e-4
+    steps: 200
+  pitch: # and intonation and pronunciation
+    parts: [flow, text_encoder]
+    losses: [kl]
+    learning_rate: 2e-4
+    steps: 200
+  rate:
+    parts: [durations]
+    losses: [duration]
+    learning_rate: 3e-4
+    steps: 150
+  timbre:
+    parts: [output_filter]
+    losses: [mel]
+    learning_rate: 2e-3
+    steps: 400
+
+gpu: # then the whole voice is trained as VITS is
+  discriminators:
+    log_stft: {width: 2}
+    mpd: {}
+  train:
+    batch_size: 16
+    save_every: 1000
+  stages:
+    posterior: {steps: 3000}
+    discriminators:
+      parts: []
+      losses: [adversarial]
+      learning_rate: 1e-3
+      steps: 500
+    everything:
+      parts: [all]
+      losses: [mel, kl, duration, adversarial]
+      learning_rate: 1e-4
+      steps: 12000

@@ -1,0 +1,44 @@
+# Adapts any vocoder (--from) to new speakers. The generator and the mel settings are those of --from.
+base: hifigan_v2
+
+discriminators: # small and new, since most released vocoders come without their own
+  mpd: null
+  msd: null
+  log_stft: {}
+
+loss:
+  mel: 45
+  stft: 200
+
+optimizer:
+  learning_rate: 2e-4
+  discriminator_lr_factor: 5
+  warmup_steps: 30
+  decay: 0.9996
+  decay_every: 1
+
+data:
+  segment: 8192
+
+train:
+  steps: 5000
+  batch_size: 4
+  discriminator_warmup_steps: 100
+  ema: 0.99
+  log_every: 50
+  validate_every: 250
+  save_every: 250
+
+gpu:
+  discriminators:
+    log_stft: {width: 2, windows: [256, 1024, 2048]}
+  optimizer:
+    decay: 0.99996
+  train:
+    steps: 50000
+    batch_size: 16
+    keep_discriminators: true # those that come with --from are trained too
+    discriminator_warmup_steps: 500
+    ema: 0.999
+    validate_every: 1000
+    save_every: 2000
