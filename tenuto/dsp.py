@@ -3,11 +3,11 @@
 Shapes, here and everywhere: B batch, C channels, F frames, T samples, L tokens.
 """
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import librosa
+import numpy as np
 import torch
 from einops import rearrange
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -63,19 +63,12 @@ class AudioSpec:
 
 def mel_bank(audio: AudioSpec) -> Tensor:
     """The mel filterbank (bands, bins). Slaney's filters have unit area. HTK's, which Vocos uses, have unit height."""
-    htk = audio.mel_scale == "htk"
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Empty filters")  # expected in the multi-scale loss's short windows
-        bank = librosa.filters.mel(
-            sr=audio.sample_rate,
-            n_fft=audio.n_fft,
-            n_mels=audio.bands,
-            fmin=audio.fmin,
-            fmax=audio.fmax,
-            htk=htk,
-            norm=None if htk else "slaney",
-        )
-    return torch.from_numpy(bank)
+    # This equals librosa.filters.mel, whose import compiles numba functions and can crash if several processes do it.
+    fmax, htk = audio.fmax or audio.sample_rate / 2, audio.mel_scale == "htk"
+    edges = librosa.mel_frequencies(audio.bands + 2, fmin=audio.fmin, fmax=fmax, htk=htk)[:, None]
+    left, centre, right, bins = edges[:-2], edges[1:-1], edges[2:], np.fft.rfftfreq(audio.n_fft, 1 / audio.sample_rate)
+    bank = np.minimum((bins - left) / (centre - left), (right - bins) / (right - centre)).clip(0).astype(np.float32)
+    return torch.from_numpy(bank if htk else bank * (2 / (right - left))).float()
 
 
 def _hann(audio: AudioSpec) -> Tensor:

@@ -4,6 +4,7 @@ pytest.register_assert_rewrite("helpers", "upstream")
 
 from helpers import train, train_voice, write_voices  # noqa: E402
 from tenuto.data.synthetic import write_corpus  # noqa: E402
+from tenuto.evaluation import numba_lock  # noqa: E402, F401 (parallel tests call librosa)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -23,7 +23,7 @@ from tenuto.training.logs import read_metrics
 
 STEPS, ENDLESS = 16, 10**6
 FORKING = multiprocessing.get_context("forkserver")
-FORKING.set_forkserver_preload(["tenuto.training.launch", "torch._dynamo", "torch._refs", "librosa.filters"])
+FORKING.set_forkserver_preload(["tenuto.training.launch", "torch._dynamo", "torch._refs", "librosa.core.convert"])
 
 
 def _child(arguments, log, prepare):

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from tenuto.data.audio import Wave
 from tenuto.dsp import STFT, AudioSpec, LogMel
+from tenuto.evaluation import numba_lock  # noqa: F401 (importing it installs the lock)
 from tenuto.mos import MOSPredictor
 from tenuto.runtime.messages import TenutoError, warn
 
