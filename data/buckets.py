@@ -77,8 +77,9 @@ class Buckets:
             )
             for start, end in pairwise(self._edges)
         ]
-        padded = np.diff(self._edges) @ [shape.frames for shape in self.shapes]
-        self.padding = float(1 - np.average(frames, weights=weights[self._order]) * slots / padded)
+        padded = np.repeat([shape.frames for shape in self.shapes], np.diff(self._edges))
+        self.longest_batch = padded[:batch_size].copy()  # the frames of each of its clips
+        self.padding = float(1 - np.average(frames, weights=weights[self._order]) * slots / padded.sum())
 
     def batches(self, seed: int, first_epoch: int, first_batch: int) -> Iterator[list[Group]]:
         """Yield batches endlessly from the given position. They depend only on the seed and the position."""

@@ -55,7 +55,7 @@ def load_batches(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec],
 
 def _in_workers(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec], workers: int) -> Generator[Batch]:
     """Read ahead in worker processes. If one dies, start new ones, unless they die before their first batch."""
-    waiting = deque(islice(plans, 2 * workers))
+    waiting = deque(islice(plans, workers + 1))  # memory/planner.py counts these
     while waiting:
         pool, given = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker), False
         try:

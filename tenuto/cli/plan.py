@@ -59,16 +59,16 @@ def plan(
     limit = limit or budget.free(target)
     cuda = target.type == "cuda"
 
-    vocabulary, shapes = None, [Shape(config.train.batch_size, 0, 0)]
+    vocabulary, shapes, batch = None, [Shape(config.train.batch_size, 0, 0)], None
     if data:
         training_data = load_data(config, data, None, None, cuda=cuda)
-        vocabulary, shapes = training_data.vocabulary, training_data.loader.shapes
+        vocabulary, shapes, batch = training_data.vocabulary, training_data.loader.shapes, training_data.batch_bytes
     elif config.is_voice:
         vocabulary = Vocabulary({}, 256, [], [""], [""], [])
         shapes = [Shape(config.train.batch_size, SECONDS * config.audio.sample_rate // config.audio.hop, TOKENS)]
         note(f"Without --data, this is for one speaker and clips of {SECONDS} s with {TOKENS} tokens.")
-    process = resident() if target.type == "cpu" else None
-    planner = Planner(config, vocabulary, shapes, precision in HALVES, process, config.data.workers or 0, cuda=cuda)
+    process, workers = resident() if target.type == "cpu" else None, config.data.workers or 0
+    planner = Planner(config, vocabulary, shapes, precision in HALVES, process, workers, cuda=cuda, batch_bytes=batch)
     chosen = planner.choose(limit)
     parts, least = planner.breakdown(chosen), planner.least()
     peak = sum(parts.values())

@@ -25,6 +25,7 @@ from tenuto.data.text import Vocabulary
 from tenuto.data.utterances import TTSBatch
 from tenuto.gan.optimizer import Metrics, Optimizer
 from tenuto.gan.plan import Plan
+from tenuto.gan.weight_cache import cached_weights
 from tenuto.memory.fake_tensors import FakeTensors
 from tenuto.models.base import Generator
 from tenuto.models.vits import alignment
@@ -97,7 +98,7 @@ def _free_gradients(optimizer: Optimizer, losses: Metrics, step_metrics: Metrics
 class MemoryEstimate:
     """`step` and `validation` return the peak bytes of live tensors, weights included, and the extra workspace."""
 
-    def __init__(self, config: Config, sizes: tuple[int, int, int]) -> None:
+    def __init__(self, config: Config, sizes: tuple[int, int, int], casts_weights: bool) -> None:
         import_module("torch._dynamo")  # an optimiser imports it, and the import must not run on fake tensors
         symbols, speakers, languages = sizes
         self.config, self._trace = config, Trace()
@@ -106,6 +107,8 @@ class MemoryEstimate:
         with self._tracing():
             vocabulary = Vocabulary({}, symbols, [], [""] * speakers, [""] * languages, [])
             self._gan = gan = config.build_step(torch.device("cpu"), vocabulary)
+        if casts_weights:  # as on CUDA, where their half-precision copies are kept for all passes
+            vars(gan)["cached_weights"] = partial(cached_weights, half=torch.bfloat16)
         self._trace.take()
         weights = [*gan.task.parameters(), *gan.discriminators.parameters()]
         self.generator = sum(weight.nbytes for weight in gan.task.parameters())
@@ -169,10 +172,10 @@ def _users_line(error: Exception) -> str:
 _cached_estimate = lru_cache(64)(MemoryEstimate)
 
 
-def estimate_memory(config: Config, vocabulary: Vocabulary | None, half_precision: bool) -> MemoryEstimate:
+def estimate_memory(config: Config, vocabulary: Vocabulary | None, half: bool, cuda: bool = False) -> MemoryEstimate:
     """Only the settings that affect memory are passed on, so that runs which share those share one trace."""
-    train = TrainConfig(precision="bf16" if half_precision else "fp32", freeze=config.train.freeze)
+    train = TrainConfig(precision="bf16" if half else "fp32", freeze=config.train.freeze)
     sizes = (vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages)) if vocabulary else (3, 1, 1)
     data = DataConfig(config.data.segment)
     relevant = type(config)(config.model, config.audio, config.discriminators, config.loss, data=data, train=train)
-    return _cached_estimate(relevant, sizes)
+    return _cached_estimate(relevant, sizes, half and cuda and not config.train.compile)

@@ -1,6 +1,7 @@
 """Choosing the fastest plan that fits a memory budget."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -18,13 +19,18 @@ WINDOWS = (WINDOW, WINDOW // 2, WINDOW // 4)  # the chunk sizes for validation
 SLACK = 0.08  # the fraction that is added for gaps between allocations
 CPU_LIBRARIES = 230 * MIB  # code and tables that PyTorch loads during the first steps
 CPU_SHAPE = 12 * MIB  # the kernels that oneDNN builds for each batch shape
-WORKER = 75 * MIB  # one loader process
+WORKER = 75 * MIB  # one loader process, without its batch
 DISTILLATION = 250 * MIB  # the generated speech and the activations in training/distill.py
 PASSES = 12  # a step's work in forward passes: three for the generator and nine for the discriminators
 # The fixed cost of a micro-batch is one clip's worth of work on a CPU. On CUDA it is that of launching its kernels.
 CUDA_LAUNCH_CLIPS = 32  # as a number of a vocoder's clips; for a voice, see CUDA_GROUP_COST
 SEPARATE_BACKWARD = 0.3  # on CUDA, the extra cost in passes when each sub-discriminator has its own backward call
 GRAPH_SLACK = 0.15  # of the activations, since the pool of a CUDA graph cannot be defragmented
+
+
+def worker_memory(batch_bytes: int) -> int:
+    """A loader worker holds its batch, and two more copies while it pickles it."""
+    return WORKER + 3 * batch_bytes
 
 
 class Planner:
@@ -39,14 +45,16 @@ class Planner:
         ranks: int = 1,
         needs_distillation: bool = False,
         cuda: bool = False,
+        batch_bytes: int | None = None,
     ) -> None:
         """`shapes` are those of one rank's batches. On a CPU, `process` is its memory before the networks are built."""
         self.config, self.shapes, self.process, self.workers = config, shapes, process, workers
         # The ranks' parts of a batch differ by one clip if the ranks do not divide it.
         self.batch_size = math.ceil(config.train.batch_size / ranks)
         self.smallest_batch = config.train.batch_size // ranks
-        self.cuda = cuda
-        self.estimate = estimate_memory(config, vocabulary, half_precision)
+        samples = max(config.data.segment, *(shape.frames * config.audio.hop for shape in shapes))
+        self.cuda, self.batch_bytes = cuda, batch_bytes or 4 * self.batch_size * samples
+        self.estimate = estimate_memory(config, vocabulary, half_precision, cuda)
         self.distillation = needs_distillation * (3 * self.estimate.generator + DISTILLATION)
 
     def breakdown(self, plan: Plan) -> dict[str, float]:
@@ -54,19 +62,22 @@ class Planner:
         config, estimate = self.config, self.estimate
         peaks = [self._step(plan.micro_batch_shape(shape), plan) for shape in self.shapes]
         live, workspace = max([*peaks, estimate.validation(plan.window)], key=sum)
-        samples = 3 * config.data.segment + max(shape.frames for shape in self.shapes) * config.audio.hop
         parts = {
             "weights": estimate.weights + estimate.generator * bool(config.train.ema),
             "optimiser": estimate.moments,
             "activations and gradients": live - estimate.weights,
             "convolutions' workspace": workspace,
-            "batch": 4 * self.batch_size * samples,
+            "batch": self.batch_bytes + 3 * 4 * self.batch_size * config.data.segment,  # and the step's segments
         }
         parts["rebuilding"] = max(0, self.distillation + estimate.weights - live - estimate.moments)
         parts["CUDA graphs"] = GRAPH_SLACK * (live - estimate.weights) * (self.cuda and config.train.cuda_graphs)
         if self.process is not None:
             parts["Python and libraries"] = self.process + CPU_LIBRARIES + CPU_SHAPE * len(self.shapes)
-            parts["loader workers"] = WORKER * self.workers
+            parts["loader workers"] = self.workers * worker_memory(self.batch_bytes)
+            # Up to `workers + 1` batches wait, and one of them is there twice while it is unpickled or collated.
+            # Without workers, a batch is read between two steps, when the activations are freed.
+            freed = 0 if self.workers else live - estimate.weights
+            parts["next batches"] = max(0, (self.workers + 2) * self.batch_bytes - freed)
             parts["MOS predictor"] = mos.MEMORY * mos.is_enabled(config.train.mos)
         return {name: size for name, size in parts.items() if size} | {"allocator's slack": SLACK * sum(parts.values())}
 
@@ -120,10 +131,10 @@ class Planner:
             for shape in self.shapes
             for rows in range(1, plan.micro_batch_shape(shape).rows + 1)
         }
-        for frames in [plan.frames, *sorted(sizes - {0}, reverse=True)[1:]]:
-            if self.peak(replace(plan, frames=frames, window=WINDOWS[-1])) <= budget:
-                yield from (replace(plan, frames=frames, window=window) for window in WINDOWS)
-                return
+        plans = [replace(plan, frames=frames, window=WINDOWS[-1]) for frames in [*sorted(sizes)[:-1], plan.frames]]
+        fitting = len(plans) if self.peak(plans[-1]) <= budget else bisect_right(plans, budget, key=self.peak)
+        if fitting:
+            yield from (replace(plans[fitting - 1], window=window) for window in WINDOWS)
 
     def _cost(self, plan: Plan) -> float:
         """The relative time of a step. Micro-batches and checkpointing each add a pass through the generator."""

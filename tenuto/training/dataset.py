@@ -24,6 +24,13 @@ class TrainingData(NamedTuple):
     vocabulary: Vocabulary | None
     mels: GivenMels | None = None
 
+    @property
+    def batch_bytes(self) -> int:
+        """The largest batch that any rank gets. Given mels are taken to be as large as their audio."""
+        if isinstance(loader := self.loader, CropLoader):
+            return 4 * loader.shapes[0].rows * loader.segment * (2 if self.mels else 1)
+        return 4 * loader.hop * int(loader.buckets.longest_batch[:: loader.share.step].sum())
+
 
 def load_data(
     config: Config,

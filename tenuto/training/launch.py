@@ -18,7 +18,7 @@ from tenuto.gan.plan import Plan
 from tenuto.gan.runner import StepRunner
 from tenuto.memory import budget
 from tenuto.memory.estimate import UntraceableError
-from tenuto.memory.planner import WORKER, Planner
+from tenuto.memory.planner import Planner, worker_memory
 from tenuto.memory.usage import resident
 from tenuto.runtime import units
 from tenuto.runtime.devices import HALVES, pick_device, pick_precision, send
@@ -99,6 +99,7 @@ class Launch:
             self.config, sources, validation, self.run.folder, held_out, vocabulary, resuming, self.ranks, self.cuda
         )
         self.process += resident() - before
+        self.batch_bytes = training_data.batch_bytes
         return training_data
 
     def fit(self, training_data: TrainingData, seconds: float) -> Path:
@@ -107,7 +108,7 @@ class Launch:
         self.ranks.agree(configuration=config.to_dict(), clips=split.training.fingerprint, checkpoint=position)
         workers = _workers(config, self.device)
         peak = self._plan(vocabulary, loader.shapes, workers)
-        worker_bytes = WORKER * workers * (self.device.type == "cpu")
+        worker_bytes = workers * worker_memory(self.batch_bytes) * (self.device.type == "cpu")
         starts_from_base, gan = self.base is not None, self._networks(vocabulary)
 
         with budget.enforced(self.device, (peak or self.limit) - worker_bytes, self.limit - worker_bytes):
@@ -117,6 +118,7 @@ class Launch:
                 finetune.complete(gan, config, training_data, progress.new_weights)
             for batch in loader.worst_batches(gan.plan.micro_batch_shape) if progress.step < config.train.steps else ():
                 gan.dry_run(send(batch.arrays, self.device))
+                del batch  # or it would stay in memory for the whole run
             self.run.begin(config, progress, split)
             selection.choose_metric(progress, config.train.mos, has_mos=validator.mos is not None)
 
@@ -151,9 +153,9 @@ class Launch:
         """A resumed run keeps its plan while that fits and the settings are the same, so that it stays exact."""
         train, progress, world_size = self.config.train, self.progress, self.ranks.world_size
         process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
-        distills = finetune.needs_distillation(self.base)
+        distills, batch = finetune.needs_distillation(self.base), self.batch_bytes
         planner = Planner(
-            self.config, vocabulary, shapes, self.is_half, process, workers, world_size, distills, self.cuda
+            self.config, vocabulary, shapes, self.is_half, process, workers, world_size, distills, self.cuda, batch
         )
         settings = f"{self.requested} {world_size} {self.device.type} {self.is_half}"
         settings += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"

@@ -78,3 +78,11 @@ def test_the_proportions_of_balanced_sampling(balance, shares):
     counts = Counter(row.speaker for row in drawn)
     assert [counts[speaker] / 16_000 for speaker in range(3)] == pytest.approx(shares, abs=0.01)
     assert len({row.path for row in drawn}) == len(people)
+
+
+@pytest.mark.parametrize("spread", SECONDS)
+def test_the_longest_batch_is_known_in_advance(spread):
+    buckets, *_ = buckets_of(SECONDS[spread], 16)
+    epoch = islice(buckets.batches(0, 0, 0), buckets.steps_per_epoch)
+    longest = max(sum(group.shape.rows * group.shape.frames for group in groups) for groups in epoch)
+    assert buckets.longest_batch.sum() == longest

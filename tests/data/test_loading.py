@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -190,6 +191,13 @@ def test_spawned_workers_give_the_same_batches(corpus):
             return np.stack([batch.arrays for batch in islice(endless, 9)])
 
     np.testing.assert_array_equal(batches(2), batches(0))
+
+
+def test_each_worker_reads_one_batch_ahead_of_the_step(corpus):
+    plans = iter([[Crop(corpus / "babble_000.wav", 0.5)]] * 20)
+    with closing(load_batches(partial(read_crops, sample_rate=8000, segment=512), plans, 2)) as batches:
+        assert len(list(islice(batches, 5))) == 5
+    assert len(list(plans)) == 20 - 5 - 2
 
 
 def test_workers_need_no_torch():

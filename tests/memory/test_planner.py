@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import islice
 
 import pytest
 import torch
@@ -21,15 +22,19 @@ from helpers import (
     stored,
     tiny,
     train,
+    write_voices,
 )
 from tenuto.cli import main
 from tenuto.config.recipes import load_recipe
+from tenuto.data.audio import write_pieces
 from tenuto.data.buckets import Shape
+from tenuto.data.synthetic import babble
 from tenuto.gan.plan import Plan
 from tenuto.gan.runner import StepRunner
+from tenuto.gan.weight_cache import cached_weights
 from tenuto.memory import budget
 from tenuto.memory.estimate import estimate_memory
-from tenuto.memory.planner import Planner
+from tenuto.memory.planner import WINDOWS, WORKER, Planner
 from tenuto.memory.usage import LiveTensors
 from tenuto.models.discriminators.base import Discriminator
 from tenuto.models.hifigan import HiFiGAN
@@ -38,6 +43,7 @@ from tenuto.runtime import units
 from tenuto.runtime.messages import RunError, TenutoError
 from tenuto.runtime.units import GIB, MIB
 from tenuto.training import monitor
+from tenuto.training.dataset import load_data
 
 
 def real_peak(config, vocabulary, make_batch, plan):
@@ -94,6 +100,48 @@ def test_only_a_voices_long_clips_go_few_at_a_time():
     plan = planner.choose(planner.peak(Plan()) / 5)
     assert plan.micro_batch_shape(shapes[0]).rows < 8
     assert plan.micro_batch_shape(shapes[1]).rows == 16
+
+
+def test_a_voices_plan_has_the_highest_limit_on_frames_that_fits_and_is_found_in_few_tries(monkeypatch):
+    shapes = [Shape(64, 4000 // (index + 1), 100) for index in range(16)]
+    config = load_recipe(TINY_VOICE, ["train.batch_size=64", "train.checkpointing=false"])
+    planner, peak, tries = Planner(config, VOCABULARY, shapes, False), Planner.peak, []
+    limit = planner.peak(Plan()) / 6
+    monkeypatch.setattr(Planner, "peak", lambda planner, plan: tries.append(plan) or peak(planner, plan))
+    plan = planner.choose(limit)
+    assert len(tries) < 200
+    sizes = [shape._replace(rows=rows).size for shape in shapes for rows in range(1, 65)]
+    higher = min(size for size in sizes if size > plan.frames)
+    assert planner.peak(plan) <= limit < planner.peak(Plan(plan.rows, higher, window=WINDOWS[-1]))
+
+
+def test_the_planner_counts_the_workers_and_every_copy_of_a_batch(tmp_path, capsys):
+    """One clip of 12 s is among 40 short ones, so the longest batch is far smaller than 16 such clips."""
+    write_voices(tmp_path, clips=40, speakers=["anna"], seconds=(0.5, 0.6))
+    write_pieces(tmp_path / "wavs/7.wav", [babble(0, 12, 8000)], 8000)
+    config = load_recipe(TINY_VOICE, ["train.batch_size=16"])
+    data = load_data(config, [tmp_path], None, None)
+    epoch = islice(data.loader.batches(0, 0, 0), data.loader.steps_per_epoch)
+    assert data.batch_bytes == max(sum(group.audio.nbytes for group in batch.arrays) for batch in epoch)
+    assert data.batch_bytes < 4 * 4 * 12 * 8000
+
+    arguments = ["--data", str(tmp_path), "--batch-size", "16", "--device", "cpu", "--json"]
+    capsys.readouterr()
+    assert main(["plan", str(TINY_VOICE), "data.workers=2", *arguments]) == 0
+    parts = json.loads(capsys.readouterr().out)["parts_mib"]
+    assert parts["loader workers"] * MIB == 2 * (WORKER + 3 * data.batch_bytes)
+    assert parts["next batches"] * MIB == 4 * data.batch_bytes
+
+
+def test_on_cuda_the_estimate_counts_the_weights_in_half_precision(monkeypatch):
+    """The weights take most of the memory here, and the real step casts them as it does on CUDA."""
+    config = tiny("model.channels=256", "train.precision=bf16", "data.segment=128")
+    estimate, on_cpu = (estimate_memory(config, None, True, cuda) for cuda in (True, False))
+    live, _ = estimate.step(Shape(1, 0, 0), False, True)
+    assert live > on_cpu.step(Shape(1, 0, 0), False, True)[0] + 0.3 * estimate.generator
+    monkeypatch.setattr(StepRunner, "cached_weights", lambda _, network: cached_weights(network, torch.bfloat16))
+    real = real_peak(config, None, lambda: crops(2, 128), Plan(1, None, True))
+    assert live + estimate.moments == pytest.approx(real, rel=0.03)
 
 
 def test_the_users_own_limits_hold():
