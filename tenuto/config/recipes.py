@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass
+from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args, get_type_hints
@@ -13,14 +14,17 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tenuto.config import plugins
-from tenuto.config.schema import ALIASES, AliasError, Config, config_class, without_aliases
+from tenuto.config.schema import ALIASES, AliasError, Config, config_class, flatten, without_aliases
 from tenuto.configs import BUILT_IN
+from tenuto.dsp import AudioSpec
 from tenuto.models import ModelConfig
 from tenuto.runtime import limits
 from tenuto.runtime.files import read_text
-from tenuto.runtime.messages import TenutoError, nearest
+from tenuto.runtime.messages import TenutoError, nearest, warn
 
 Inherit = Callable[[dict[str, Any]], dict[str, Any]]  # maps a recipe, not yet validated, to the keys that it inherits
+# Other trainers' names for keys, where the spelling would suggest a wrong one.
+MEANT = {"sr": "sample_rate", "upsample_rates": "strides", "filter_length": "n_fft", "grad_clip": "clip_norm"}
 
 
 class Layer(NamedTuple):
@@ -40,19 +44,26 @@ def load_recipe(recipe: str | Path, overrides: Sequence[str] = (), inherit: Inhe
         layers.insert(sum(layer.built_in for layer in layers), Layer(inherited, {}))
     values: dict[str, Any] = {}
     origins: dict[str, str] = {}
+    fmax_rate = AudioSpec.sample_rate  # the sample rate for which audio.fmax was last set
     for layer in layers:
         kind = _kind(layer.values)
         if kind and _kind(values) not in (None, kind):
             del values["model"]  # the keys of one kind of generator do not apply to another
         values = merge(values, layer.values)
         origins |= layer.origins
+        if "audio.fmax" in dict(flatten(layer.values)):
+            fmax_rate = values["audio"].get("sample_rate", AudioSpec.sample_rate)
     try:
-        return Config.from_dict(values)
+        config = Config.from_dict(values)
     except ValidationError as error:
         problems = (_explain(problem, _kind(values), origins, str(recipe)) for problem in error.errors())
         raise TenutoError("\n".join(dict.fromkeys(problems))) from None
     except ValueError as error:
         raise TenutoError(f"{recipe}: {error}.") from None
+    fmax, rate = config.audio.fmax, config.audio.sample_rate
+    if fmax and 2 * fmax < rate != fmax_rate and not any(each.startswith("audio.fmax") for each in overrides):
+        warn(f"audio.fmax is still {fmax:g} at {rate:,} Hz. Set it to null for the whole band, or to a frequency.")
+    return config
 
 
 def known_keys(section: Any = None, kind: str | None = None, prefix: str = "") -> Iterator[str]:
@@ -177,6 +188,7 @@ def _explain_unknown_key(key: str, is_section: bool, kind: str | None, origins: 
     origin, keys = origins.get(key, recipe), [*known_keys(kind=kind), *ALIASES, "base"]
     if key in keys:
         return f"{origin}: write {key} in a recipe file, with each part nested on its own line."
-    same_name = [known for known in keys if known.split(".")[-1] == key.split(".")[-1]]
+    names = get_close_matches(key.split(".")[-1], {*MEANT, *(known.split(".")[-1] for known in keys)}, 1, 0.75)
+    same_name = [known for known in keys for name in names if known.split(".")[-1] == MEANT.get(name, name)]
     plugin = " If a plug-in defines it, give --plugin FILE.py." if from_plugin else ""
     return f"{origin}: there is no key {key}. Did you mean {nearest(key, same_name or keys)}?{plugin}"

@@ -177,3 +177,35 @@ def test_a_key_works_under_both_its_names_but_not_under_both_at_once(tmp_path, a
         load_recipe(recipe)
     with pytest.raises(TenutoError, match="given twice"):
         load_recipe("vocos", [f"{alias}={value}", f"{key}=1"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "typed", "meant"),
+    [
+        ("hifigan_v1", "train.lr", "optimizer.lr"),
+        ("hifigan_v1", "train.num_workers", "data.workers"),
+        ("hifigan_v1", "audio.sr", "audio.sample_rate"),
+        ("hifigan_v1", "audio.hop_size", "audio.hop"),
+        ("hifigan_v1", "model.upsample_rates", "model.strides"),
+        ("vits", "model.upsample_rates", "model.decoder.strides"),
+    ],
+)
+def test_another_trainers_key_suggests_ours(recipe, typed, meant):
+    with pytest.raises(TenutoError, match=re.escape(f"Did you mean {meant}?")):
+        load_recipe(recipe, [f"{typed}=1"])
+
+
+def test_an_fmax_that_was_set_for_another_sample_rate_gets_a_warning(tmp_path, capsys):
+    (own := tmp_path / "own.yaml").write_text("model: {kind: hifigan}\naudio: {sample_rate: 24000}", encoding="utf-8")
+    stored = load_recipe("hifigan_v1", ["audio.fmax=8000", "audio.sample_rate=48000"]).to_dict()
+    load_recipe("hifigan_v1", inherit=lambda _: stored)
+    load_recipe("hifigan_v1", ["audio.sample_rate=16000"])
+    load_recipe("hifigan_v1", ["audio.sample_rate=48000", "audio.fmax=8000"])
+    load_recipe("hifigan_v1", ["audio.sample_rate=48000", "audio.fmax=null"])
+    for name in BUILT_IN:
+        load_recipe(name)
+    assert not capsys.readouterr().err
+    load_recipe("hifigan_v1", ["audio.sample_rate=48000"])
+    assert "audio.fmax is still 8000 at 48,000 Hz" in capsys.readouterr().err
+    load_recipe(own)
+    assert "audio.fmax is still 8000 at 24,000 Hz" in capsys.readouterr().err
