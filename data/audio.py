@@ -27,6 +27,7 @@ SUFFIXES = {*FORMATS, ".oga", ".opus"}
 CHUNK_SAMPLES = 2**16  # samples read at a time
 RESAMPLER_MARGIN = 256  # samples, at the lower of the two sample rates, that the resampler needs on each side of a crop
 MP3_WARM_UP = 12 * 1152  # an MP3 frame uses bits of earlier frames, so the first few after a seek decode wrongly
+CANCELLED = 0.05  # the mix has less than this fraction of the energy that unrelated channels would give
 _STDERR_LOCK = threading.Lock()
 
 
@@ -156,10 +157,14 @@ def read_pieces(path: Path, sample_rate: int, span: Span | None = None) -> Itera
     """Decode a file, or a span of it, in consecutive chunks. Warns if the file has more or less than it states."""
 
     def pieces(file: soundfile.SoundFile) -> Iterator[Wave]:
-        decoded = 0
+        decoded, energy, channel_energy = 0, 0.0, 0.0
         for piece in decode_pieces(file, path, span):
             decoded += len(piece)
-            yield to_mono(piece, path)
+            yield (wave := to_mono(piece, path))
+            energy += float(np.square(wave).sum())
+            channel_energy += float(np.square(piece).sum()) / file.channels**2
+        if energy < CANCELLED * channel_energy:
+            warn(f"{path}: its channels are in opposite phase and cancel when mixed. Keep only one of them.")
         if not span and (problem := length_problem(file, path, decoded)):
             warn(f"{path}: only {decoded / file.samplerate:,.1f} s were read, because {problem}.")
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenuto.data.audio import AudioError, Span, decode_pieces, open_audio, to_mono, why_no_file
+from tenuto.data.audio import CANCELLED, AudioError, Span, decode_pieces, open_audio, to_mono, why_no_file
 from tenuto.data.cache import Cache
 from tenuto.data.headers import UNKNOWN_LENGTH, length_problem
 from tenuto.data.lists import Entry, Times
@@ -25,7 +25,6 @@ from tenuto.runtime import limits
 VERSION = 2  # part of the cache key: increase it whenever `inspect` would give different results
 SILENCE = 1e-4  # a recording that peaks below this holds at most dither
 FULL_SCALE = 0.999
-CANCELLED = 0.05  # the mix has less than this fraction of the energy that unrelated channels would give
 MAX_OVERSHOOT = 0.5  # a span that ends at most this many seconds after its recording is shortened, as in Kaldi
 FILES_PER_TASK, THREADS = 16, 8
 SETTLED_SECONDS = 2  # a newer file is not cached: it could change again without getting a new timestamp

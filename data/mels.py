@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenuto.data.audio import AudioError, Wave, read_crop
+from tenuto.data.audio import AudioError, Wave, read_crop, why_no_file
 from tenuto.data.corpus import Clip
 from tenuto.data.lists import walk
 from tenuto.runtime.files import atomic
@@ -24,6 +24,8 @@ def open_mel(path: Path, bands: int, frames_first: bool = False) -> Wave:
     `frames_first` gives the orientation of a square array.
     """
     try:
+        if not path.is_file():  # opening a FIFO would block
+            raise AudioError(path, why_no_file(path))
         mel: Wave = np.lib.format.open_memmap(path, "r")
     except ValueError as error:
         raise AudioError(path, f"it is not a plain NumPy array ({error})") from None

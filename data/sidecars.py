@@ -55,7 +55,8 @@ def _index(folder: str) -> dict[str, dict[str, str]]:
     with suppress(OSError), os.scandir(folder or ".") as entries:
         for entry in entries:
             suffix = entry.name[-4:].lower()
-            if suffix in (".txt", ".lab", *SUBTITLE_SUFFIXES) and (found := SIDECAR.fullmatch(entry.name)):
+            is_file = entry.is_symlink() or entry.is_file()  # opening a FIFO would block
+            if is_file and suffix in (".txt", ".lab", *SUBTITLE_SUFFIXES) and (found := SIDECAR.fullmatch(entry.name)):
                 files[found[1]][found[2].lower()] = files[entry.name[:-4]][suffix] = entry.path
     return files
 

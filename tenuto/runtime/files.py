@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from io import BufferedReader
@@ -109,7 +110,7 @@ def unless_in_use(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic(path: Path, skip_if_in_use: bool = False) -> Iterator[Path]:
     """Yield a temporary path. If the block succeeds, that file is flushed to disk and renamed to `path`."""
-    temporary = path.with_name(f".{path.name}{PARTIAL}")
+    temporary = path.with_name(f".{path.name[:50]}.{zlib.crc32(os.fsencode(path.name)):x}{PARTIAL}")  # not too long
     temporary.unlink(missing_ok=True)  # a leftover may be a hard link to a file that is in use
     try:
         yield temporary

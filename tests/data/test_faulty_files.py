@@ -1,15 +1,19 @@
 """Files with wrong headers, odd folder entries, a full disk, and audio that is on both sides of the split."""
 
+import errno
 import io
 import os
+import re
 import shutil
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
 import soundfile
 
 from helpers import python
+from tenuto.cli import main
 from tenuto.cli.check import check
 from tenuto.data.audio import read_pieces, write_pieces
 from tenuto.data.corpus import load_split, recordings
@@ -64,7 +68,7 @@ def test_tags_and_padding_after_the_audio_are_no_problem(tmp_path, kind, tail):
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs links and FIFOs")
-def test_odd_entries_get_their_true_reasons_and_cost_only_themselves(tmp_path, capsys):
+def test_odd_entries_get_their_true_reasons_and_cost_only_themselves(tmp_path, capsys, monkeypatch):
     flac = bytearray(encoded("FLAC"))
     flac[21], flac[22:42] = flac[21] & 0xF0, bytes(20)  # the number of samples, and the checksum
     (tmp_path / "piped.flac").write_bytes(flac)
@@ -76,6 +80,17 @@ def test_odd_entries_get_their_true_reasons_and_cost_only_themselves(tmp_path, c
         (tmp_path / name).symlink_to(target)
     for path in list(tmp_path.iterdir()):
         path.with_suffix(".txt").write_bytes(b"\xff" if path.stem == "bytes" else b"Words.")
+    soundfile.write(tmp_path / "talk.wav", WAVE, RATE)
+    os.mkfifo(tmp_path / "talk.txt")
+    soundfile.write(tmp_path / "unreadable.wav", WAVE, RATE)
+    (tmp_path / "unreadable.txt").write_bytes(b"Words.")
+
+    def deny(path, *arguments, open_file=Path.open, **options):  # chmod would not stop root
+        if path.name == "unreadable.txt":
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return open_file(path, *arguments, **options)
+
+    monkeypatch.setattr(Path, "open", deny)
     report = check([f"{tmp_path},encoding=utf-8"], None, [])
     assert [item["text"] for item in report["items"]] == ["Words."]
     causes = {
@@ -85,10 +100,40 @@ def test_odd_entries_get_their_true_reasons_and_cost_only_themselves(tmp_path, c
         "gone": "link",
         "piped": "no length",
         "stereo": "phase",
+        "talk": "no talk.txt",
+        "unreadable": "denied",
     }
     for each, (name, cause) in zip(report["skipped"], causes.items(), strict=True):
         assert (name in each["path"], cause in each["reason"]) == (True, True), each
     assert "unplugged: it is a link" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs links and FIFOs")
+def test_odd_entries_cost_only_themselves_in_vocode(model, tmp_path, capsys):
+    (source := tmp_path / "in").mkdir()
+    long_name = "n" * 250 + ".wav"
+    soundfile.write(source / long_name, np.stack([WAVE, WAVE], 1), RATE)
+    soundfile.write(source / "stereo.wav", np.stack([WAVE, -WAVE], 1), RATE)
+    (source / "half.wav").write_bytes(encoded("WAV")[:RATE])
+    os.mkfifo(source / "audio.wav")
+    os.mkfifo(source / "mel.npy")
+    (source / "circle.wav").symlink_to("circle.wav")
+    assert main(["vocode", str(model), str(source), "-o", str(tmp_path / "out")]) == 2
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"half.wav", long_name, "stereo.wav"}
+    causes = [
+        "audio.wav.*pipe",
+        "circle.wav.*links",
+        "half.wav.*truncated",
+        "mel.npy.*pipe",
+        "stereo.wav.*phase",
+        "3 of 6",
+    ]
+    for line, cause in zip(capsys.readouterr().err.splitlines(), causes, strict=True):
+        assert re.search(cause, line)
+
+    (tmp_path / "loop").symlink_to("loop")
+    assert main(["vocode", str(model), str(source), "-o", str(tmp_path / "loop")]) == 2
+    assert "loop" in capsys.readouterr().err.splitlines()[-1]
 
 
 @pytest.mark.parametrize("suffix", ["flac", "ogg"])

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import os
 import shutil
 import signal
 import subprocess
@@ -137,6 +138,20 @@ def test_a_run_keeps_its_held_out_clips_as_files_are_added(corpus, tmp_path, cap
     assert f"{71 - len(before)} clips" in printed
 
 
+def test_audio_that_was_rewritten_is_reported_on_resume(corpus, tmp_path, capsys):
+    held_out = stored(train(corpus, tmp_path / "run", steps=1))["progress"]["held_out"]
+    path = next(path for path in corpus.iterdir() if path.name not in held_out)
+    path.write_bytes(path.read_bytes())
+    train(corpus, tmp_path / "run", steps=1)
+    assert "changed" not in capsys.readouterr().out
+    for each in (path, corpus / held_out[0]):
+        soundfile.write(each, soundfile.read(each)[0][::-1], 8000)
+    train(corpus, tmp_path / "run", steps=1)
+    printed = capsys.readouterr().out
+    assert "audio of some training clips has changed" in printed
+    assert "validation clips have changed" in printed
+
+
 def test_one_short_clip_trains(tmp_path, capsys):
     soundfile.write(tmp_path / "only.wav", babble(0, 0.02, 8000), 8000)
     train(tmp_path / "only.wav", tmp_path / "run", steps=2)
@@ -260,6 +275,15 @@ def test_a_full_stdout_does_not_end_a_run(corpus, tmp_path):
     with Path("/dev/full").open("wb") as full:
         assert subprocess.run(command, stdout=full).returncode == 0
     assert stored(tmp_path / "run/checkpoints/final.pt")["progress"]["step"] == 2
+
+
+def test_a_closed_stdout_loses_only_the_messages():
+    reader, writer = os.pipe()
+    os.close(reader)
+    code = "from tenuto.runtime.messages import note, warn; note('a'); note('b'); warn('still running')"
+    done = subprocess.run([sys.executable, "-c", code], stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, "warning: still running\n")
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs SIGHUP")
