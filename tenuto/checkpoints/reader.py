@@ -1,7 +1,7 @@
 """Reading the model that a MODEL argument names: a run folder, a checkpoint, an export or another trainer's file."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from safetensors import safe_open
@@ -13,10 +13,13 @@ from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.safe_load import read_tensors
 from tenuto.checkpoints.upstream.piper_onnx import constants
 from tenuto.checkpoints.upstream.source import ModelSource, under
+from tenuto.models.vits.model import VITS
 from tenuto.runtime.messages import TenutoError, extra
 
 
-def read_model(model: str | Path, config: str | Path | None = None, with_discriminators: bool = False) -> Pretrained:
+def read_model(
+    model: str | Path, config: str | Path | None = None, with_discriminators: bool = False, blend: float | None = None
+) -> Pretrained:
     name = str(model)
     if Path(name).is_dir() and (newest := checkpoint.newest(Path(name), lazy=True)):
         pretrained = _from_checkpoint(name, newest[1])
@@ -25,7 +28,23 @@ def read_model(model: str | Path, config: str | Path | None = None, with_discrim
         pretrained.files = [source.path, *filter(None, [source.config])]
     if config and pretrained.format == FORMAT:
         raise TenutoError(f"{name} is a tenuto model and contains its configuration. Leave out --config.")
-    return pretrained
+    return pretrained if blend is None else _blended(pretrained, blend)
+
+
+def _blended(tuned: Pretrained, blend: float) -> Pretrained:
+    """Interpolate the weights from the base, at 0, to the fine-tuned voice, at 1 (WiSE-FT; arXiv 2109.01903)."""
+    if not 0 <= blend <= 1:
+        raise TenutoError(f"The blend is {blend:g}. It goes from 0, which is the base, to 1, the fine-tuned voice.")
+    if not tuned.base:
+        raise TenutoError(
+            f"{tuned.name} does not hold the weights of a base to blend with. Only the run folder or a checkpoint of a "
+            "recipe with stages, such as vits_finetune, does."
+        )
+    weights = {  # the base's own values of the layers that only training uses may be random
+        name: weight if name.startswith(VITS.TRAINING_ONLY) else tuned.base[name].lerp(weight, blend)
+        for name, weight in tuned.generator.items()
+    }
+    return replace(tuned, generator=weights)
 
 
 def _from_file(source: ModelSource) -> Pretrained:
@@ -55,7 +74,10 @@ def _from_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
     first_trained = train.reconstruction_steps + (train.discriminator_warmup_steps if progress.warm_up else 1)
     # Discriminators that have not been trained yet count as missing, so that fine-tuning warms them up.
     discriminators = saved.state["discriminators"] if inherited or progress.step >= first_trained else {}
-    return Pretrained(name, FORMAT, saved.config, generator, saved.vocabulary, discriminators, progress=progress)
+    base = saved.state.get("base", {})
+    return Pretrained(
+        name, FORMAT, saved.config, generator, saved.vocabulary, discriminators, progress=progress, base=base
+    )
 
 
 def export_metadata(pretrained: Pretrained) -> str:

@@ -42,6 +42,11 @@ def add_command(commands: Commands, name: str, run: Callable[[argparse.Namespace
     return parser
 
 
+def add_blend_option(parser: argparse.ArgumentParser) -> None:
+    meaning = "for a run of vits_finetune: from 0, its base, to 1, the fine-tuned voice (the default)"
+    parser.add_argument("--blend", type=float, metavar="X", help=meaning)
+
+
 def add_config_option(parser: Parser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="another trainer's config, if not beside MODEL")
 

@@ -49,6 +49,7 @@ def add_commands(commands: arguments.Commands) -> None:
     say.add_argument("--duration-noise", type=float, metavar="X", help="VITS's noise_scale_w (often 0.8)")
     say.add_argument("--pause", type=float, metavar="S", help="seconds between sentences (default: 0.25)")
     say.add_argument("--seed", type=int, metavar="N", help="the same seed gives the same audio (default: 0)")
+    arguments.add_blend_option(say)
     say.add_argument("--device", help=arguments.DEVICE_HELP)
 
     for parser in (vocode, say):
@@ -147,7 +148,7 @@ def _say(args: argparse.Namespace) -> None:
         raise TenutoError(f"{output} is the input and would be overwritten. Give -o another name.")
     text = _read_text(args.file) if args.file else args.text
     with redirect_stdout(sys.stderr) if output == STANDARD_STREAM else nullcontext():
-        voice = tenuto.load(args.model, args.device, config=args.config)
+        voice = tenuto.load(args.model, args.device, config=args.config, blend=args.blend)
         if not isinstance(voice, tenuto.Voice):
             raise TenutoError(f"{args.model} is a vocoder and reads no text. Use `tenuto vocode`, or train a voice.")
         if args.phonemes:

@@ -21,7 +21,9 @@ from tenuto.runtime.messages import TenutoError, extra, note
 FOLDER_FORMATS = {"transformers": transformers_files, "hifigan": hifigan_files}
 
 
-def export(model: str, output: Path, config: Path | None = None, format: str | None = None) -> None:
+def export(
+    model: str, output: Path, config: Path | None = None, format: str | None = None, blend: float | None = None
+) -> None:
     """With no `format`, the suffix of `output` gives it."""
     if format in FOLDER_FORMATS:
         _check_folder(output)
@@ -30,7 +32,7 @@ def export(model: str, output: Path, config: Path | None = None, format: str | N
         raise TenutoError(f"-o {output} must end in {ending}.")
     elif output.suffix == ".onnx":
         extra("onnx", "onnx"), extra("onnxruntime", "onnx")
-    pretrained = read_model(model, config)
+    pretrained = read_model(model, config, blend=blend)
     if format in FOLDER_FORMATS:
         files = {output / name: content for name, content in FOLDER_FORMATS[format](pretrained).items()}
     elif output.suffix == ".safetensors":

@@ -16,10 +16,14 @@ def load(
     *,
     config: str | Path | None = None,
     plugin: plugins.PluginFiles = None,
+    blend: float | None = None,
 ) -> Vocoder | Voice:
-    """Open a run folder, a tenuto checkpoint or export, another trainer's model, or an hf:// address."""
+    """Open a run folder, a tenuto checkpoint or export, another trainer's model, or an hf:// address.
+
+    `blend` moves a voice from `vits_finetune` back towards its base: 1 is the voice, and 0 the base.
+    """
     with plugins.loaded(plugin):
-        target, pretrained = pick_device(device), read_model(model, config)
+        target, pretrained = pick_device(device), read_model(model, config, blend=blend)
     network, missing = pretrained.network()
     if isinstance(network, Generator):
         return Vocoder(network.to(target), pretrained.config.audio)

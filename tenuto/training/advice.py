@@ -76,10 +76,10 @@ def problems(new: Measures, base: Measures) -> list[str]:
         f"this base is a poor choice for these recordings: it has nothing above {base.bandwidth:,.0f} Hz, so the voice "
         "will sound duller than they do. Take a base with a wider band.": base.bandwidth
         < MIN_BANDWIDTH * new.bandwidth,
-        f"the recordings have little above {new.bandwidth:,.0f} Hz, so the voice will sound as dull as they do. Use the "
-        "original files if these were compressed.": new.bandwidth < MIN_BANDWIDTH * base.bandwidth,
-        f"the noise is only {new.snr:.0f} dB below the speech, and the voice will learn some of it. Record in a quieter "
-        "room or nearer to the microphone.": new.snr < MIN_SNR_DB,
+        f"the recordings have little above {new.bandwidth:,.0f} Hz, so the voice will sound as dull as they do. Use "
+        "the original files if these were compressed.": new.bandwidth < MIN_BANDWIDTH * base.bandwidth,
+        f"the noise is only {new.snr:.0f} dB below the speech, and the voice will learn some of it. Record in a "
+        "quieter room or nearer to the microphone.": new.snr < MIN_SNR_DB,
         "the recordings are very quiet, and the voice will be too. Amplify them first.": new.level < MIN_LEVEL_DB,
     }
     return [problem for problem, applies in found.items() if applies]

@@ -95,7 +95,6 @@ def sentence_scorer(
             extra("jiwer", "whisper")
             transcriber = Transcriber(config.train.whisper, torch.device("cpu"))
         except TenutoError as error:
-            warn(
-                f"val/wer is left out. {str(error).partition(' Give --whisper')[0]} Set train.whisper=null to do without."
-            )
+            reason = str(error).partition(" Give --whisper")[0]  # that option belongs to other commands
+            warn(f"val/wer is left out. {reason} Set train.whisper to a folder, another name or null.")
     return SentenceScorer(mos, transcriber, clips, vocabulary, config.audio.sample_rate) if mos else None
