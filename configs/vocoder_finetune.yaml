@@ -11,17 +11,17 @@ loss:
   stft: 200
 
 optimizer:
-  learning_rate: 2e-4
-  discriminator_lr_factor: 5
+  learning_rate: 3e-4
+  discriminator_lr_factor: 4
   warmup_steps: 30
-  decay: 0.9996
+  decay: 0.9994
   decay_every: 1
 
 data:
   segment: 8192
 
 train:
-  steps: 5000
+  steps: 3500
   batch_size: 4
   discriminator_warmup_steps: 100
   ema: 0.99
@@ -33,7 +33,7 @@ gpu:
   discriminators:
     log_stft: {width: 2, windows: [256, 1024, 2048]}
   optimizer:
-    decay: 0.99996
+    decay: 0.99995
   train:
     steps: 50000
     batch_size: 16

@@ -6,7 +6,7 @@ Interspeech 2020), with the pitch predicted from the mel and the filters applied
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -34,8 +34,8 @@ class SourceFilterConfig:
     pitch_range: tuple[PositiveFloat, PositiveFloat] = (60.0, 500.0)  # Hz
 
     def check(self, audio: AudioSpec) -> None:
-        if audio != audio.for_mel_loss(audio.fmax):
-            raise ValueError("model.kind=source_filter needs an unscaled mel, with no audio.mel_gain")
+        if audio != audio.for_mel_loss(audio.fmax) or audio.hop % 2:
+            raise ValueError("model.kind=source_filter needs an even audio.hop, and a mel with no audio.mel_gain")
         lowest, highest = self.pitch_range
         if not max(lowest, 2.5 * audio.sample_rate / audio.window) < highest <= audio.sample_rate / 4:
             raise ValueError(
@@ -115,6 +115,8 @@ class SourceFilter(Generator):
         self.pitch = ConvNeXt(audio.bands, config.channels, PITCH_BLOCKS, 1)
         self.filters = ConvNeXt(audio.bands + 1, config.channels, config.blocks, 4 * audio.bands)
         self.oscillator, self.stft, self.inverse_stft = Oscillator(audio.hop), STFT(audio), InverseSTFT(audio)
+        whole_frames = replace(audio, framing="same")  # the sources have F x hop samples, whatever the mel's framing
+        self.source_stft, self.noise_inverse = STFT(whole_frames), InverseSTFT(whole_frames)
         self.bank = nn.Buffer(mel_bank(audio), persistent=False)
         self.from_mel = nn.Buffer(bands_to_bins(audio), persistent=False)
         self.from_filters = nn.Buffer(bands_to_bins(audio.for_mel_loss(None)), persistent=False)
@@ -151,10 +153,8 @@ class SourceFilter(Generator):
         time = math.pi * (phase / frequency).abs().clamp(min=1e-4)
         pulses = time.sin() / time * (math.pi * phase).cos().square() / frequency.sqrt() - frequency.sqrt()
         bursts = 2 * (math.pi * (phase - 0.05)).cos() ** 8
-        if audio.framing == "centered":
-            pulses, bursts = (each[:, audio.hop // 2 : -((audio.hop + 1) // 2)] for each in (pulses, bursts))
-        noise = self.inverse_stft(torch.full_like(random, math.sqrt(3 * audio.n_fft)), random)
-        return [self.stft.cartesian(source) for source in (pulses, noise, noise * bursts)]
+        noise = self.noise_inverse(torch.full_like(random, math.sqrt(3 * audio.n_fft)), random)
+        return [self.source_stft.cartesian(source) for source in (pulses, noise, noise * bursts)]
 
     def _synthesise(self, mel: Tensor, log_pitch: Tensor) -> Tensor:
         lowest, highest = self.pitch_range

@@ -56,7 +56,7 @@ def sound_of(model):
     return np.concatenate([model.say("Hello there.", speaker="ben"), model.convert(babble(0, 1, 8000), "anna", "ben")])
 
 
-@pytest.mark.parametrize("name", ["vocoder_v1", "voice_v1"])
+@pytest.mark.parametrize("name", ["vocoder_v1", "voice_v1", "vocoder_v2", "voice_v2"])
 def test_a_released_run_loads_sounds_the_same_and_resumes(tmp_path, capsys, name):
     run = shutil.copytree(RELEASED / name, tmp_path / "run")
     sound, expected = sound_of(tenuto.load(run, "cpu")), json.loads((run / "sound.json").read_text(encoding="utf-8"))
@@ -66,7 +66,7 @@ def test_a_released_run_loads_sounds_the_same_and_resumes(tmp_path, capsys, name
     write_voices(tmp_path / "clips") if "voice" in name else write_corpus(tmp_path / "clips", 5, 0.5, 8000)
     before = stored(run / "checkpoints/step_00000004.pt")
     after = stored(tenuto.train(run / "config.yaml", tmp_path / "clips", run, steps=5, device="cpu"))
-    assert before["format_version"] == 1
+    assert before["format_version"] == int(name[-1])
     assert "Resuming at step 4" in capsys.readouterr().out
     for optimizer in ("generator_optimizer", "discriminator_optimizer"):
         assert {moments["step"].item() for moments in after["state"][optimizer].values()} == {5}

@@ -21,7 +21,7 @@ from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import RunError, TenutoError, warn
 
 FORMAT = "tenuto"
-VERSION = 2  # version 1 differs only by config keys that Config.from_dict renames or fills in
+VERSION = 3  # earlier versions differ only by keys that are renamed or given defaults as they are read
 
 
 @dataclass(frozen=True)

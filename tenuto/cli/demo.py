@@ -11,7 +11,7 @@ from tenuto.data.synthetic import write_corpus
 from tenuto.runtime.messages import note
 
 # Predicted MOS means nothing on synthetic speech.
-OVERRIDES = ("train.mos=false", "train.reconstruction_steps=0", "train.log_every=10", "train.validate_every=25")
+OVERRIDES = ("train.mos=false", "train.log_every=10", "train.validate_every=25")
 
 
 def add_commands(commands: arguments.Commands) -> None:
@@ -25,7 +25,7 @@ def _run(args: argparse.Namespace) -> None:
     with TemporaryDirectory(prefix="tenuto-demo-") as corpus:
         note("Synthesising speech-like clips.")
         write_corpus(Path(corpus), clips=40, seconds=3)
-        tenuto.train("vocoder_small", corpus, out, time=args.time, overrides=OVERRIDES)
+        tenuto.train("vocoder_quick", corpus, out, time=args.time, overrides=OVERRIDES)
 
     validations = sorted((out / "samples").glob("step_*"))
     clip = min(validations[-1].glob("*.wav")).name

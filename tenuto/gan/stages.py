@@ -92,7 +92,7 @@ class StageTask(VoiceTask):
         else:  # nothing is decoded
             empty = batch.audio[:, :0]
             output = Output(empty, empty, len(empty) / denominators[0], self._latent_losses(batch, denominators))
-        unused = {"kl", "duration", "mel"}.difference(self.selected)
+        unused = {"kl", "duration"}.difference(self.selected)  # mel stays at weight 0, as the step needs one loss
         return output._replace(losses={name: loss for name, loss in output.losses.items() if name not in unused})
 
     def _latent_losses(self, batch: TTSBatch[Tensor], denominators: Tensor) -> dict[str, Tensor]:

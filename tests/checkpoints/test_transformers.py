@@ -9,6 +9,8 @@ import torch
 import tenuto
 from helpers import stored, write_voices
 from standins import speecht5_hifigan, transformers_speech, transformers_vits
+from tenuto.checkpoints.progress import read_metrics
+from tenuto.config.recipes import load_recipe
 from tenuto.data.synthetic import babble
 
 transformers = pytest.importorskip("transformers", reason="needs the transformers extra")
@@ -82,3 +84,24 @@ def test_fine_tuning_speecht5s_vocoder_keeps_its_normalisation(corpus, tmp_path)
         "hifigan_v1", corpus, tmp_path / "run", base=tmp_path / "base", steps=1, batch_size=2, overrides=options
     )
     assert_close(tenuto.load(run, "cpu").vocode(mel.T), model(mel).numpy(), 1e-4)
+
+
+def test_vits_finetune_works_from_a_transformers_voice(tmp_path):
+    base, clips = transformers_vits(tmp_path / "base"), write_voices(tmp_path / "clips", 5, ["anna"], (0.5, 1))
+    stages = [f"stages.{stage.name}.steps=1" for stage in load_recipe("vits_finetune").schedule]
+    options = [*stages, "data.segment=512", "train.mos=false"]
+    final = tenuto.train("vits_finetune", clips, tmp_path / "run", base=base, overrides=options, device="cpu")
+    text = "Good morning, Anna!"
+    untuned, tuned = (tenuto.load(final, "cpu", blend=blend).say(text, noise=0, duration_noise=0) for blend in (0, 1))
+    assert_close(untuned, transformers_speech(base, text))
+    assert np.isfinite(tuned).all()
+    assert not np.array_equal(tuned, untuned)
+
+
+def test_vocoder_finetune_works_from_speecht5s_vocoder(corpus, tmp_path):
+    speecht5_hifigan(tmp_path / "base")
+    options = ["data.segment=2048", "train.discriminator_warmup_steps=1", "train.mos=false", "optimizer.warmup_steps=0"]
+    run = tmp_path / "run"
+    tenuto.train("vocoder_finetune", corpus, run, base=tmp_path / "base", steps=8, overrides=options, device="cpu")
+    first, last = (line["val/mel"] for line in read_metrics(run) if "val/mel" in line)
+    assert last < first

@@ -8,7 +8,7 @@ from torch.nn.functional import l1_loss
 
 from helpers import CPU, GENERATORS, SPECTRAL, assert_identical, crops, distance, flat_gradient, gradients_of, tiny
 from tenuto.dsp import LogMel
-from tenuto.losses import multiscale_mel_loss
+from tenuto.losses import STFTLoss, multiscale_mel_loss
 from tenuto.memory.usage import LiveTensors
 from tenuto.runtime import cpu_conv
 
@@ -51,6 +51,7 @@ def textbook_gradients(config, real):
 
     loss = sum(own.values()) + config.loss.mel * l1_loss(mel(fake), mel(real))
     loss += config.loss.multiscale_mel * multiscale_mel_loss(8000)(real, fake)
+    loss += config.loss.stft * STFTLoss(config.audio)(real, fake)
     for discriminator, weight in zip(discriminators, weights, strict=True):
         discriminator.update_spectral_norm()
         target, output = discriminator(real), discriminator(fake)

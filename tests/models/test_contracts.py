@@ -34,6 +34,11 @@ def test_context_covers_the_receptive_field_and_little_more(name, monkeypatch):
     mel = torch.randn(1, config.audio.bands, 161, requires_grad=True)
     # RNDVoC's GRN starts at zero, and its outermost gradients underflow. A NaN follows every path regardless.
     scale = torch.nan if config.model.kind == "rndvoc" else 1
+    if config.model.kind == "source_filter":  # no gradient flows through its pitch, so follow a NaN forwards
+        mel = mel.detach().index_fill(2, torch.tensor(80), torch.nan)
+        radius = (generator(mel)[0].isnan().nonzero() // hop - 80).abs().max().item()
+        assert radius <= generator.context <= radius + 3
+        return
     (scale * generator(mel)[0, 80 * hop : 81 * hop].square().sum()).backward()
     radius = (mel.grad.abs().sum((0, 1)).nonzero() - 80).abs().max().item()
     # At the far ends of BigVGAN's filters, the gradient is too small for fp32.

@@ -10,7 +10,7 @@ import soundfile
 import torch
 
 import tenuto
-from helpers import assert_identical, stored, tiny, train, train_voice, write_voices
+from helpers import GENERATORS, assert_identical, stored, tiny, train, train_voice, write_voices
 from tenuto.data.synthetic import babble
 from tenuto.dsp import LogMel
 from tenuto.export.write import export
@@ -195,3 +195,22 @@ def test_a_recording_without_a_mel_is_named(corpus, tmp_path):
     shutil.copy(next(corpus.rglob("*.wav")), corpus / "extra.wav")
     with pytest.raises(tenuto.TenutoError, match=r"does not fit 1 recording: .*has no extra\.npy"):
         train(corpus, tmp_path / "run", option)
+
+
+@pytest.mark.parametrize(("keep", "names"), [(False, {"log_stft"}), (True, {"log_stft", "mpd", "msd"})])
+def test_vocoder_finetune_can_keep_the_bases_discriminators(model, corpus, tmp_path, keep, names):
+    options = [f"train.keep_discriminators={keep}", "data.segment=1024", "train.mos=false"]
+    for steps in (1, 2):  # the second resumes
+        final = tenuto.train(
+            "vocoder_finetune", corpus, tmp_path / "run", base=model, steps=steps, overrides=options, device="cpu"
+        )
+        assert {name.split(".")[0][:-1] for name in stored(final)["state"]["discriminators"]} == names
+
+
+def test_the_amplitude_prior_follows_changed_mel_filters(corpus, tmp_path):
+    base = train(corpus, tmp_path / "base", *GENERATORS["vocos with prior"], steps=1)
+    (mine := tmp_path / "mine.yaml").write_text("base: vocoder_finetune\ndata: {segment: 1024}\naudio: {fmax: 3000}\n")
+    tuned = tenuto.train(
+        mine, corpus, tmp_path / "run", base=base, steps=1, overrides=["train.mos=false"], device="cpu"
+    )
+    assert not stored(tuned)["state"]["generator"]["prior.inverse"][-10:].abs().gt(1e-6).any()
