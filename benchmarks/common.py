@@ -35,11 +35,13 @@ from tenuto.data.transcripts import Source, find_utterances
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
+RUNS = ROOT / "runs" / "benchmarks"  # the longer runs are kept there, to be listened to
 TABLE = re.compile(r"(?P<start><!-- results: (?P<name>\w+) -->\n)(?P<body>.*?)(?=<!-- end -->)", re.DOTALL)
 FOLDERS = re.compile(r"(?:(?<![\w:/.])|(?<=\\n))[~.]*/[^\s'\"\\]*/")  # in JSON text, a path up to its last name
 MISSED, FAILED = "**missed**", "**failed**"
 ADVERSARIAL = "train.reconstruction_steps=0"  # the discriminators train from the first step
 JOHN = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx"
+LJSPEECH = JOHN.replace("john", "ljspeech")
 SENTENCES = (ROOT / "benchmarks" / "sentences.txt").read_text(encoding="utf-8").splitlines()
 # os._exit skips the unloading of libraries. In CUDA builds of torch that touches about 120 MiB of their pages, which
 # would become the peak of every run.
@@ -130,6 +132,7 @@ def _gpu_name(device: str) -> str:
 def target(value: float, at_most: float = math.inf, at_least: float = -math.inf) -> str:
     """A cell that holds a value and its target, and says so if the target was missed."""
     limit = f"at most {at_most:,g}" if at_most < math.inf else f"at least {at_least:,g}"
+    limit = f"{at_least:,g} to {at_most:,g}" if math.isfinite(at_most - at_least) else limit
     return f"{_cell(value)} ({limit}{'' if at_least <= value <= at_most else f': {MISSED}'})"
 
 
@@ -241,6 +244,20 @@ def logged(run: Path, key: str) -> list[Row]:
     path = run / "metrics.jsonl"
     lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
     return [line for line in map(json.loads, lines) if key in line]
+
+
+def trained(run: Path, *arguments: object) -> Path:
+    """Train, unless this run has finished before. So the runs can be made one by one, and scored together."""
+    if not (run / "checkpoints" / "final.pt").exists():
+        run_tenuto("train", *arguments, "--out", run)
+    return run
+
+
+def effort(run: Path) -> Row:
+    """The steps and their minutes, without validation."""
+    lines = logged(run, "time/step")
+    seconds = np.diff([0, *(line["step"] for line in lines)]) @ [line["time/step"] for line in lines]
+    return {"Steps": lines[-1]["step"], "Minutes": float(seconds / 60)}
 
 
 def read_clip(clip: Clip, sample_rate: int) -> Wave:

@@ -6,20 +6,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import common
-import librosa
 import numpy as np
-import torch
-from common import JOHN, MISSED, SENTENCES, Rows, logged, read_clip, run_tenuto, target
+from common import MISSED, RUNS, Rows, effort, logged, read_clip, run_tenuto, target, trained
 
-import tenuto
 from tenuto.config.recipes import load_recipe
-from tenuto.data.audio import Wave, write_pieces
+from tenuto.data.audio import write_pieces
 from tenuto.data.corpus import recordings, scan
-from tenuto.evaluation.asr import Transcriber
 from tenuto.evaluation.evaluate import evaluate
 from tenuto.evaluation.metrics import MetricError, Pair, available_metrics
 
 SAMPLE_RATE = 22050
+COPY = {"mos": "MOS", "pesq": "PESQ", "mel_l1": "Mel L1", "speaker_similarity": "Similarity"}
 NARROW_CHANNELS = {
     "hifigan_v1": 64,
     "hifigan_v2": 32,
@@ -33,30 +30,48 @@ NARROW_CHANNELS = {
 }
 
 
-def vocoder(data: Path, time: str = "10m") -> Rows:
-    """Train `vocoder_small`, and score it on every fourth clip beside its network alone and beside Griffin-Lim.
+def _split(data: Path, folder: Path) -> Path:
+    """Link 16 clips, evenly spaced, into a new folder. Training leaves out the clips that validation has."""
+    folder.mkdir(parents=True, exist_ok=True)
+    clips = scan([recordings(data)])
+    for clip in islice(islice(clips, 6, None, len(clips) // 16), 16):
+        if not (link := folder / clip.path.name).exists():
+            link.symlink_to(clip.path.resolve())
+    return folder
 
-    The targets are to beat Griffin-Lim in mel L1, STOI and PESQ, and a mel L1 of 0.25 for the network alone.
-    """
-    with TemporaryDirectory() as scratch:
-        run, validation = Path(scratch, "run"), Path(scratch, "validation")
-        validation.mkdir()
-        for clip in islice(scan([recordings(data)]), 0, None, 4):
-            (validation / clip.path.name).symlink_to(clip.path.resolve())
-        run_tenuto("train", "vocoder_small", "--data", data, "--validation", validation, "--out", run, "--time", time)
-        results = evaluate([str(run)], [str(validation)], None, "none", "cpu", False, refine=True).to_dict()
-        steps, adversarial = logged(run, "val/mel")[-1]["step"], logged(run, "loss/adversarial")
-    since = f"adversarial by step {adversarial[0]['step']:,}" if adversarial else f"none adversarial: {MISSED}"
-    yield {"Metric": "training steps", "`vocoder_small`": f"{steps:,}, {since}"}
-    scores = [model["metrics"] for model in results["models"][-3:]]
-    for name in scores[0]:
-        alone, ours, griffin_lim = (each[name]["mean"] for each in scores)
-        if name == "mel_l1":
-            ours, alone = target(ours, round(griffin_lim, 3)), target(alone, 0.25)
-        elif name in ("stoi", "pesq"):
-            ours = target(ours, at_least=round(griffin_lim, 3))
-        row = {"Metric": f"`{name}`", "`vocoder_small`": ours, "Its network alone": alone, "Griffin-Lim": griffin_lim}
-        yield row | {"_intervals": [each[name] for each in scores]}
+
+def _copy_scores(models: list[str | Path], validation: Path) -> tuple[float, list[dict[str, float]]]:
+    """The recordings' MOS, and the scores of each model and then of Griffin-Lim."""
+    results = evaluate(list(map(str, models)), [str(validation)], None, "none", "cpu", False).to_dict()
+    scores = [{title: model["metrics"][name]["mean"] for name, title in COPY.items()} for model in results["models"]]
+    return results["recordings"]["metrics"]["mos"]["mean"], scores
+
+
+def vocoder(data: Path, runs: Path = RUNS, time: str = "30m") -> Rows:
+    """Train `vocoder_quick`, and score it on 16 unseen clips. The targets: MOS 3.7, and PESQ 0.2 above Griffin-Lim."""
+    validation = _split(data, runs / "vocoder_clips")
+    run = trained(runs / "vocoder", "vocoder_quick", "--data", data, "--validation", validation, "--time", time)
+    recorded, (ours, griffin_lim) = _copy_scores([run], validation)
+    yield {"Audio": "the recordings", "MOS": recorded}
+    yield {"Audio": "Griffin-Lim", **griffin_lim}
+    checked = {
+        "MOS": target(ours["MOS"], at_least=3.7),
+        "PESQ": target(ours["PESQ"], at_least=round(griffin_lim["PESQ"] + 0.2, 2)),
+    }
+    yield {"Audio": "`vocoder_quick`", **ours, **checked, **effort(run)}
+
+
+def adapt(data: Path, base: Path, runs: Path = RUNS, time: str = "60m") -> Rows:
+    """Adapt a vocoder with `vocoder_finetune`, and score it on 16 unseen clips. The targets: MOS +0.2, PESQ +0.3."""
+    validation = _split(data, runs / "adapt_clips")
+    options = "--from", base, "--data", data, "--validation", validation, "--time", time
+    run = trained(runs / "adapt", "vocoder_finetune", *options)
+    recorded, (before, after, _) = _copy_scores([base, run], validation)
+    yield {"Audio": "the recordings", "MOS": recorded}
+    yield {"Audio": "the base", **before}
+    gains = {"MOS": 0.2, "PESQ": 0.3}
+    checked = {name: target(after[name], at_least=round(before[name] + gain, 2)) for name, gain in gains.items()}
+    yield {"Audio": "`vocoder_finetune`", **after, **checked, **effort(run)}
 
 
 def recipes(data: Path, names: tuple[str, ...] = tuple(NARROW_CHANNELS), steps: int = 100) -> Rows:
@@ -81,42 +96,6 @@ def recipes(data: Path, names: tuple[str, ...] = tuple(NARROW_CHANNELS), steps: 
         }
 
 
-def _pitch_and_timbre(waves: list[Wave]) -> tuple[float, Wave]:
-    """The median pitch in Hz, and the mean MFCCs of the voiced frames without the first, which is their level."""
-    wave = np.concatenate(waves)
-    pitch = librosa.pyin(wave, fmin=60, fmax=500, sr=SAMPLE_RATE)[0]
-    return float(np.nanmedian(pitch)), librosa.feature.mfcc(y=wave, sr=SAMPLE_RATE)[1:, ~np.isnan(pitch)].mean(1)
-
-
-def finetune(data: Path, whisper: str = "openai/whisper-base", overrides: tuple[str, ...] = ()) -> Rows:
-    """Fine-tune Piper's john voice from its ONNX file on another speaker, and compare both with her recordings.
-
-    The targets are at most 10 more points of word errors than the base, and half its distance in timbre.
-    """
-    real = [read_clip(clip, SAMPLE_RATE) for clip in islice(scan([recordings(data)]), 16)]
-    (pitch, timbre), transcriber = _pitch_and_timbre(real[::2]), Transcriber(whisper, torch.device("cpu"))
-
-    def score(model: str | Path) -> tuple[float, float, float]:
-        voice = tenuto.load(model, "cpu")
-        assert isinstance(voice, tenuto.Voice)
-        waves = [voice.say(text) for text in SENTENCES]
-        pairs = zip(SENTENCES, (transcriber.transcribe([wave], SAMPLE_RATE, "en") for wave in waves), strict=True)
-        rates, words = np.transpose([transcriber.error_rates(*pair, "en")["wer"] for pair in pairs])
-        own_pitch, own_timbre = _pitch_and_timbre(waves)
-        return own_pitch, float(np.linalg.norm(own_timbre - timbre)), float(100 * np.average(rates, weights=words))
-
-    columns = ("Speech", "Median pitch, Hz", "Distance in timbre", "Word errors, %")
-    among_recordings = float(np.linalg.norm(_pitch_and_timbre(real[1::2])[1] - timbre))
-    yield dict(zip(columns, ("the recordings", pitch, among_recordings, ""), strict=True))
-    base = score(JOHN)
-    yield dict(zip(columns, ("john", *base), strict=True))
-    with TemporaryDirectory() as run:
-        run_tenuto("train", "vits_medium_gentle", "--from", JOHN, "--data", data, "--out", run, *overrides)
-        tuned_pitch, distance, errors = score(run)
-    checked = target(distance, round(base[1] / 2, 1)), target(errors, round(base[2] + 10, 1))
-    yield dict(zip(columns, ("fine-tuned", tuned_pitch, *checked), strict=True))
-
-
 def noise(data: Path, clips: int = 4) -> Rows:
     """Every metric of `tenuto eval` on speech with white noise. Each must get worse as the noise gets louder."""
     levels = {"Clean": np.inf} | {f"{decibels} dB": decibels for decibels in (40, 30, 20, 10, 0)}
@@ -137,4 +116,4 @@ def noise(data: Path, clips: int = 4) -> Rows:
 
 
 if __name__ == "__main__":
-    common.main(__doc__, vocoder, recipes, finetune, noise)
+    common.main(__doc__, vocoder, adapt, recipes, noise)

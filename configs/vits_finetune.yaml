@@ -34,35 +34,31 @@ stages:
     parts: [posterior]
     losses: [posterior]
     learning_rate: 1e-3
-    steps: 1200
-  duration_posterior: # the layers of the duration predictor that only training uses, and that an ONNX file lacks
-    data: base
-    parts: [durations.frames, durations.posterior_flow, durations.flow.couplings.0]
-    losses: [duration]
-    learning_rate: 1e-3
-    steps: 100
+    steps: 1000
   control: # the next stage, on speech with nothing new in it
     data: base
     control: true
-    parts: [flow, text_encoder]
+    parts: [flow]
     losses: [kl]
     learning_rate: 2e-4
     steps: 200
-  pitch: # and intonation and pronunciation
-    parts: [flow, text_encoder]
+  pitch: # and intonation
+    parts: [flow]
     losses: [kl]
     learning_rate: 2e-4
     steps: 200
+    blend: {flow: 0.85}
   rate:
     parts: [durations]
-    losses: [duration]
-    learning_rate: 3e-4
-    steps: 150
+    losses: [rate]
+    learning_rate: 5e-5
+    steps: 100
   timbre:
     parts: [output_filter]
     losses: [mel]
     learning_rate: 2e-3
-    steps: 400
+    steps: 300
+    blend: {output_filter.output: 0.5} # the part of the filter that varies over time. The equaliser is kept whole
 
 gpu: # then the whole voice is trained as VITS is
   discriminators:
@@ -73,6 +69,12 @@ gpu: # then the whole voice is trained as VITS is
     save_every: 1000
   stages:
     posterior: {steps: 3000}
+    duration_posterior: # the layers of the duration predictor that only training uses, and that an ONNX file lacks
+      data: base
+      parts: [durations.frames, durations.posterior_flow, durations.flow.couplings.0]
+      losses: [duration]
+      learning_rate: 1e-3
+      steps: 300
     discriminators:
       parts: []
       losses: [adversarial]
@@ -82,4 +84,4 @@ gpu: # then the whole voice is trained as VITS is
       parts: [all]
       losses: [mel, kl, duration, adversarial]
       learning_rate: 1e-4
-      steps: 12000
+      steps: 10000

@@ -1,10 +1,13 @@
-# tenuto's recipe for half an hour on two CPU cores: a source-filter generator, trained on spectral losses.
+# tenuto's recipe for half an hour on two CPU cores: a source-filter generator, against small discriminators.
 audio:
   sample_rate: 22050
   fmax: null
 
 model:
   kind: source_filter
+
+discriminators:
+  log_stft: {}
 
 loss:
   mel: 45
@@ -21,9 +24,10 @@ data:
   segment: 16384
 
 train:
-  steps: 10000
+  steps: 5000
   batch_size: 6
-  ema: 0.995
+  reconstruction_steps: 700 # by then the spectral losses alone no longer improve the sound
+  ema: 0.99
   log_every: 100
-  validate_every: 1000
-  save_every: 1000
+  validate_every: 500
+  save_every: 500

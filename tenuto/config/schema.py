@@ -172,7 +172,9 @@ class Config:
             return VocoderTask(generator, self.audio, self.loss)
         assert vocabulary, "the vocabulary sets the size of a voice's embeddings"
         model = VITS(self.model, self.audio, vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages))
-        return (StageTask if self.schedule else VoiceTask)(model, self.audio, self.loss, self.data.segment)
+        if self.schedule:
+            return StageTask(model, self.audio, self.loss, self.data.segment, self.delivery)
+        return VoiceTask(model, self.audio, self.loss, self.data.segment)
 
     def build_step(
         self,

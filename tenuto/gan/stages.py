@@ -3,13 +3,14 @@
 training/staged_runner.py takes the run through them.
 """
 
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, cast
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal, NamedTuple, cast
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from tenuto.data.sentences import SynthesisConfig
 from tenuto.data.utterances import TTSBatch
 from tenuto.dsp import AudioSpec
 from tenuto.gan.perturb import perturb_timbre
@@ -17,9 +18,10 @@ from tenuto.gan.tasks import Output
 from tenuto.gan.voice_task import VoiceTask
 from tenuto.losses import LossConfig
 from tenuto.models.vits.layers import length_mask
-from tenuto.models.vits.model import VITS
+from tenuto.models.vits.model import VITS, Embeddings
 
-Loss = Literal["posterior", "kl", "duration", "mel", "adversarial"]
+Loss = Literal["posterior", "kl", "duration", "rate", "mel", "adversarial"]
+EDGE_TOKENS = 4  # at each end of a sentence. They take the silence around the speech
 WARMUP = 0.05  # the fraction of a stage over which the learning rate rises
 
 
@@ -31,12 +33,16 @@ class StageConfig:
     learning_rate: PositiveFloat
     data: Literal["recordings", "base"] = "recordings"  # or speech that the base makes from their transcripts
     control: bool = False  # its change of the weights is undone, and then subtracted from that of the next stage
+    # At its end, each of these submodules keeps only this fraction of its difference from the base.
+    blend: dict[str, Annotated[float, Field(ge=0, le=1)]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self.losses or (not self.parts and "adversarial" not in self.losses):
             raise ValueError("a stage needs losses, and parts to train unless it only warms up the discriminators")
-        if "posterior" in self.losses and (len(self.losses) > 1 or self.data != "base"):
-            raise ValueError("the posterior loss stands alone and needs `data: base`, whose latents are known")
+        if {"posterior", "rate"} & set(self.losses) and len(self.losses) > 1:
+            raise ValueError("the posterior loss and the rate loss each need a stage to themselves")
+        if "posterior" in self.losses and self.data != "base":
+            raise ValueError("the posterior loss needs `data: base`, whose latents are known")
 
 
 class Stage(NamedTuple):
@@ -76,13 +82,16 @@ class OwnSpeechBatch(NamedTuple):
 class StageTask(VoiceTask):
     """A VoiceTask that computes only the losses of the current stage. Without `select`, it computes all of VITS's."""
 
-    def __init__(self, generator: VITS, audio: AudioSpec, loss: LossConfig, segment: int) -> None:
+    def __init__(
+        self, generator: VITS, audio: AudioSpec, loss: LossConfig, segment: int, delivery: SynthesisConfig
+    ) -> None:
         super().__init__(generator, audio, loss, segment)
-        self._all_weights = loss
+        self._all_weights, self.delivery = loss, delivery
         self.select(("kl", "duration", "mel"))
 
     def select(self, losses: tuple[Loss, ...]) -> None:
         self.selected = losses
+        self.generator.train("rate" not in losses)  # the rate is that of synthesis, which has no dropout
         unused = {name: 0.0 for name in ("kl", "duration", "mel") if name not in losses}
         self.loss_weights = replace(self._all_weights, **unused)  # type: ignore[arg-type]
 
@@ -102,6 +111,8 @@ class StageTask(VoiceTask):
         if "posterior" not in self.selected:
             mean, log_scale = self.generator.posterior(spectrogram, mask, embeddings.speaker)
             latent = (mean + torch.randn_like(mean) * log_scale.exp()) * mask
+            if "rate" in self.selected:
+                return {"rate": self._rate_errors(batch, latent, log_scale, embeddings).sum() / denominators[0]}
             return self.prior_losses(batch, latent, log_scale, embeddings, denominators)
         # The Gaussian negative log-likelihood of the true latents. The timbre is perturbed so that the encoder learns
         # to ignore it. Otherwise it would encode a new speaker's timbre as errors in the phonemes.
@@ -109,3 +120,23 @@ class StageTask(VoiceTask):
         mean, log_scale = self.generator.posterior(perturbed, mask, embeddings.speaker)
         error = ((cast(OwnSpeechBatch, batch).latents - mean) * (-log_scale).exp()).square() / 2 + log_scale
         return {"posterior": (error * mask).mean(1).sum() / denominators[1]}
+
+    def _rate_errors(
+        self, batch: TTSBatch[Tensor], latent: Tensor, log_scale: Tensor, embeddings: Embeddings
+    ) -> Tensor:
+        """The squared log ratio between the length of each clip's speech and the length that synthesis would give it.
+
+        VITS's duration loss would also learn the errors of each token's alignment, and those cancel in this sum.
+        """
+        model, tokens = self.generator, batch.ids.shape[1]
+        mask, token_mask = length_mask(batch.frames, latent.shape[-1]), length_mask(batch.tokens, tokens)
+        with torch.no_grad():
+            aligned = model.prior_losses(batch.ids, token_mask, latent, log_scale, mask, embeddings).frames
+        noise = self.delivery.duration_noise * torch.randn(len(latent), 2, tokens, device=latent.device)
+        predicted = model.predict(batch.ids, token_mask, embeddings, noise)[1] / self.delivery.speed
+        predicted = predicted + (predicted.ceil() - predicted).detach()  # synthesis rounds up
+        inner = length_mask(batch.tokens - EDGE_TOKENS, tokens)[..., EDGE_TOKENS:]
+        spoken, recorded = (
+            ((frames[..., EDGE_TOKENS:] * inner).sum((1, 2)) + 1).log() for frames in (predicted, aligned)
+        )
+        return (spoken - recorded).square()

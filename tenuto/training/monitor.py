@@ -34,6 +34,7 @@ SHOWN = {  # the losses on the progress line, and their labels
     "loss/posterior": "posterior",
     "loss/kl": "kl",
     "loss/duration": "dur",
+    "loss/rate": "rate",
     "loss/adversarial": "adv",
     "loss/discriminator": "dis",
 }

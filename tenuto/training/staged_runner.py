@@ -42,6 +42,11 @@ class StagedRunner(StepRunner):
             else weights_within(model, stage.parts, f"stages.{name}.parts")
             for name, _, stage in self.stages
         }
+        self._blended = {
+            (name, part): weights_within(model, (part,), f"stages.{name}.blend")
+            for name, _, stage in self.stages
+            for part in stage.blend
+        }
         self._stage: Stage | None = None
         # During a control stage, the weights from before it. During the next stage, the control's change of them.
         self._control: dict[str, Tensor] = {}
@@ -95,6 +100,9 @@ class StagedRunner(StepRunner):
                 weight -= held
         if not stage.config.control:
             self._control = {}
+        for part, fraction in stage.config.blend.items():
+            for name in self._blended[stage.name, part]:
+                self._weights[name].lerp_(self.base.get_parameter(name), 1 - fraction)
 
     def dry_run(self, batch: Any) -> None:
         """The dry run trains everything. Afterwards, only the weights of the current stage keep their moments."""

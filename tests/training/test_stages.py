@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tenuto
-from helpers import assert_identical, stored, write_voices
+from helpers import assert_identical, build_voice, speech, stored, write_voices
 from tenuto.cli import main
 from tenuto.config.recipes import load_recipe
 from tenuto.dsp import STFT, AudioSpec
@@ -18,7 +18,7 @@ from tenuto.gan.perturb import perturb_timbre
 from tenuto.pitch import track_pitch
 from tenuto.training import advice, own_speech, sentence_scores, validation
 
-STAGES = ("posterior", "duration_posterior", "control", "pitch", "rate", "timbre")
+STAGES = ("posterior", "control", "pitch", "rate", "timbre")
 SHORT = (
     *(f"stages.{name}.steps=2" for name in STAGES),
     "data.segment=512",
@@ -63,48 +63,48 @@ def said(model, **options):
 
 
 def test_each_stage_trains_its_own_parts_on_its_own_losses(run):
-    weights = [state_at(run, 2)["base"], *(state_at(run, step)["generator"] for step in range(2, 13, 2))]
+    weights = [state_at(run, 2)["base"], *(state_at(run, step)["generator"] for step in range(2, 11, 2))]
     parts = [changed(before, after) for before, after in pairwise(weights)]
-    assert parts == [{"posterior"}, {"durations"}, set(), {"flow", "text_encoder"}, {"durations"}, {"output_filter"}]
+    assert parts == [{"posterior"}, set(), {"flow"}, {"durations"}, {"output_filter"}]
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
     losses = [[key for key in line if key.startswith("loss/")] for line in lines if "skipped" in line]
-    assert losses[::2] == [[f"loss/{name}"] for name in ("posterior", "duration", "kl", "kl", "duration", "mel")]
-    assert [line["step"] for line in lines if "val/mel" in line] == [0, 8, 10, 12]
+    assert losses[::2] == [[f"loss/{name}"] for name in ("posterior", "kl", "kl", "rate", "mel")]
+    assert [line["step"] for line in lines if "val/mel" in line] == [0, 6, 8, 10]
 
 
 def test_the_controls_change_is_subtracted_from_the_next_stages(voice_run, data, run, tmp_path):
-    finetune(voice_run, data, tmp_path / "kept", "stages.control.control=false", steps=6)
-    before, control = state_at(run, 4)["generator"], state_at(tmp_path / "kept", 6)["generator"]
+    finetune(voice_run, data, tmp_path / "kept", "stages.control.control=false", steps=4)
+    before, control = state_at(run, 2)["generator"], state_at(tmp_path / "kept", 4)["generator"]
     # With a learning rate of nearly zero the control changes nothing, and the next stage gets the same batches.
-    finetune(voice_run, data, tmp_path / "plain", "stages.control.learning_rate=1e-30", steps=8)
-    plain = state_at(tmp_path / "plain", 8)["generator"]
-    assert changed(before, control) == {"flow", "text_encoder"}
-    expected = {name: plain[name] - (control[name] - before[name]) for name in plain}
-    torch.testing.assert_close(state_at(run, 8)["generator"], expected, rtol=0, atol=1e-6)
+    finetune(voice_run, data, tmp_path / "plain", "stages.control.learning_rate=1e-30", steps=6)
+    plain = state_at(tmp_path / "plain", 6)["generator"]
+    assert changed(before, control) == {"flow"}
+    expected = {name: plain[name] - 0.85 * (control[name] - before[name]) for name in plain}
+    torch.testing.assert_close(state_at(run, 6)["generator"], expected, rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("step", [1, 4, 5, 6, 7, 11])
+@pytest.mark.parametrize("step", [1, 2, 3, 4, 5, 7, 9])
 def test_a_run_resumes_exactly_from_any_stage_without_its_base(run, data, tmp_path, step):
     shutil.copytree(run, tmp_path / "run")
     for path in (tmp_path / "run" / "checkpoints").iterdir():
         if path.name != f"step_{step:08d}.pt":
             path.unlink()
     finetune(None, data, tmp_path / "run")
-    assert_identical(state_at(tmp_path / "run", 12), state_at(run, 12))
+    assert_identical(state_at(tmp_path / "run", 10), state_at(run, 10))
 
 
 def test_only_the_stages_to_come_can_change_on_resume(run, data, tmp_path):
     shutil.copytree(run, tmp_path / "run")
     with pytest.raises(tenuto.TenutoError, match="the stages up to there cannot change"):
         finetune(None, data, tmp_path / "run", "stages.rate.steps=3")
-    assert stored(finetune(None, data, tmp_path / "run", "stages.timbre.steps=3"))["progress"]["step"] == 13
+    assert stored(finetune(None, data, tmp_path / "run", "stages.timbre.steps=3"))["progress"]["step"] == 11
 
 
 def test_the_blend_goes_from_the_base_to_the_tuned_voice(voice_run, run, tmp_path):
     np.testing.assert_allclose(said(run, blend=0), said(voice_run), atol=1e-5)
     np.testing.assert_allclose(said(run, blend=1), said(run), atol=1e-6)
     assert not main(["export", str(run), "--blend", "0.25", "-o", str(tmp_path / "blend.safetensors")])
-    name, state = "output_filter.equaliser", state_at(run, 12)
+    name, state = "output_filter.equaliser", state_at(run, 10)
     exported = tenuto.load(tmp_path / "blend.safetensors", "cpu").network.state_dict()
     assert state["generator"][name].any()
     torch.testing.assert_close(exported[name], state["generator"][name] / 4)
@@ -178,7 +178,7 @@ def test_best_pt_follows_the_score_of_the_test_sentences(voice_run, data, tmp_pa
     monkeypatch.setattr(validation, "summarise_scores", summarise)
     finetune(voice_run, data, tmp_path / "run")
     progress = stored(tmp_path / "run" / "checkpoints" / "best.pt")["progress"]
-    assert (progress["step"], progress["best_by"], progress["best_mos"]) == (8, "val/score", pytest.approx(8.0))
+    assert (progress["step"], progress["best_by"], progress["best_mos"]) == (6, "val/score", pytest.approx(8.0))
 
 
 def test_the_real_scorers_run_in_validation(voice_run, data, tmp_path, capsys):
@@ -236,3 +236,14 @@ def test_the_pitch_tracker_finds_a_tone_and_not_noise(pitch, sample_rate):
     found, confidence = track_pitch(torch.stack([tone, torch.randn(len(tone))]), stft, 60, 500)
     assert found[0, 3:-3].tolist() == pytest.approx([pitch] * (found.shape[1] - 6), rel=0.005)
     assert confidence[1].mean() < 0.05 < confidence[0, 3:-3].min()
+
+
+@pytest.mark.parametrize("durations", ["stochastic", "deterministic"])
+def test_the_rate_loss_gives_sentences_the_length_of_their_recordings(durations):
+    stage = "stages.rate={steps: 1, parts: [durations], losses: [rate], learning_rate: 1}"
+    options = ["discriminators.mpd=null", "discriminators.light_scale=null", "delivery.duration_noise=0"]
+    gan = build_voice(stage, *options, f"model.durations={durations}", "train.checkpointing=false")
+    gan.task.select(("rate",))
+    batch = [speech(frames=(200, 160), tokens=(41, 33))]
+    losses = [gan(batch, 0, 5e-3)["loss/rate"] for _ in range(60)]
+    assert min(losses[-10:]) < losses[0] / 10
