@@ -114,7 +114,7 @@ def same_language(
     yield {"Speech": "the last, with `--blend 0.8`", **scorer.voice(run, 0.8)}
 
 
-def new_language(data: Path, runs: Path = RUNS, whisper: str = "openai/whisper-small") -> Rows:
+def new_language(data: Path, runs: Path = RUNS, whisper: str = "openai/whisper-base") -> Rows:
     """Take Piper's English john voice to a Dutch corpus. The targets: similarity +0.1, MOS within 0.4 of the corpus."""
     scorer, run = Scorer(data, "nl", whisper), _finetune(data, runs / "voice_nl", JOHN, 0, 10**6, "text.language=nl")
     yield {"Speech": "the recordings", **(recorded := scorer.recordings())}

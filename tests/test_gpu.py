@@ -142,6 +142,19 @@ def test_an_exported_voice_is_rebuilt_and_fine_tuned(voice_run, voices, tmp_path
     assert tenuto.load(final, "cuda").say("Hello there.", speaker="ben").any()
 
 
+def test_vits_finetune_goes_through_all_its_stages(voice_run, voices, tmp_path):
+    names = [stage.name for stage in load_recipe("vits_finetune", gpu=True).schedule]
+    small = ["data.segment=1024", "discriminators.mpd={periods: [2], width: 0.02}", "discriminators.log_stft.width=0.1"]
+    options = [*(f"stages.{name}.steps=1" for name in names), *small, "model.posterior_layers=1", "train.mos=false"]
+    final = tenuto.train(
+        "vits_finetune", voices, tmp_path / "run", base=voice_run, batch_size=2, overrides=options, device="cuda"
+    )
+    lines = [line for line in read_metrics(tmp_path / "run") if "skipped" in line]
+    assert (lines[-1]["step"], names[-1]) == (len(names), "everything")
+    assert not any(line["skipped"] for line in lines)
+    assert tenuto.load(final, "cuda").say("Hello there.", speaker="ben").any()
+
+
 def options_of(kind, *more):
     return [*GENERATORS.get(kind, []), "optimizer.clip_norm=5", "train.ema=0.9", *more]
 
@@ -179,6 +192,7 @@ def test_cached_casts_and_one_backward_pass_give_autocasts_gradients(monkeypatch
         ("hifigan", "train.precision=fp32"),
         ("vocos", "train.precision=fp16"),
         ("bigvgan", "train.checkpointing=true"),
+        ("source filter", "optimizer.muon=true"),
         ("vits", "train.precision=fp32"),
         ("vits", "train.micro_batch=3"),
     ],
