@@ -42,7 +42,7 @@ def _split(data: Path, folder: Path) -> Path:
 
 def _copy_scores(models: list[str | Path], validation: Path) -> tuple[float, list[dict[str, float]]]:
     """The recordings' MOS, and the scores of each model and then of Griffin-Lim."""
-    results = evaluate(list(map(str, models)), [str(validation)], None, "none", "cpu", False).to_dict()
+    results = evaluate(list(map(str, models)), [str(validation)], None, "none", "cpu", False).to_json()
     scores = [{title: model["metrics"][name]["mean"] for name, title in COPY.items()} for model in results["models"]]
     return results["recordings"]["metrics"]["mos"]["mean"], scores
 

@@ -21,6 +21,7 @@ from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS, Embeddings
 
 Loss = Literal["posterior", "kl", "duration", "rate", "mel", "adversarial"]
+EVERYTHING = "all"  # as a stage's part
 EDGE_TOKENS = 4  # at each end of a sentence. They take the silence around the speech
 WARMUP = 0.05  # the fraction of a stage over which the learning rate rises
 

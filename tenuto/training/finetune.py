@@ -16,8 +16,9 @@ from tenuto.checkpoints.progress import Progress
 from tenuto.config.recipes import load_recipe
 from tenuto.config.schema import Config, TrainConfig, flatten
 from tenuto.data.loader import DataConfig
-from tenuto.data.text import Vocabulary, list_symbols
+from tenuto.data.text import Vocabulary, list_symbols, standard_code
 from tenuto.gan.runner import StepRunner
+from tenuto.gan.stages import EVERYTHING
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.messages import TenutoError, plural, row, shorten, warn
 from tenuto.training.dataset import TrainingData
@@ -118,6 +119,7 @@ def start_from(
     if isinstance(generator, VITS):
         assert base.vocabulary and vocabulary
         state |= _remap_embeddings(generator, state, base.vocabulary, vocabulary)
+        _warn_of_new_languages(config, base.vocabulary, vocabulary)
     own, discriminators = generator.state_dict(), gan.discriminators.state_dict()
     if "prior.inverse" in state.keys() & own.keys():  # it belongs to the mel filters, which the recipe may change
         state["prior.inverse"] = own["prior.inverse"]
@@ -133,6 +135,17 @@ def start_from(
     _report("new", summarise_names(new, own), *_discriminator_names(new_discriminators))
     _report("dropped", summarise_names(dropped, state), *_discriminator_names(unused), "any optimiser state")
     progress.new_weights, progress.warm_up = new, bool(new_discriminators)
+
+
+def _warn_of_new_languages(config: Config, before: Vocabulary, after: Vocabulary) -> None:
+    known = {standard_code(code).split("-")[0] for code in before.languages if code}
+    new = [code for code in after.languages if code and standard_code(code).split("-")[0] not in known]
+    parts = {part for stage in config.schedule for part in stage.config.parts}
+    if known and new and config.schedule and not parts & {"text_encoder", EVERYTHING}:
+        warn(
+            f"this base is a poor choice for {shorten(new)}, which it does not speak. No stage trains the text "
+            "encoder, so the voice will sound like the speaker and be hard to understand. Take a base in that language."
+        )
 
 
 def _report(heading: str, *items: str) -> None:

@@ -16,14 +16,12 @@ from torch import Tensor
 from tenuto.config.schema import Config
 from tenuto.gan.optimizer import Metrics
 from tenuto.gan.runner import StepRunner, weights_within
-from tenuto.gan.stages import Stage, StageTask
+from tenuto.gan.stages import EVERYTHING, Stage, StageTask
 from tenuto.gan.step import Phase
 from tenuto.inference.voice import Synthesizer
 from tenuto.runtime.messages import note, plural
 from tenuto.training.dataset import TrainingData
 from tenuto.training.own_speech import OwnSpeech
-
-EVERYTHING = "all"  # as a stage's part
 
 
 class StagedRunner(StepRunner):

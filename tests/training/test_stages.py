@@ -247,3 +247,11 @@ def test_the_rate_loss_gives_sentences_the_length_of_their_recordings(durations)
     batch = [speech(frames=(200, 160), tokens=(41, 33))]
     losses = [gan(batch, 0, 5e-3)["loss/rate"] for _ in range(60)]
     assert min(losses[-10:]) < losses[0] / 10
+
+
+@pytest.mark.parametrize(("language", "warns"), [("en-gb", False), ("nl", True)])
+def test_a_language_that_the_base_does_not_speak_gets_a_warning(voice_run, tmp_path, capsys, language, warns):
+    listing = write_voices(tmp_path / "clips", 5, ["anna"]) / "metadata.csv"
+    listing.write_text(listing.read_text(encoding="utf-8").replace("en-us", language), encoding="utf-8")
+    finetune(voice_run, listing, tmp_path / "run", steps=1)
+    assert ("which it does not speak" in " ".join(capsys.readouterr().err.split())) == warns
