@@ -25,6 +25,7 @@ BLOCKS = ["model.channels=16", "model.block_kernels=[3]", "model.block_dilations
 BIGVGAN = ["model.kind=bigvgan", *BLOCKS, "model.strides=[8,4]", "model.upsample_kernels=[16,8]"]
 RNDVOC = ["model.kind=rndvoc", "model.channels=16", "model.squeeze_channels=4", "model.blocks=1"]
 SOURCE_FILTER = ["model.kind=source_filter", "model.channels=16", "model.blocks=1"]
+LOG_STFT = "discriminators.log_stft={width: 0.25, windows: [64, 256]}"
 GENERATORS = {
     "hifigan": [],
     "hifigan type 2": ["model.block_type=2", "model.upsample_kernels=[8,10]"],
@@ -37,14 +38,13 @@ GENERATORS = {
     "bigvgan snake": [*BIGVGAN, "model.activation=snake", "model.log_scale=false", "model.output_tanh=false"],
     "apnet centered": ["model.kind=apnet", *BLOCKS, "audio.framing=centered", "audio.window=64"],
     "source filter": SOURCE_FILTER,
-    "source filter centered": [*SOURCE_FILTER, "audio.framing=centered", "audio.fmax=3000", "loss.stft=100"],
+    "source filter centered": [*SOURCE_FILTER, "audio.framing=centered", "audio.fmax=3000", "loss.stft=100", LOG_STFT],
     "rndvoc centered": [*RNDVOC, "model.subbands=[[4,4],[4,12]]", "audio.framing=centered"],
 }
 SPECTRAL = [
     "discriminators.mrd={width: 0.1, resolutions: [[128, 30, 100]]}",
     "discriminators.band_mrd={width: 0.1, windows: [64, 128], weight: 0.1}",
     "discriminators.ms_stft={width: 0.1, resolutions: [[128, 32, 128]], weight: 3}",
-    "discriminators.log_stft={width: 0.25, windows: [64, 256]}",
     "discriminators.cqt={width: 0.1, resolutions: [[64, 6]]}",
 ]
 VOCABULARY = Vocabulary({}, 20, [], ["a", "b", "c"], ["de", "en"], [])

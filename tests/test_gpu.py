@@ -192,7 +192,7 @@ def test_cached_casts_and_one_backward_pass_give_autocasts_gradients(monkeypatch
         ("hifigan", "train.precision=fp32"),
         ("vocos", "train.precision=fp16"),
         ("bigvgan", "train.checkpointing=true"),
-        ("source filter", "optimizer.muon=true"),
+        ("source filter centered", "optimizer.muon=true"),
         ("vits", "train.precision=fp32"),
         ("vits", "train.micro_batch=3"),
     ],

@@ -11,7 +11,7 @@ from tenuto.data.synthetic import write_corpus
 from tenuto.runtime.messages import note
 
 # Predicted MOS means nothing on synthetic speech.
-OVERRIDES = ("train.mos=false", "train.log_every=10", "train.validate_every=25")
+OVERRIDES = ("train.mos=false", "train.reconstruction_steps=0", "train.log_every=10", "train.validate_every=25")
 
 
 def add_commands(commands: arguments.Commands) -> None:

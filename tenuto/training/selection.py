@@ -21,8 +21,9 @@ def choose_metric(progress: Progress, setting: bool | None, available: str) -> N
         note(f"best.pt still follows {progress.best_by} in this run. Set train.mos=true to choose it by {available}.")
     else:
         warn(
-            f"best.pt follows {progress.best_by} in this run, and will not be updated without its scorers. Run "
-            "`pip install distillmos`, or set train.mos=false to choose it anew by val/mel."
+            f"best.pt follows {progress.best_by} in this run, and will not be updated without the mos extra"
+            f"{' and Resemblyzer' * (progress.best_by == 'val/score')}. Run `pip install distillmos`, "
+            "or set train.mos=false to choose it anew by val/mel."
         )
 
 

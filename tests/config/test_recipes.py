@@ -10,6 +10,7 @@ from tenuto.cli import main
 from tenuto.config.recipes import known_keys, load_recipe
 from tenuto.config.schema import Config
 from tenuto.configs import BUILT_IN
+from tenuto.gan.stages import StageConfig
 from tenuto.runtime.devices import pick_device, pick_precision
 from tenuto.runtime.messages import TenutoError
 
@@ -149,6 +150,7 @@ def test_the_manual_lists_exactly_the_keys_that_exist():
     leaves = {key for key in keys if not any(other.startswith(f"{key}.") for other in keys)}
     leaves = {"model.decoder" if key.startswith("model.decoder.") else key for key in leaves}
     leaves = {re.sub(r"^discriminators\.\w+\.(?=width|weight)", "discriminators.NAME.", key) for key in leaves}
+    leaves = leaves - {"stages"} | set(known_keys(StageConfig, prefix="stages.NAME."))
     manual = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
     assert set(re.findall(r"^\| `(\w+\.[\w.]+)` \|", manual, re.MULTILINE)) == leaves
 

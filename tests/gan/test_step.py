@@ -49,6 +49,7 @@ def textbook_gradients(config, real):
     discriminator_gradient = flat_gradient(gan.discriminators.parameters())
     adamw.step()
 
+    mel = LogMel(config.audio.for_mel_loss(None))
     loss = sum(own.values()) + config.loss.mel * l1_loss(mel(fake), mel(real))
     loss += config.loss.multiscale_mel * multiscale_mel_loss(8000)(real, fake)
     loss += config.loss.stft * STFTLoss(config.audio)(real, fake)

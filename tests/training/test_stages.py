@@ -240,7 +240,7 @@ def test_the_pitch_tracker_finds_a_tone_and_not_noise(pitch, sample_rate):
 
 @pytest.mark.parametrize("durations", ["stochastic", "deterministic"])
 def test_the_rate_loss_gives_sentences_the_length_of_their_recordings(durations):
-    stage = "stages.rate={steps: 1, parts: [durations], losses: [rate], learning_rate: 1}"
+    stage = "stages.rate={steps: 6, parts: [durations], losses: [rate], learning_rate: 1}"
     options = ["discriminators.mpd=null", "discriminators.light_scale=null", "delivery.duration_noise=0"]
     gan = build_voice(stage, *options, f"model.durations={durations}", "train.checkpointing=false")
     gan.task.select(("rate",))
