@@ -45,7 +45,7 @@ def test_chunks_of_a_mel_equal_the_whole(name):
     for frames in (1, 2, 3, 17, 31, 32, 33, 64, 100, 255, 256, 257, 300, 513, 1000):
         whole = generator(mel[None, :, :frames])[0].numpy()
         limit = 1e-5 * np.abs(whole).max(initial=1)  # a random network can go far beyond full scale
-        assert len(whole) == (frames - (name in ("vocos centered", "apnet centered", "rndvoc centered"))) * audio.hop
+        assert len(whole) == (frames - (name.endswith("centered") and name != "hifigan centered")) * audio.hop
         np.testing.assert_allclose(vocoder.vocode(mel[:, :frames]), whole, rtol=0, atol=limit)
         for window in (1, 50):
             chunks = vocoder.stream(cut(mel[:, :frames].numpy(), frames), window)
@@ -116,7 +116,7 @@ def test_validation_equals_the_whole_clip_error(name, tmp_path):
     error = Validator(
         SimpleNamespace(eval_generator=generator, plan=Plan(), ranks=SINGLE_PROCESS, config=tiny().train),
         tiny(*GENERATORS[name]),
-        scan([tmp_path]),
+        SimpleNamespace(validation=scan([tmp_path])),
         None,
         None,
     )(samples.append, lambda: False)
