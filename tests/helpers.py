@@ -38,7 +38,7 @@ GENERATORS = {
     "bigvgan snake": [*BIGVGAN, "model.activation=snake", "model.log_scale=false", "model.output_tanh=false"],
     "apnet centered": ["model.kind=apnet", *BLOCKS, "audio.framing=centered", "audio.window=64"],
     "source filter": SOURCE_FILTER,
-    "source filter centered": [*SOURCE_FILTER, "audio.framing=centered", "audio.fmax=3000", "loss.stft=100", LOG_STFT],
+    "source filter centered": [*SOURCE_FILTER, "audio.framing=centered", "audio.fmax=3000", "loss.stft=100"],
     "rndvoc centered": [*RNDVOC, "model.subbands=[[4,4],[4,12]]", "audio.framing=centered"],
 }
 SPECTRAL = [

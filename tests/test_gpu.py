@@ -10,6 +10,7 @@ import torch
 import tenuto
 from helpers import (
     GENERATORS,
+    LOG_STFT,
     ROOT,
     SPECTRAL,
     TINY,
@@ -193,6 +194,7 @@ def test_cached_casts_and_one_backward_pass_give_autocasts_gradients(monkeypatch
         ("vocos", "train.precision=fp16"),
         ("bigvgan", "train.checkpointing=true"),
         ("source filter centered", "optimizer.muon=true"),
+        ("source filter", LOG_STFT),
         ("vits", "train.precision=fp32"),
         ("vits", "train.micro_batch=3"),
     ],

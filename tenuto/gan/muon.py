@@ -16,7 +16,7 @@ ADAM_RMS = 0.2  # updates are scaled to AdamW's usual size, so both share a lear
 
 class MuonAdamW(torch.optim.AdamW):
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             for weight in group["params"]:
                 if weight.grad is not None and weight.ndim > 1 and min(weight.flatten(1).shape) >= MIN_SIDE:

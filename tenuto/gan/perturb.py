@@ -38,4 +38,5 @@ def perturb_timbre(spectrogram: Tensor, audio: AudioSpec) -> Tensor:
     noise_power = (
         -noise.square() * (1 - torch.rand_like(spectrogram)).log()
     )  # exponential, as that of Gaussian noise is
-    return ((spectrogram * (shifted - envelope + equaliser).exp()).square() + noise_power).sqrt()
+    perturbed: Tensor = ((spectrogram * (shifted - envelope + equaliser).exp()).square() + noise_power).sqrt()
+    return perturbed

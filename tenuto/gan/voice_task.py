@@ -48,11 +48,12 @@ class VoiceTask(nn.Module):
             shape = Shape(len(group.ids), group.audio.shape[1] // self.hop, group.ids.shape[1])
             size = plan.micro_batch_shape(shape).rows
             for fields in zip(*(field.split(size) for field in group), strict=True):
-                yield partial(self.forward, group._make(fields), denominators)
+                yield partial(self.forward, type(group)(*fields), denominators)
 
     def forward(self, batch: TTSBatch[Tensor], denominators: Tensor, with_losses: bool) -> Output:
         model, weights = self.generator, self.loss_weights
-        batch_fraction = len(batch.ids) / denominators[0]
+        total_clips, _, _ = denominators
+        batch_fraction = len(batch.ids) / total_clips
 
         # Sample latent frames from the posterior. The draws for the losses come later, so they do not change this one.
         embeddings = model.embed(batch.speakers, batch.languages)

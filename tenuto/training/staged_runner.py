@@ -95,7 +95,7 @@ class StagedRunner(StepRunner):
                 self._control[name] = weight - held
                 weight.copy_(held)
             else:
-                weight -= held
+                weight.sub_(held)
         if not stage.config.control:
             self._control = {}
         for part, fraction in stage.config.blend.items():

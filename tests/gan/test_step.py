@@ -6,7 +6,18 @@ import pytest
 import torch
 from torch.nn.functional import l1_loss
 
-from helpers import CPU, GENERATORS, SPECTRAL, assert_identical, crops, distance, flat_gradient, gradients_of, tiny
+from helpers import (
+    CPU,
+    GENERATORS,
+    LOG_STFT,
+    SPECTRAL,
+    assert_identical,
+    crops,
+    distance,
+    flat_gradient,
+    gradients_of,
+    tiny,
+)
 from tenuto.dsp import LogMel
 from tenuto.losses import STFTLoss, multiscale_mel_loss
 from tenuto.memory.usage import LiveTensors
@@ -68,6 +79,14 @@ def test_every_plan_gives_the_textbook_gradients(generator, plan):
     config = tiny(*GENERATORS[generator], *PLANS[plan])
     ours, expected = gradients_of(config.build_step(CPU), crops()), textbook_gradients(config, crops())
     assert max(distance(*pair) for pair in zip(ours, expected, strict=True)) < 1e-4
+
+
+@pytest.mark.parametrize(("plan", "tolerance"), [("whole", 1e-4), ("both", 3e-3)])
+def test_the_log_discriminator_gives_the_textbook_gradients(plan, tolerance):
+    """Micro-batches round differently, and the logarithm magnifies that in the quietest bins."""
+    config = tiny(*GENERATORS["source filter"], LOG_STFT, *PLANS[plan])
+    ours, expected = gradients_of(config.build_step(CPU), crops()), textbook_gradients(config, crops())
+    assert max(distance(*pair) for pair in zip(ours, expected, strict=True)) < tolerance
 
 
 @pytest.mark.parametrize("plan", PLANS)
