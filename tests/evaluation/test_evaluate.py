@@ -37,7 +37,7 @@ def scored(capsys, *arguments):
 def quick_scorers(monkeypatch):
     """Stand-ins for the two slow networks, which test_metrics.py covers. The level takes the place of MOS."""
     encoder = SimpleNamespace(embed_utterance=lambda _: np.ones(1))
-    monkeypatch.setattr(metrics, "_speaker_encoder", lambda: (encoder, lambda wave: wave))
+    monkeypatch.setattr(metrics, "speaker_encoder", lambda: (encoder, lambda wave: wave))
     monkeypatch.setattr(metrics, "_mos_predictor", lambda: lambda wave, _: float(wave.std()))
 
 
