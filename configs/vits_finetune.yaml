@@ -35,14 +35,14 @@ stages:
     losses: [posterior]
     learning_rate: 1e-3
     steps: 1000
-  control: # the next stage, on speech with nothing new in it
+  control: # learns only the posterior's noise, which is then subtracted from the next stage
     data: base
     control: true
     parts: [flow]
     losses: [kl]
     learning_rate: 2e-4
     steps: 200
-  pitch: # and intonation
+  pitch: # learns pitch and intonation
     parts: [flow]
     losses: [kl]
     learning_rate: 2e-4
@@ -60,7 +60,7 @@ stages:
     steps: 300
     blend: {output_filter.output: 0.5} # the part of the filter that varies over time. The equaliser is kept whole
 
-gpu: # then the whole voice is trained as VITS is
+gpu: # three more stages follow, and the last trains the whole voice as VITS does
   discriminators:
     log_stft: {width: 2}
     mpd: {}

@@ -161,8 +161,9 @@ def read_pieces(path: Path, sample_rate: int, span: Span | None = None) -> Itera
         for piece in decode_pieces(file, path, span):
             decoded += len(piece)
             yield (wave := to_mono(piece, path))
-            energy += float(np.square(wave).sum())
-            channel_energy += float(np.square(piece).sum()) / file.channels**2
+            if file.channels > 1:
+                energy += float(np.square(wave).sum())
+                channel_energy += float(np.square(piece).sum()) / file.channels**2
         if energy < CANCELLED * channel_energy:
             warn(f"{path}: its channels are in opposite phase and cancel when mixed. Keep only one of them.")
         if not span and (problem := length_problem(file, path, decoded)):

@@ -10,6 +10,7 @@ import librosa
 import numpy as np
 import torch
 from einops import rearrange
+from numpy.typing import NDArray
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
@@ -61,20 +62,24 @@ class AudioSpec:
         return -(-self.window // (2 * self.hop))
 
 
+def _mel_edges(audio: AudioSpec) -> NDArray[np.float64]:
+    """In Hz: fmin, the centre of each mel band, and fmax."""
+    fmax = audio.fmax or audio.sample_rate / 2
+    return librosa.mel_frequencies(audio.bands + 2, fmin=audio.fmin, fmax=fmax, htk=audio.mel_scale == "htk")
+
+
 def mel_bank(audio: AudioSpec) -> Tensor:
     """The mel filterbank (bands, bins). Slaney's filters have unit area. HTK's, which Vocos uses, have unit height."""
     # This equals librosa.filters.mel, whose import compiles numba functions and can crash if several processes do it.
-    fmax, htk = audio.fmax or audio.sample_rate / 2, audio.mel_scale == "htk"
-    edges = librosa.mel_frequencies(audio.bands + 2, fmin=audio.fmin, fmax=fmax, htk=htk)[:, None]
+    edges = _mel_edges(audio)[:, None]
     left, centre, right, bins = edges[:-2], edges[1:-1], edges[2:], np.fft.rfftfreq(audio.n_fft, 1 / audio.sample_rate)
     bank = np.minimum((bins - left) / (centre - left), (right - bins) / (right - centre)).clip(0).astype(np.float32)
-    return torch.from_numpy(bank if htk else bank * (2 / (right - left))).float()
+    return torch.from_numpy(bank if audio.mel_scale == "htk" else bank * (2 / (right - left))).float()
 
 
 def bands_to_bins(audio: AudioSpec) -> Tensor:
     """The matrix (bins, bands) that interpolates linearly from one value for each mel band to one for each bin."""
-    fmax, htk = audio.fmax or audio.sample_rate / 2, audio.mel_scale == "htk"
-    centres = librosa.mel_frequencies(audio.bands + 2, fmin=audio.fmin, fmax=fmax, htk=htk)[1:-1]
+    centres = _mel_edges(audio)[1:-1]
     bins = np.linspace(0, audio.sample_rate / 2, audio.n_fft // 2 + 1)
     return torch.from_numpy(np.stack([np.interp(bins, centres, band) for band in np.eye(audio.bands)], 1)).float()
 

@@ -120,7 +120,7 @@ def multiscale_mel_loss(sample_rate: int) -> MelLoss:
 class STFTLoss(nn.Module):
     """Multi-resolution spectral convergence (Parallel WaveGAN; arXiv 1910.11480), on the square roots of magnitudes.
 
-    The roots give quiet bands a say, so the paper's second term on log magnitudes is left to the mel loss.
+    The square root gives quiet bands more weight. The paper's log-magnitude term is left out: the mel loss is similar.
     """
 
     def __init__(self, audio: AudioSpec) -> None:

@@ -111,7 +111,7 @@ class ConstantQDiscriminator(Discriminator):
 
 
 class _BinBiasedConv(nn.Conv2d):
-    """A first layer that strides over (B, 1, F, bins). It has a bias for each frequency, so it knows where it is."""
+    """A strided convolution over (B, 1, F, bins), with a bias for each frequency as a position embedding."""
 
     def __init__(self, channels: int, n_fft: int, is_short: bool) -> None:
         kernel, stride = ((4, 6), (2, 2)) if is_short else ((3, 8), (1, 4))
@@ -126,7 +126,7 @@ class LogSTFTDiscriminator(Discriminator):
     """A small discriminator on log magnitudes, for short runs.
 
     On a linear scale, quiet recordings and the upper bands of any speech are close to zero, and a new discriminator
-    needs many thousands of steps to see them. On a log scale it sees them at once.
+    stays at chance in a short run. With `is_short`, for a window under 20 ms, the first layer also strides over time.
     """
 
     slope, feature_slice = 0.2, slice(-1)

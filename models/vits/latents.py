@@ -24,6 +24,12 @@ class PosteriorEncoder(nn.Module):
         return mean, log_scale
 
 
+def latent_nll(latent: Tensor, mean: Tensor, log_scale: Tensor, mask: Tensor) -> Tensor:
+    """The Gaussian negative log-likelihood of known latents, averaged over the channels and summed over the frames."""
+    error = ((latent - mean) * (-log_scale).exp()).square() / 2 + log_scale
+    return (error * mask).mean(1).sum()
+
+
 class ShiftCoupling(nn.Module):
     """An additive coupling layer (Dinh et al., 2014; arXiv 1410.8516): half of the channels shift the other half."""
 

@@ -15,7 +15,7 @@ from tenuto.models.vits.layers import zero_conv
 
 CHANNELS, KERNEL = 64, 5
 CEPSTRA = 12  # so few that the filter follows formants and never harmonics
-EQUALISER_SCALE = 10.0  # the equaliser has further to go than the network's weights, so it learns this much faster
+EQUALISER_SCALE = 10.0  # multiplies the equaliser's weights, so that they can reach large gains in a few steps
 
 
 class OutputFilter(nn.Module):

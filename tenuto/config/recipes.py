@@ -40,7 +40,7 @@ def load_recipe(
     """`recipe` is a built-in name or a YAML file. Later layers win: its bases, itself, then the overrides.
 
     The keys that `inherit` returns, those of a pretrained model, win over built-in recipes but not over the user's.
-    With `gpu`, each file's `gpu` section replaces that file's other keys.
+    With `gpu`, the keys in a file's `gpu` section win over the same keys elsewhere in that file.
     """
     files = [each for layer in _read_recipe(_find(str(recipe), Path())) for each in _for_device(layer, gpu)]
     layers = [*files, *_read_overrides(overrides)]
@@ -73,6 +73,7 @@ def load_recipe(
 
 
 def _for_device(layer: Layer, gpu: bool) -> list[Layer]:
+    """Take the `gpu` section out of the layer. On a GPU it follows as a layer of its own."""
     section = layer.values.pop("gpu", None) or {}
     if not isinstance(section, dict):
         raise TenutoError(f"{layer.origins['gpu']}: gpu should be a section of keys, such as `train: {{steps: 9000}}`.")

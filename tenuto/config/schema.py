@@ -128,15 +128,20 @@ class Config:
     def schedule(self) -> list[Stage]:
         return schedule(self.stages)
 
+    def stage_at(self, step: int) -> Stage | None:
+        return next((stage for stage in self.schedule if step in stage.steps), None)
+
     def lr_at(self, step: int, epoch: int) -> float:
-        stage = next((stage for stage in self.schedule if step in stage.steps), None)
+        stage = self.stage_at(step)
         return stage.lr_at(step) if stage else self.optimizer.lr_at(step, epoch)
 
     def validates_at(self, step: int) -> bool:
         """With stages, validate also at the end of each, but never in one that trains on the base's own speech."""
         is_due = step % self.train.validate_every == 0
-        stage = next((stage for stage in self.schedule if step - 1 in stage.steps), None)
-        return stage.config.data == "recordings" and (is_due or step == stage.steps.stop) if stage else is_due
+        stage = self.stage_at(step - 1)  # the stage of the step that was just taken
+        if stage is None:
+            return is_due
+        return stage.config.data == "recordings" and (is_due or step == stage.steps.stop)
 
     @property
     def is_voice(self) -> bool:

@@ -35,8 +35,7 @@ def perturb_timbre(spectrogram: Tensor, audio: AudioSpec) -> Tensor:
 
     noise = (uniform(*NOISE) + uniform(0, 3) * (0.5 - log_frequency)).exp()
     noise = noise * spectrogram.square().mean((1, 2), keepdim=True).sqrt()
-    noise_power = (
-        -noise.square() * (1 - torch.rand_like(spectrogram)).log()
-    )  # exponential, as that of Gaussian noise is
+    # The power of Gaussian noise in a bin has an exponential distribution.
+    noise_power = -noise.square() * (1 - torch.rand_like(spectrogram)).log()
     perturbed: Tensor = ((spectrogram * (shifted - envelope + equaliser).exp()).square() + noise_power).sqrt()
     return perturbed

@@ -17,12 +17,13 @@ from tenuto.gan.perturb import perturb_timbre
 from tenuto.gan.tasks import Output
 from tenuto.gan.voice_task import VoiceTask
 from tenuto.losses import LossConfig
+from tenuto.models.vits.latents import latent_nll
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS, Embeddings
 
 Loss = Literal["posterior", "kl", "duration", "rate", "mel", "adversarial"]
-EVERYTHING = "all"  # as a stage's part
-EDGE_TOKENS = 4  # at each end of a sentence. They take the silence around the speech
+EVERYTHING = "all"  # listed among a stage's parts, it stands for the whole voice
+EDGE_TOKENS = 4  # the rate loss leaves these out at each end of a sentence, since they hold its silence
 WARMUP = 0.05  # the fraction of a stage over which the learning rate rises
 
 
@@ -102,7 +103,7 @@ class StageTask(VoiceTask):
         else:  # nothing is decoded
             empty = batch.audio[:, :0]
             output = Output(empty, empty, len(empty) / denominators[0], self._latent_losses(batch, denominators))
-        unused = {"kl", "duration"}.difference(self.selected)  # mel stays at weight 0, as the step needs one loss
+        unused = {"kl", "duration"}.difference(self.selected)  # an unused mel loss stays in, so there is always one
         return output._replace(losses={name: loss for name, loss in output.losses.items() if name not in unused})
 
     def _latent_losses(self, batch: TTSBatch[Tensor], denominators: Tensor) -> dict[str, Tensor]:
@@ -115,19 +116,18 @@ class StageTask(VoiceTask):
             if "rate" in self.selected:
                 return {"rate": self._rate_errors(batch, latent, log_scale, embeddings).sum() / denominators[0]}
             return self.prior_losses(batch, latent, log_scale, embeddings, denominators)
-        # The Gaussian negative log-likelihood of the true latents. The timbre is perturbed so that the encoder learns
-        # to ignore it. Otherwise it would encode a new speaker's timbre as errors in the phonemes.
+        # The timbre is perturbed so that the encoder learns to ignore it. Otherwise it would encode a new speaker's
+        # timbre as errors in the phonemes.
         perturbed = perturb_timbre(spectrogram, self.mel.audio)
         mean, log_scale = self.generator.posterior(perturbed, mask, embeddings.speaker)
-        error = ((cast(OwnSpeechBatch, batch).latents - mean) * (-log_scale).exp()).square() / 2 + log_scale
-        return {"posterior": (error * mask).mean(1).sum() / denominators[1]}
+        return {"posterior": latent_nll(cast(OwnSpeechBatch, batch).latents, mean, log_scale, mask) / denominators[1]}
 
     def _rate_errors(
         self, batch: TTSBatch[Tensor], latent: Tensor, log_scale: Tensor, embeddings: Embeddings
     ) -> Tensor:
         """The squared log ratio between the length of each clip's speech and the length that synthesis would give it.
 
-        VITS's duration loss would also learn the errors of each token's alignment, and those cancel in this sum.
+        VITS's duration loss would also learn the alignment's errors on each token. Over a sentence, those cancel.
         """
         model, tokens = self.generator, batch.ids.shape[1]
         mask, token_mask = length_mask(batch.frames, latent.shape[-1]), length_mask(batch.tokens, tokens)

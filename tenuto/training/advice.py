@@ -17,7 +17,8 @@ from tenuto.training.own_speech import OwnSpeech
 
 CLIPS, SECONDS = 16, 10  # how much is measured
 PITCH_RANGE = (60.0, 500.0)  # Hz
-SPEECH_DB, BAND_DB = 25, 55  # speech is within so many dB of the loud frames, and the band of the strongest frequency
+SPEECH_DB = 25  # a frame counts as speech if it is within this many dB of the loud frames
+BAND_DB = 55  # the bandwidth ends at the highest frequency that is within this many dB of the strongest
 MAX_SEMITONES, MIN_SNR_DB, MIN_BANDWIDTH, MIN_LEVEL_DB = 6, 25, 0.7, -50  # beyond these there is a warning
 
 
@@ -68,18 +69,28 @@ def advise(own_speech: OwnSpeech) -> float:
 
 
 def problems(new: Measures, base: Measures) -> list[str]:
-    semitones = 12 * math.log2(new.pitch / base.pitch)
-    found = {
-        f"this base is a poor choice for this speaker, who is {abs(semitones):.0f} semitones "
-        f"{'higher' if semitones > 0 else 'lower'}. Its decoder may not reach that pitch. Take a base that speaks at "
-        f"about {new.pitch:.0f} Hz.": abs(semitones) > MAX_SEMITONES,
-        f"this base is a poor choice for these recordings: it has nothing above {base.bandwidth:,.0f} Hz, so the voice "
-        "will sound duller than they do. Take a base with a wider band.": base.bandwidth
-        < MIN_BANDWIDTH * new.bandwidth,
-        f"the recordings have little above {new.bandwidth:,.0f} Hz, so the voice will sound as dull as they do. Use "
-        "the original files if these were compressed.": new.bandwidth < MIN_BANDWIDTH * base.bandwidth,
-        f"the noise is only {new.snr:.0f} dB below the speech, and the voice will learn some of it. Record in a "
-        "quieter room or nearer to the microphone.": new.snr < MIN_SNR_DB,
-        "the recordings are very quiet, and the voice will be too. Amplify them first.": new.level < MIN_LEVEL_DB,
-    }
-    return [problem for problem, applies in found.items() if applies]
+    semitones, found = 12 * math.log2(new.pitch / base.pitch), []
+    if abs(semitones) > MAX_SEMITONES:
+        found.append(
+            f"this base is a poor choice for this speaker, who is {abs(semitones):.0f} semitones "
+            f"{'higher' if semitones > 0 else 'lower'}. Its decoder may not reach that pitch. Take a base that speaks "
+            f"at about {new.pitch:.0f} Hz."
+        )
+    if base.bandwidth < MIN_BANDWIDTH * new.bandwidth:
+        found.append(
+            f"this base is a poor choice for these recordings: it has nothing above {base.bandwidth:,.0f} Hz, so the "
+            "voice will sound duller than they do. Take a base with a wider band."
+        )
+    if new.bandwidth < MIN_BANDWIDTH * base.bandwidth:
+        found.append(
+            f"the recordings have little above {new.bandwidth:,.0f} Hz, so the voice will sound as dull as they do. "
+            "Use the original files if these were compressed."
+        )
+    if new.snr < MIN_SNR_DB:
+        found.append(
+            f"the noise is only {new.snr:.0f} dB below the speech, and the voice will learn some of it. Record in a "
+            "quieter room or nearer to the microphone."
+        )
+    if new.level < MIN_LEVEL_DB:
+        found.append("the recordings are very quiet, and the voice will be too. Amplify them first.")
+    return found

@@ -18,6 +18,7 @@ from tenuto.config.schema import Config
 from tenuto.data.corpus import Corpus
 from tenuto.data.text import Vocabulary
 from tenuto.inference.voice import Synthesizer
+from tenuto.models.vits.latents import latent_nll
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.model import VITS, Embeddings
 from tenuto.runtime.messages import duration, note
@@ -55,8 +56,7 @@ def distill(model: VITS, missing: list[str], config: Config, clips: Corpus, voca
         embeddings = model.embed(*torch.stack([item.speaker_language for item in batch], 1).to(device))
         frames, mask = (each.to(device) for each in _crops([item.frames for item in batch], FRAMES))
         mean, log_scale = model.posterior(frames[:, :bins], mask, embeddings.speaker)
-        error = ((frames[:, bins:] - mean) * (-log_scale).exp()).square() / 2 + log_scale
-        loss = (error * mask).mean(1).sum() / mask.sum()
+        loss = latent_nll(frames[:, bins:], mean, log_scale, mask) / mask.sum()
         history.append(loss.detach())
         if step % DURATIONS_EVERY == 0 and any(name.startswith("durations.") for name in missing):
             tokens, mask = (each.to(device) for each in _crops([item.tokens for item in batch], TOKENS))

@@ -33,6 +33,7 @@ EXPECTED_CHANGES = (
     "model.language_channels",
     "model.output_filter",
 )
+# These come from the recipe, and not from the base, when a stage trains a new posterior encoder.
 POSTERIOR_KEYS = ("model.posterior_layers", "model.log_spectrogram", "audio.power_epsilon")
 LOSS_KEYS = ("weight", "first_features")  # a discriminator's loss settings, which come from the recipe
 
@@ -53,7 +54,7 @@ def configure(
         return config
     base.network()  # raises if the base lacks tensors
     config = load_recipe(recipe, overrides, partial(_inherited_from_base, base), gpu)
-    expected = EXPECTED_CHANGES + POSTERIOR_KEYS * _replaces_posterior(config.to_dict())
+    expected = EXPECTED_CHANGES + (POSTERIOR_KEYS if _replaces_posterior(config.to_dict()) else ())
     for key, change in base.config.differences(config).items():
         if key in ("audio.sample_rate", "audio.hop", "model.kind"):
             raise TenutoError(
@@ -99,8 +100,9 @@ def _inherited_from_base(base: Pretrained, recipe: dict[str, Any]) -> dict[str, 
             values["text"]["language"] = base.vocabulary.languages[0] or None
         if not values["model"]["output_filter"]:  # the recipe may add one
             del values["model"]["output_filter"]
-        for section, name in (key.split(".") for key in POSTERIOR_KEYS if _replaces_posterior(recipe)):
-            del values[section][name]
+        if _replaces_posterior(recipe):
+            for section, name in (key.split(".") for key in POSTERIOR_KEYS):
+                del values[section][name]
     return values
 
 
@@ -123,7 +125,8 @@ def start_from(
     own, discriminators = generator.state_dict(), gan.discriminators.state_dict()
     if "prior.inverse" in state.keys() & own.keys():  # it belongs to the mel filters, which the recipe may change
         state["prior.inverse"] = own["prior.inverse"]
-    replaced = [name for name in state if name.startswith("posterior.")] * _replaces_posterior(config.to_dict())
+    replaces_posterior = _replaces_posterior(config.to_dict())
+    replaced = [name for name in state if replaces_posterior and name.startswith("posterior.")]
     new, dropped = load_matching(own, {name: each for name, each in state.items() if name not in replaced}, base.name)
     dropped += replaced
     if isinstance(generator, VITS) and "speakers.weight" in new:

@@ -158,9 +158,18 @@ class Launch:
         """A resumed run keeps its plan while that fits and the settings are the same, so that it stays exact."""
         train, progress, world_size = self.config.train, self.progress, self.ranks.world_size
         process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
-        distills, batch = finetune.needs_distillation(self.base) and not self.config.schedule, self.batch_bytes
+        distills = finetune.needs_distillation(self.base) and not self.config.schedule
         planner = Planner(
-            self.config, vocabulary, shapes, self.is_half, process, workers, world_size, distills, self.cuda, batch
+            self.config,
+            vocabulary,
+            shapes,
+            self.is_half,
+            process,
+            workers,
+            world_size,
+            distills,
+            self.cuda,
+            self.batch_bytes,
         )
         settings = f"{self.requested} {world_size} {self.device.type} {self.is_half}"
         settings += f" {train.batch_size} {train.micro_batch} {train.micro_batch_frames} {train.checkpointing}"

@@ -5,7 +5,7 @@ import math
 from tenuto.checkpoints.progress import Progress
 from tenuto.runtime.messages import note, warn
 
-METRICS = ("val/mel", "val/mos", "val/score")  # from the one that says least about the sound
+METRICS = ("val/mel", "val/mos", "val/score")  # what best.pt can follow, from the least preferred to the most
 MOS_FLOOR = 2.5  # lower predictions are no ranking: silence gets 2.0, and untrained or diverged generators up to 2.4
 
 
@@ -46,8 +46,8 @@ def warn_if_worse_than_base(progress: Progress, final: dict[str, float]) -> None
     base = progress.base_metrics
     if not final or not base or progress.base_validation_data != progress.validation_data:
         return
-    heard = [name for name in METRICS[1:] if name in base.keys() & final and max(base[name], final[name]) > MOS_FLOOR]
-    name, sign = (heard[-1], 1) if heard else ("val/mel", -1)
+    usable = [name for name in METRICS[1:] if name in base.keys() & final and max(base[name], final[name]) > MOS_FLOOR]
+    name, sign = (usable[-1], 1) if usable else ("val/mel", -1)
     if sign * final[name] < sign * base[name]:
         warn(
             f"fine-tuning ended worse than it began: {name} is {final[name]:.3f}, and was {base[name]:.3f} at step 0. "

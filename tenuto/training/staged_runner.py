@@ -45,12 +45,14 @@ class StagedRunner(StepRunner):
             for name, _, stage in self.stages
             for part in stage.blend
         }
+        self._stage_at = config.stage_at
         self._stage: Stage | None = None
         # During a control stage, the weights from before it. During the next stage, the control's change of them.
         self._control: dict[str, Tensor] = {}
 
     def __call__(self, batch: Any, step: int, lr: float) -> Metrics:
-        stage = next(stage for stage in self.stages if step in stage.steps)
+        stage = self._stage_at(step)
+        assert stage
         if stage != self._stage:
             self._enter(stage, step)
         if stage.config.data == "base":

@@ -91,18 +91,20 @@ class Validator:
             self.synthesizer = Synthesizer(model, config.audio, vocabulary, self.window)
             self.scorer = sentence_scorer(config, self.mos, split.training, vocabulary, gan.ranks.is_main)
             self.sentences = _test_sentences(config.text, clips, vocabulary, SAMPLE_CLIPS * (2 if self.scorer else 1))
-        self.metric = "val/score" if self.scorer else "val/mos" if self.mos else "val/mel"  # the one for best.pt
+        self.metric = "val/score" if self.scorer else "val/mos" if self.mos else "val/mel"  # chooses best.pt
 
     def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> dict[str, float]:
         """Return val/mel and the scores that are enabled. Return none if interrupted or if no clip was readable."""
-        ranks, training, heard = self.gan.ranks, self.model.training, list[dict[str, float]]()
+        ranks, training = self.gan.ranks, self.model.training
+        sentence_scores: list[dict[str, float]] = []
         self.model.eval()
         try:
             with torch.compiler.set_stance("force_eager") if self.gan.config.compile else nullcontext():
                 for index, (text, prepared) in enumerate(self.sentences if ranks.is_main else ()):
                     if isinstance(self.synthesizer, Synthesizer) and not interrupted():
                         show(spoken := _speak(self.synthesizer, prepared, self.delivery, f"sentence_{index}"))
-                        heard += [self.scorer(spoken.wave, text, prepared)] if self.scorer else []
+                        if self.scorer:
+                            sentence_scores.append(self.scorer(spoken.wave, text, prepared))
                 indices = range(ranks.rank, len(self.clips), ranks.world_size)
                 own = [self._score(index, interrupted) for index in indices]
         except (RuntimeError, MemoryError) as error:
@@ -120,7 +122,7 @@ class Validator:
             show(sample)
         opinions = [score.mos for score in scores if score and score.mos is not None]
         means = {name: fmean(values) for name, values in {"val/mel": errors, "val/mos": opinions}.items() if values}
-        return means | (ranks.gather(summarise_scores(heard))[0] if self.scorer else {})
+        return means | (ranks.gather(summarise_scores(sentence_scores))[0] if self.scorer else {})
 
     def _score(self, index: int, interrupted: Callable[[], bool]) -> Score | None:
         audio, clip, length = self.audio, self.clips[index], SAMPLE_SECONDS * self.audio.sample_rate

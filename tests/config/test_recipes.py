@@ -22,7 +22,7 @@ def test_every_recipe_steps_and_survives_storage(name):
     narrow = [f"discriminators.{family}.width=0.02" for family in config.discriminators.enabled]
     gan = load_recipe(name, [*narrow, "model.channels=64", "train.reconstruction_steps=0"]).build_step(CPU)
     metrics = gan(crops(1, 2560), 0, 1e-4)
-    assert metrics["loss/adversarial" if narrow else "loss/mel"] > 0
+    assert metrics["loss/adversarial"] > 0
     assert not metrics["skipped"]
 
 
