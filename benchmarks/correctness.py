@@ -1,11 +1,13 @@
 """Checks that are too slow for the tests, or that need a network."""
 
 import io
+import math
 import random
 import re
 import sys
 import time
 import traceback
+from collections import Counter
 from contextlib import redirect_stdout
 from importlib import import_module
 from pathlib import Path
@@ -23,7 +25,7 @@ from tenuto.data.audio import Wave, write_pieces
 from tenuto.data.synthetic import babble, write_corpus
 from tenuto.export.write import export
 
-sys.path.append(str(common.ROOT / "tests"))  # for faults.py, standins.py and upstream.py
+sys.path.append(str(common.ROOT / "tests"))  # for its faults, kills and stand-ins
 
 PIPER_VOICES = (
     "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx",
@@ -66,12 +68,12 @@ def resume(data: Path, recipe: str = "vits_small", steps: int = 130) -> Rows:
     yield row | {"Weights and optimiser states": outcome}
 
 
-def faults(kills: int = 50, others: int = 3) -> Rows:
+def faults(tries: int = 3) -> Rows:
     """Apply each fault of tests/faults.py several times, and count how often the run handled it as it should."""
     with TemporaryDirectory() as scratch:
         write_corpus(corpus := Path(scratch, "clips"), clips=11, seconds=0.5, sample_rate=8000)
         for fault in import_module("faults").FAULTS:
-            tries = passed = kills if fault.__name__ == "killed" else others
+            passed = tries
             for number in range(tries):
                 try:
                     fault(corpus, Path(scratch, f"{fault.__name__}{number}"), random.Random())
@@ -80,6 +82,23 @@ def faults(kills: int = 50, others: int = 3) -> Rows:
                     passed -= 1
             handled = f"{passed} of {tries}" + f": {FAILED}" * (passed < tries)
             yield {"Fault": fault.__name__.replace("_", " "), "Handled": handled, "Expected behaviour": fault.__doc__}
+
+
+def kills(count: int = 50) -> Rows:
+    """Kill one run of a vocoder and one of `vits_finetune` at least `count` times each, at moments in every stage."""
+    cases, helpers, rng = import_module("kills"), import_module("helpers"), random.Random()
+    with TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
+        write_corpus(clips := Path(scratch, "clips"), clips=11, seconds=0.5, sample_rate=8000)
+        helpers.train_voice(voices := helpers.write_voices(Path(scratch, "voices")), base := Path(scratch, "base"))
+        per_stage = math.ceil(count / len(load_recipe("vits_finetune", gpu=True).schedule))
+        runs = {
+            "HiFi-GAN": cases.kill_a_vocoder(clips, Path(scratch, "vocoder"), math.ceil(count / 2), rng),
+            "`vits_finetune`": cases.kill_a_finetune(base, voices, Path(scratch, "voice"), per_stage, rng),
+        }
+    for name, sent in runs.items():  # a run that ended differently has raised AssertionError
+        by_stage = ", ".join(f"{stage} {number}" for stage, number in Counter(stage for stage, _ in sent).items())
+        by_signal = Counter(number.name for _, number in sent)
+        yield {"Run": name, **by_signal, "By stage": by_stage, "End": "bit-identical"}
 
 
 def formats(names: tuple[str, ...] = ()) -> Rows:
@@ -133,4 +152,4 @@ def piper_parity(models: tuple[str, ...] = PIPER_VOICES) -> Rows:
 
 
 if __name__ == "__main__":
-    common.main(__doc__, resume, faults, formats, piper_parity)
+    common.main(__doc__, resume, faults, kills, formats, piper_parity)

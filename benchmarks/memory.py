@@ -35,7 +35,7 @@ BUDGETS = {  # --memory, batch size and steps
     "vocos": ("2.2GiB", 4, 2),
     "vits_medium": ("2.5GiB", 4, 2),
     "vits_small": ("1.5GiB", 16, 12),
-    "vocoder_small": ("8GiB", 4, 12),
+    "vocoder_quick": ("8GiB", 4, 12),
 }
 VOICE_LIMITS = ["train.micro_batch=16", "train.micro_batch_frames=8192"]
 STEPS = (  # recipe, batch, tenuto's settings, and its target in MiB
@@ -143,7 +143,7 @@ def _early_and_late(work: str, peaks: list[float], span: int) -> common.Row:
     return _growth(work, max(peaks[2 : 2 + span]), max(peaks[-span:]), 3) | {"_peaks": peaks}
 
 
-def epochs(data: Path, recipe: str = "vocoder_small", count: int = 50) -> Rows:
+def epochs(data: Path, recipe: str = "vocoder_quick", count: int = 50) -> Rows:
     """A vocoder's peak resident memory in early and late epochs."""
     yield _early_and_late(f"`{recipe}`", _peaks_by_epoch(recipe, data, count), count // 5)
 
@@ -160,7 +160,7 @@ def voice_epochs(data: Path, recipe: str = "vits_small", count: int = 20, clips:
     yield _growth("2 test sentences, and 50", highest[0], highest[1], 5)
 
 
-def long_clips(data: Path, recipe: str = "vocoder_small", minutes: float = 60) -> Rows:
+def long_clips(data: Path, recipe: str = "vocoder_quick", minutes: float = 60) -> Rows:
     """Peak resident memory with short and with long audio, in validation and in `tenuto vocode`."""
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -205,7 +205,7 @@ def _resources(process: psutil.Process) -> tuple[float, int, int]:
     return (memory.rss - memory.shared) / MIB, process.num_fds(), process.num_threads()
 
 
-def soak(data: Path, recipes: tuple[str, ...] = ("vocoder_small", "vits_small"), minutes: float = 60) -> Rows:
+def soak(data: Path, recipes: tuple[str, ...] = ("vocoder_quick", "vits_small"), minutes: float = 60) -> Rows:
     """A long run with two workers, which validates and saves every 40 steps. Its whole process tree must stay level.
 
     Each figure is the 90th percentile of readings taken once a second, in the second and in the last sixth of the run.

@@ -36,9 +36,10 @@ def _child(arguments, log, prepare):
 
 
 class Job:
-    def __init__(self, corpus, run, *options, steps=STEPS, prepare=None):
+    def __init__(self, corpus, run, *options, recipe=TINY, steps=STEPS, prepare=None):
         self.run, self.log = run, run.with_name(f"{run.name}_{time.monotonic_ns()}.log")
-        arguments = ["train", TINY, "--data", corpus, "--out", run, "--device=cpu", f"--steps={steps}", *options]
+        arguments = ["train", recipe, "--data", corpus, "--out", run, "--device=cpu", *options]
+        arguments += [f"--steps={steps}"] if steps else []
         self.process = FORKING.Process(target=_child, args=(list(map(str, arguments)), self.log, prepare))
         self.process.start()
 
