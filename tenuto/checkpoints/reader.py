@@ -68,7 +68,8 @@ def _from_file(source: ModelSource) -> Pretrained:
 
 
 def _from_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
-    generator = saved.state.get("average", saved.state["generator"])
+    weights, untrained = saved.state.get("average", saved.state["generator"]), _untrained_duration_layers(saved)
+    generator = {key: weight for key, weight in weights.items() if key not in untrained}
     progress, train = saved.progress, saved.config.train
     inherited = progress.base and not progress.warm_up
     first_trained = train.reconstruction_steps + (train.discriminator_warmup_steps if progress.warm_up else 1)
@@ -78,6 +79,18 @@ def _from_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
     return Pretrained(
         name, FORMAT, saved.config, generator, saved.vocabulary, discriminators, progress=progress, base=base
     )
+
+
+def _untrained_duration_layers(saved: checkpoint.Checkpoint) -> list[str]:
+    """The layers that only the duration loss uses are still random if the base lacked them and no stage had that loss.
+
+    They count as missing, so that a fine-tune from this checkpoint reports them as new and warms them up.
+    """
+    stages, step = saved.config.schedule, saved.progress.step
+    if not stages or any("duration" in stage.config.losses and stage.steps.start < step for stage in stages):
+        return []
+    layers = tuple(prefix for prefix in VITS.TRAINING_ONLY if prefix.startswith("durations."))
+    return [name for name in saved.progress.new_weights if name.startswith(layers)]
 
 
 def export_metadata(pretrained: Pretrained) -> str:

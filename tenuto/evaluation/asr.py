@@ -18,6 +18,7 @@ from tenuto.runtime.messages import TenutoError, extra
 
 SAMPLE_RATE = 16000
 WINDOW_SECONDS = 30  # the length of Whisper's input
+WHISPER_OPTION = "Give --whisper a folder, another name, or `none`."
 WHISPER_CODES = {"nb": "no", "jv": "jw", "fil": "tl"}  # where Whisper differs from BCP 47
 UNSPACED = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}  # languages that put no spaces between words
 # Hebrew and Arabic vowel marks, and the stress mark of Cyrillic. Writers may add them, and Whisper does not.
@@ -30,8 +31,8 @@ class Transcript(NamedTuple):
 
 
 class Transcriber:
-    def __init__(self, name: str, device: torch.device) -> None:
-        """`name` is a model on the Hugging Face Hub, or a folder."""
+    def __init__(self, name: str, device: torch.device, cure: str = WHISPER_OPTION) -> None:
+        """`name` is a model on the Hugging Face Hub, or a folder. `cure` ends the message if it cannot be loaded."""
         library = extra("transformers", "whisper")
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
@@ -39,10 +40,7 @@ class Transcriber:
             self.processor = library.WhisperProcessor.from_pretrained(name)
             model = library.WhisperForConditionalGeneration.from_pretrained(name, use_safetensors=True)
         except (OSError, ValueError) as error:
-            raise TenutoError(
-                f"Could not load the Whisper model {name}: {str(error).splitlines()[0]} Give --whisper a folder, "
-                "another name, or `none`."
-            ) from None
+            raise TenutoError(f"Could not load the Whisper model {name}: {str(error).splitlines()[0]} {cure}") from None
         self.name, self.model, self.device = name, model.float().to(device), device
 
     def transcribe(self, pieces: Iterable[Wave], sample_rate: int, language: str) -> str:

@@ -86,15 +86,15 @@ def sentence_scorer(
         extra("distillmos", "mos")
         speaker_encoder()
     except (TenutoError, ImportError) as error:
-        cure = error if isinstance(error, TenutoError) else f"{error}. Run `{INSTALL_RESEMBLYZER}`."
-        warn(f"the test sentences are not scored, so they do not choose best.pt. {cure}")
+        reason = error if isinstance(error, TenutoError) else f"{error}. Run `{INSTALL_RESEMBLYZER}`."
+        warn(f"the test sentences are not scored, so they do not choose best.pt. {reason}")
         return None
     transcriber = None
     if config.train.whisper and speaks:
         try:
             extra("jiwer", "whisper")
-            transcriber = Transcriber(config.train.whisper, torch.device("cpu"))
+            cure = "Set train.whisper to a folder, another name or null."
+            transcriber = Transcriber(config.train.whisper, torch.device("cpu"), cure)
         except TenutoError as error:
-            reason = str(error).partition(" Give --whisper")[0]  # that option belongs to other commands
-            warn(f"val/wer is left out. {reason} Set train.whisper to a folder, another name or null.")
+            warn(f"val/wer is left out. {error}")
     return SentenceScorer(mos, transcriber, clips, vocabulary, config.audio.sample_rate) if mos else None

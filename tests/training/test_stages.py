@@ -11,6 +11,7 @@ import torch
 
 import tenuto
 from helpers import assert_identical, build_voice, speech, stored, write_voices
+from tenuto.checkpoints.reader import read_model
 from tenuto.cli import main
 from tenuto.config.recipes import load_recipe
 from tenuto.dsp import STFT, AudioSpec
@@ -111,6 +112,17 @@ def test_the_blend_goes_from_the_base_to_the_tuned_voice(voice_run, run, tmp_pat
     for model, blend, message in [(run, 1.5, "goes from 0"), (voice_run, 0.5, "does not hold the weights of a base")]:
         with pytest.raises(tenuto.TenutoError, match=message):
             tenuto.load(model, "cpu", blend=blend)
+
+
+@pytest.mark.parametrize("loss", ["rate", "duration"])
+def test_duration_layers_that_no_stage_trained_count_as_missing(voice_run, data, tmp_path, loss):
+    base = stored(voice_run / "checkpoints" / "final.pt")
+    weights = base["state"]["generator"]
+    lacking = [name for name in weights if name.startswith("durations.frames.")]
+    base["state"]["generator"] = {name: weights[name] for name in weights.keys() - lacking}
+    torch.save(base, tmp_path / "base.pt")
+    finetune(tmp_path / "base.pt", data, tmp_path / "run", f"stages.rate.losses=[{loss}]")
+    assert lacking and read_model(tmp_path / "run").network()[1] == (lacking if loss == "rate" else [])
 
 
 def test_the_output_filter_is_exact_in_chunks(run):
