@@ -9,12 +9,16 @@ import time
 import traceback
 from collections import Counter
 from contextlib import redirect_stdout
+from functools import partial
 from importlib import import_module
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import common
 import numpy as np
+import peers
 import torch
 from common import FAILED, Rows, logged, start_tenuto, target
 
@@ -151,5 +155,24 @@ def piper_parity(models: tuple[str, ...] = PIPER_VOICES) -> Rows:
             }
 
 
+def packages() -> Rows:
+    """The largest difference from coqui-tts, vocos and piper-tts, on checkpoints that those packages write."""
+    if not all(map(find_spec, ("TTS", "vocos", "lightning"))):
+        sys.exit("This benchmark needs other trainers: pip install coqui-tts vocos 'piper-tts[train]'")
+    models = (
+        ("coqui-tts", "HiFi-GAN", peers.coqui_hifigan),
+        ("coqui-tts", "VITS with speakers and languages", peers.coqui_vits),
+        ("vocos", "centred framing", partial(peers.vocos, padding="center")),
+        ("vocos", "`same` framing", partial(peers.vocos, padding="same")),
+        ("piper-tts", "x-low with three speakers, as `.ckpt`", peers.piper),
+    )
+    torch.manual_seed(0)
+    for package, name, run in models:
+        with TemporaryDirectory() as scratch:
+            theirs, ours = run(Path(scratch))
+        error = _largest_error([ours], [theirs.flatten().numpy()])
+        yield {"Package": f"{package} {version(package)}", "Model": name, "Difference, of the peak": error}
+
+
 if __name__ == "__main__":
-    common.main(__doc__, resume, faults, kills, formats, piper_parity)
+    common.main(__doc__, resume, faults, kills, formats, piper_parity, packages)

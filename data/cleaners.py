@@ -54,4 +54,4 @@ def _apply(name: str, text: str, language: str, symbols: dict[str, int]) -> str:
 
 @cache
 def _diacritiser() -> Any:
-    return extra("piper.tashkeel", "phonemes", "piper-tts").TashkeelDiacritizer()
+    return extra("piper.tashkeel", "phonemes").TashkeelDiacritizer()

@@ -44,7 +44,7 @@ def _espeak() -> tuple[Any, Any]:
 
     Initialising espeak a second time frees tables that are still in use, so both are shared with Piper's own module.
     """
-    shared, name = vars(extra("piper.voice", "phonemes", "piper-tts")), "_ESPEAK_PHONEMIZER"
+    shared, name = vars(extra("piper.voice", "phonemes")), "_ESPEAK_PHONEMIZER"
     shared[name] = shared.get(name) or import_module("piper.phonemize_espeak").EspeakPhonemizer()
     return shared[name], shared.setdefault(f"{name}_LOCK", threading.Lock())
 

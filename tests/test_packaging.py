@@ -3,11 +3,13 @@
 import os
 import re
 import shutil
+import tomllib
 import zipfile
 
 import pytest
 
 from helpers import ROOT, TINY, python
+from tenuto.runtime.messages import EXTRAS
 
 FOLDERS = ("models", "data", "configs")
 
@@ -35,6 +37,12 @@ def test_the_wheel_holds_the_tree_and_trains(clone, corpus, tmp_path):
     assert str(tmp_path / "site") in python("-c", "import tenuto.data; print(tenuto.data.__file__)", **options)
     arguments = ["train", TINY, "--data", corpus, "--out", "run", "--steps", 1, "data.workers=1"]
     assert "Finished at step 1" in python("-m", "tenuto", *arguments, **options)
+
+
+def test_the_message_about_an_extra_names_all_its_packages():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
+    del declared["dev"]
+    assert {name: " ".join(each.split(">=")[0] for each in packages) for name, packages in declared.items()} == EXTRAS
 
 
 def test_a_clone_without_symlinks_finds_its_folders(clone):

@@ -26,7 +26,7 @@ from tenuto.inference.vocoder import Vocoder
 from tenuto.inference.voice import Voice
 from tenuto.memory.usage import LiveTensors
 from tenuto.runtime.devices import describe_device, pick_device
-from tenuto.runtime.messages import TenutoError, note, plural, stderr, warn
+from tenuto.runtime.messages import EXTRAS, TenutoError, note, plural, stderr, warn
 from tenuto.runtime.units import MIB
 
 BLOCK_SECONDS = 20  # a longer clip is scored in equal blocks. PESQ's C code overruns its buffers on long audio
@@ -51,7 +51,7 @@ def evaluate(
     voices = any(is_voice for _, is_voice in found.values())
     transcriber = None
     if voices and whisper != "none" and not (find_spec("transformers") and find_spec("jiwer")):
-        warn("error rates are left out. They need the whisper extra: run `pip install transformers jiwer`.")
+        warn(f"error rates are left out. They need the whisper extra: run `pip install {EXTRAS['whisper']}`.")
     elif voices and whisper != "none":
         transcriber = Transcriber(whisper, target)
     clips = scan([_listing(Source.parse(argument), voices) for argument in data])

@@ -18,7 +18,7 @@ from tenuto.data.audio import Wave
 from tenuto.dsp import STFT, AudioSpec, LogMel
 from tenuto.evaluation import numba_lock  # noqa: F401 (importing it installs the lock)
 from tenuto.mos import MOSPredictor
-from tenuto.runtime.messages import TenutoError, warn
+from tenuto.runtime.messages import EXTRAS, TenutoError, warn
 
 RESOLUTIONS = ((1024, 600, 120), (2048, 1200, 240), (512, 240, 50))  # n_fft, win_length, hop_length
 CEPSTRA = 13
@@ -179,5 +179,5 @@ def available_metrics() -> dict[str, Callable[[Pair], float]]:
     if find_spec("pystoi") and find_spec("pesq"):
         metrics += [stoi, pesq]
     else:
-        warn("STOI and PESQ are left out. They need the metrics extra: run `pip install pystoi pesq`.")
+        warn(f"STOI and PESQ are left out. They need the metrics extra: run `pip install {EXTRAS['metrics']}`.")
     return {metric.__name__: metric for metric in metrics}

@@ -35,7 +35,7 @@ class SpeechDetector:
     def __init__(self) -> None:
         extra("onnxruntime", "prepare")
         threads = torch.get_num_threads()
-        self._library = extra("silero_vad", "prepare", "silero-vad")
+        self._library = extra("silero_vad", "prepare")
         torch.set_num_threads(threads)  # importing the library sets it to 1
         self._model = self._library.load_silero_vad(onnx=True)
 

@@ -13,6 +13,16 @@ from rich.console import Console
 
 Item = TypeVar("Item")
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+EXTRAS = {  # the packages of each extra in pyproject.toml
+    "phonemes": "piper-tts unidecode",
+    "onnx": "onnx onnxruntime onnxscript",
+    "hub": "huggingface_hub",
+    "metrics": "pesq pystoi",
+    "mos": "distillmos",
+    "prepare": "onnxruntime silero-vad",
+    "transformers": "transformers",
+    "whisper": "jiwer transformers",
+}
 
 
 class TenutoError(Exception):
@@ -89,15 +99,12 @@ def _printable(text: str, console: Console) -> str:
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
 
 
-def extra(module: str, name: str, package: str = "") -> Any:
+def extra(module: str, name: str) -> Any:
     """Import a module that the optional extra `name` installs, or explain how to install it."""
     try:
         return import_module(module)
     except ImportError:
-        raise TenutoError(
-            f"This needs the {name} extra: run `pip install {package or module}`, or `pip install '.[{name}]'` in "
-            "tenuto's folder."
-        ) from None
+        raise TenutoError(f"This needs the {name} extra: run `pip install {EXTRAS[name]}`.") from None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

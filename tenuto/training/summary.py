@@ -51,7 +51,7 @@ def summarise(
         "learning rate": f"{optimizer.learning_rate:g}"
         + (f", halving every {half_life:,.0f} steps" if math.isfinite(half_life) else "")
         + (f", with cosine decay to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),
-        "stops": f"at step {train.steps:,}" + (f", or after {duration(seconds)}" if seconds < math.inf else ""),
+        "stops": f"at step {train.steps:,}" + (f", or in {duration(seconds)} from now" if seconds < math.inf else ""),
     }
     if config.schedule:
         lines["learning rate"] = "set by each stage, and falling to zero within it"

@@ -70,7 +70,8 @@ class Trainer:
             further = "a longer last stage" if self.config.schedule else "a larger --steps"
             note(f"Finished at step {step:,}: {path}. To train further, repeat the command with {further}.")
         else:
-            note(f"Stopped at step {step:,}: {path}. Repeat the command to resume.")
+            reason = "" if interrupted else ", since --time has run out"
+            note(f"Stopped at step {step:,}{reason}: {path}. Repeat the command to resume.")
         self.runner.ranks.barrier()  # all wait for the save: torchrun ends all processes once one has exited
         return path
 
