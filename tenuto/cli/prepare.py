@@ -58,8 +58,9 @@ def _run(args: argparse.Namespace) -> None:
     with Cache("prepare", save_every=1) as cache:
         _refuse_to_overwrite(output, cache)
         paths = _recordings(args.recordings)
-        output.parent.mkdir(parents=True, exist_ok=True)
         transcriber = _transcriber(whisper, language, args.device) if whisper else None
+        output.parent.mkdir(parents=True, exist_ok=True)
+        note("The list is written at the end. If this is interrupted, repeat the command to resume.")
         lines = [Line(path, cut, "", []) for path, cut in _cuts(paths, cache)]
         if not lines:
             raise TenutoError(f"No speech was found in {', '.join(map(str, args.recordings))}.")

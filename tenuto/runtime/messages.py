@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
@@ -62,15 +62,18 @@ def note(text: str) -> None:
 
 
 def counted(items: Iterable[Item], what: str) -> Iterator[Item]:
-    """Yield the items. If that takes long, show a running count."""
+    """Yield the items. If that takes long, show a running count, and the time left if their number is known."""
     start = shown = time.monotonic()
-    for count, item in enumerate(items, 1):
+    total = len(items) if isinstance(items, Sized) else 0
+    for done, item in enumerate(items):
         if (now := time.monotonic()) > shown + (0.5 if stderr.is_terminal else 30):
             shown = now
-            stderr.print(f"{what}: {count:,} in {duration(now - start)}", end="\r" if stderr.is_terminal else "\n")
+            left = f", about {duration((now - start) * (total / done - 1))} left" if total and done else ""
+            line = f"{what}: {done:,} in {duration(now - start)}{left}"
+            stderr.print(line.ljust(79 * stderr.is_terminal), end="\r" if stderr.is_terminal else "\n")
         yield item
     if shown > start and stderr.is_terminal:
-        stderr.print(" " * 60, end="\r")
+        stderr.print(" " * 79, end="\r")
 
 
 def row(heading: str, text: str) -> None:

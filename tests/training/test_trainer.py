@@ -243,8 +243,9 @@ def test_a_folder_in_use_or_not_ours_is_refused(corpus, tmp_path):
         train(corpus, corpus)
 
 
-def test_the_demo(tmp_path):
+def test_the_demo(tmp_path, capsys):
     assert main(["demo", "--out", str(tmp_path), "--time", "5s"]) == 0
+    assert "since --time has run out" in capsys.readouterr().out
     original, before, after = (soundfile.read(tmp_path / f"{name}.wav")[0] for name in ("original", "before", "after"))
     assert len(original) == len(before) == len(after)
     assert not np.array_equal(before, after)
