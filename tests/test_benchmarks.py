@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import sys
 import time
 from pathlib import Path
@@ -33,10 +32,10 @@ def test_every_result_is_complete_and_shown():
         assert not common.FOLDERS.search(json.dumps(result))
 
 
-def test_a_figure_without_a_result_is_marked_as_old():
+def test_no_figure_stands_in_place_of_a_result():
     for block in common.TABLE.finditer(PAGES["benchmarks.md"]):
         if not (common.RESULTS / f"{block['name']}.json").exists():
-            assert re.search("[†‡]|No result is recorded", block["body"]), block["name"]
+            assert block["body"].startswith("No result is recorded."), block["name"]
 
 
 def test_a_result_becomes_a_table_and_names_no_folder(tmp_path):
