@@ -68,7 +68,9 @@ def main(description: str | None, *benchmarks: Callable[..., Rows]) -> None:
             if isinstance(parameter.default, tuple):
                 options["nargs"] = "*"
             if parameter.default is parameter.empty:
-                command.add_argument(name, help="a folder of speech with transcripts", **options)
+                command.add_argument(
+                    name, help="a folder of speech with transcripts" if name == "data" else None, **options
+                )
             else:
                 command.add_argument(f"--{name}", default=parameter.default, help="default: %(default)s", **options)
         command.add_argument("--results", type=Path, default=RESULTS, help="the folder for the JSON file")

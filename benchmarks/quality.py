@@ -47,18 +47,26 @@ def _copy_scores(models: list[str | Path], validation: Path) -> tuple[float, lis
     return results["recordings"]["metrics"]["mos"]["mean"], scores
 
 
-def vocoder(data: Path, runs: Path = RUNS, time: str = "30m") -> Rows:
-    """Train `vocoder_quick`, and score it on 16 unseen clips. The targets: MOS 3.7, and PESQ 0.2 above Griffin-Lim."""
+def vocoder(data: Path, peer: Path, runs: Path = RUNS, time: str = "30m") -> Rows:
+    """Train `vocoder_quick` with and without its discriminators, and score both beside a released vocoder, `peer`.
+
+    The targets, on 16 unseen clips: MOS 3.7, PESQ 0.2 above Griffin-Lim, and 0.3 of the MOS from the discriminators.
+    """
     validation = _split(data, runs / "vocoder_clips")
-    run = trained(runs / "vocoder", "vocoder_quick", "--data", data, "--validation", validation, "--time", time)
-    recorded, (ours, griffin_lim) = _copy_scores([run], validation)
+    options = "vocoder_quick", "--data", data, "--validation", validation, "--time", time
+    run = trained(runs / "vocoder", *options)
+    alone = trained(runs / "vocoder_alone", *options, "--steps", 10**6, "discriminators.log_stft=null")
+    recorded, (ours, without, released, griffin_lim) = _copy_scores([run, alone, peer], validation)
     yield {"Audio": "the recordings", "MOS": recorded}
     yield {"Audio": "Griffin-Lim", **griffin_lim}
+    yield {"Audio": "the released vocoder", **released}
     checked = {
         "MOS": target(ours["MOS"], at_least=3.7),
         "PESQ": target(ours["PESQ"], at_least=round(griffin_lim["PESQ"] + 0.2, 2)),
     }
     yield {"Audio": "`vocoder_quick`", **ours, **checked, **effort(run)}
+    mos = target(without["MOS"], round(ours["MOS"] - 0.3, 2))
+    yield {"Audio": "the same without discriminators", **without, "MOS": mos, **effort(alone)}
 
 
 def adapt(data: Path, base: Path, runs: Path = RUNS, time: str = "60m") -> Rows:

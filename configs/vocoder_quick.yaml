@@ -12,6 +12,7 @@ discriminators:
 loss:
   mel: 45
   stft: 100
+  stft_resolutions: 4 # the shortest window is that of the post-filter
 
 optimizer:
   learning_rate: 4e-3

@@ -2,7 +2,8 @@
 
 One small network predicts the pitch, from which a pulse train is made. A second predicts, for each frame, the filters
 that shape the pulses and two kinds of noise. This is the design of the neural homomorphic vocoder (Liu, Chen and Yu,
-Interspeech 2020), with the pitch predicted from the mel and the filters applied to the STFT.
+Interspeech 2020), with the pitch predicted from the mel and the filters applied to the STFT. A third network, the
+post-filter, then works on much shorter frames.
 """
 
 import math
@@ -10,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+from einops import rearrange
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, conv1d, interpolate, pad
@@ -19,7 +21,8 @@ from tenuto.models.base import Generator
 from tenuto.models.vocos import KERNEL, ConvNeXtBlock
 from tenuto.pitch import track_pitch
 
-PITCH_BLOCKS = 2
+PITCH_BLOCKS, POST_FILTER_BLOCKS = 2, 3
+SUBFRAMES = 4  # frames of the post-filter in each frame of the mel
 PITCH_LOSS = 100.0  # the weight of the L1 loss on the log pitch
 PHASE_RADIUS = 24  # frames on each side from which the phase of the pulses is found
 QUEFRENCY = 0.0018  # seconds of the cepstrum that count as the spectral envelope
@@ -34,8 +37,8 @@ class SourceFilterConfig:
     pitch_range: tuple[PositiveFloat, PositiveFloat] = (60.0, 500.0)  # Hz
 
     def check(self, audio: AudioSpec) -> None:
-        if audio != audio.for_mel_loss(audio.fmax) or audio.hop % 2:
-            raise ValueError("model.kind=source_filter needs an even audio.hop, and a mel with no audio.mel_gain")
+        if audio != audio.for_mel_loss(audio.fmax) or audio.hop % (2 * SUBFRAMES):
+            raise ValueError("model.kind=source_filter needs a multiple of 8 as audio.hop, and no audio.mel_gain")
         lowest, highest = self.pitch_range
         if not max(lowest, 2.5 * audio.sample_rate / audio.window) < highest <= audio.sample_rate / 4:
             raise ValueError(
@@ -69,6 +72,12 @@ class ConvNeXt(nn.Module):
 
 def _wrap(cycles: Tensor) -> Tensor:
     return cycles - cycles.round()
+
+
+def _rotate(spectrum: Tensor, phase: Tensor) -> Tensor:
+    """Add to the phase of a spectrum that is given as its real and imaginary parts, (2, B, bins, F)."""
+    cos, sin = phase.cos(), phase.sin()
+    return torch.stack([spectrum[0] * cos - spectrum[1] * sin, spectrum[0] * sin + spectrum[1] * cos])
 
 
 class Oscillator(nn.Module):
@@ -108,12 +117,45 @@ class Oscillator(nn.Module):
         return _wrap(start.transpose(1, 2) + within + drift.transpose(1, 2) * fraction).flatten(1)
 
 
+class PostFilter(nn.Module):
+    """Corrects the gain and the phase of a waveform, in frames that are only one hop of the mel long.
+
+    The main filters are as long as the mel's window. They smear plosives and onsets, and treat all pitch periods alike.
+    """
+
+    def __init__(self, audio: AudioSpec, channels: int) -> None:
+        super().__init__()
+        self.bands = audio.hop // 8
+        short = AudioSpec(audio.sample_rate, audio.hop, audio.hop, audio.hop // SUBFRAMES, self.bands, fmax=None)
+        self.stft, self.inverse_stft = STFT(short), InverseSTFT(short)
+        self.bank = nn.Buffer(mel_bank(short), persistent=False)
+        self.from_bands = nn.Buffer(bands_to_bins(short), persistent=False)
+        self.network = ConvNeXt(3 * self.bands, channels, POST_FILTER_BLOCKS, 2 * self.bands)
+        self.context = math.ceil((self.network.context + SUBFRAMES + 2 * short.overlap) / SUBFRAMES)
+
+    def forward(self, wave: Tensor, conditioning: Tensor) -> Tensor:
+        """Waveform (B, T), and features (B, bands x SUBFRAMES, F) from the main network -> waveform (B, T)."""
+        with torch.autocast(wave.device.type, enabled=False):
+            spectrum = self.stft.cartesian(wave)
+            level = (self.bank @ (spectrum.detach().square().sum(0) + 1e-11).sqrt() + 1e-6).log()
+            change = level - avg_pool1d(level, 2 * SUBFRAMES + 1, 1, SUBFRAMES, count_include_pad=False)
+        conditioning = rearrange(conditioning, "b (bands sub) f -> b bands (f sub)", sub=SUBFRAMES)
+        spare = (conditioning.shape[2] - level.shape[2]) // 2  # with centred framing, the mel has one more frame
+        conditioning = conditioning[..., spare : spare + level.shape[2]]
+        output = self.network(torch.cat([(level + 7) / 2, 2 * change, conditioning], 1))
+        with torch.autocast(wave.device.type, enabled=False):
+            log_gain, phase = (self.from_bands @ each for each in output.chunk(2, 1))
+            return self.inverse_stft.from_cartesian(_rotate(spectrum, phase) * log_gain.clamp(max=4).exp())
+
+
 class SourceFilter(Generator):
     def __init__(self, config: SourceFilterConfig, audio: AudioSpec) -> None:
         super().__init__()
         self.audio, self.pitch_range = audio, config.pitch_range
         self.pitch = ConvNeXt(audio.bands, config.channels, PITCH_BLOCKS, 1)
-        self.filters = ConvNeXt(audio.bands + 1, config.channels, config.blocks, 4 * audio.bands)
+        self.post_filter = PostFilter(audio, max(config.channels // 2, 1))
+        self.outputs = [4 * audio.bands, SUBFRAMES * self.post_filter.bands]
+        self.filters = ConvNeXt(audio.bands + 1, config.channels, config.blocks, sum(self.outputs))
         self.oscillator, self.stft, self.inverse_stft = Oscillator(audio.hop), STFT(audio), InverseSTFT(audio)
         whole_frames = replace(audio, framing="same")  # the sources have F x hop samples, whatever the mel's framing
         self.source_stft, self.noise_inverse = STFT(whole_frames), InverseSTFT(whole_frames)
@@ -128,7 +170,7 @@ class SourceFilter(Generator):
         random = torch.randn(audio.n_fft // 2 + 1, audio.bands, generator=torch.Generator().manual_seed(0))
         self.projection = nn.Buffer(5 * random, persistent=False)
         reach = max(self.oscillator.context + audio.overlap, self.filters.context)
-        self.context = self.pitch.context + reach + audio.overlap
+        self.context = self.pitch.context + reach + audio.overlap + self.post_filter.context
 
     def forward(self, mel: Tensor) -> Tensor:
         return self._synthesise(mel, self._log_pitch(mel))
@@ -159,15 +201,16 @@ class SourceFilter(Generator):
     def _synthesise(self, mel: Tensor, log_pitch: Tensor) -> Tensor:
         lowest, highest = self.pitch_range
         log_pitch = log_pitch.detach().clamp(math.log(0.8 * lowest), math.log(1.5 * highest))
-        filters = self.filters(torch.cat([(mel + 5) / 2, 4 * (log_pitch - 5)], 1))
+        features = torch.cat([(mel + 5) / 2, 4 * (log_pitch - 5)], 1)
+        filters, conditioning = self.filters(features).split(self.outputs, 1)
         with torch.autocast(mel.device.type, enabled=False):
             pulses, noise, bursts = self._sources(mel.detach(), log_pitch)
             log_gain, periodic, bursty, phase = (self.from_filters @ each for each in filters.chunk(4, 1))
-            phase = phase + self.minimum_phase @ mel
-            cos, sin = phase.cos(), phase.sin()
-            pulses = torch.stack([pulses[0] * cos - pulses[1] * sin, pulses[0] * sin + pulses[1] * cos])
+            pulses = _rotate(pulses, phase + self.minimum_phase @ mel)
             mixed = noise.lerp(bursts, bursty.sigmoid()).lerp(pulses, periodic.sigmoid())
             # As with FreeV's amplitude prior, the network corrects a first guess: the gain that would give this mel.
             bands = self.bank @ (mixed[0].square() + mixed[1].square() + 1e-9).sqrt()
             log_gain = log_gain + self.from_mel @ (mel - (bands + 1e-4).log())
-            return self.inverse_stft.from_cartesian(mixed * log_gain.clamp(max=MAX_LOG_GAIN).exp())
+            wave = self.inverse_stft.from_cartesian(mixed * log_gain.clamp(max=MAX_LOG_GAIN).exp())
+        filtered: Tensor = self.post_filter(wave, conditioning)
+        return filtered

@@ -2,10 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
@@ -28,6 +28,7 @@ class LossConfig:
     mel_fmax: PositiveFloat | None = None  # None is half the sample rate, like HiFi-GAN's fmax_for_loss
     multiscale_mel: NonNegativeFloat = 0.0
     stft: NonNegativeFloat = 0.0
+    stft_resolutions: Annotated[int, Field(ge=1, le=6)] = 3
     kl: NonNegativeFloat = 1.0
     duration: NonNegativeFloat = 1.0
 
@@ -53,7 +54,7 @@ class LossConfig:
         if self.multiscale_mel:
             losses["multiscale_mel"] = WaveformLoss(multiscale_mel_loss(audio.sample_rate), self.multiscale_mel)
         if self.stft:
-            losses["stft"] = WaveformLoss(STFTLoss(audio), self.stft)
+            losses["stft"] = WaveformLoss(STFTLoss(audio, self.stft_resolutions), self.stft)
         for name, config in vars(self).items():  # each loss of a plug-in is a field of a subclass of this class
             if isinstance(config, WaveformLossConfig):
                 losses[name] = WaveformLoss(config.build(audio), config.weight)
@@ -123,9 +124,9 @@ class STFTLoss(nn.Module):
     The square root gives quiet bands more weight. The paper's log-magnitude term is left out: the mel loss is similar.
     """
 
-    def __init__(self, audio: AudioSpec) -> None:
+    def __init__(self, audio: AudioSpec, resolutions: int) -> None:
         super().__init__()
-        sizes = [2 * (audio.n_fft * quarters // 4) for quarters in (1, 2, 4)]  # half, once and twice the model's
+        sizes = [2 * max(audio.n_fft // 2**index, 2) for index in reversed(range(resolutions))]  # up to twice n_fft
         specs = (AudioSpec(audio.sample_rate, n, n, n // 4, fmax=None, framing="centered") for n in sizes)
         self.stfts = nn.ModuleList(STFT(spec) for spec in specs)
 

@@ -63,7 +63,7 @@ def textbook_gradients(config, real):
     mel = LogMel(config.audio.for_mel_loss(None))
     loss = sum(own.values()) + config.loss.mel * l1_loss(mel(fake), mel(real))
     loss += config.loss.multiscale_mel * multiscale_mel_loss(8000)(real, fake)
-    loss += config.loss.stft * STFTLoss(config.audio)(real, fake)
+    loss += config.loss.stft * STFTLoss(config.audio, 3)(real, fake)
     for discriminator, weight in zip(discriminators, weights, strict=True):
         discriminator.update_spectral_norm()
         target, output = discriminator(real), discriminator(fake)

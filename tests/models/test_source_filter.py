@@ -10,7 +10,7 @@ from tenuto.dsp import AudioSpec
 from tenuto.gan.muon import orthogonalise
 from tenuto.losses import STFTLoss
 from tenuto.models.discriminators import LogSTFTConfig
-from tenuto.models.source_filter import Oscillator
+from tenuto.models.source_filter import Oscillator, PostFilter
 
 
 @pytest.mark.parametrize("pitch", [86.13, 129.2, 310])  # at, between and far from multiples of the frame rate
@@ -20,6 +20,14 @@ def test_the_oscillator_holds_the_pitch_and_has_no_jumps(pitch):
     error = (phase.diff() % 1 * 22050 - pitch)[0, 256 * 50 : -256 * 50]
     assert error.square().mean().sqrt() < 1.2
     assert error.abs().max() < 4
+
+
+def test_the_post_filter_starts_as_the_identity_and_then_applies_its_gain():
+    post_filter, wave, conditioning = PostFilter(AudioSpec(), 8), 0.1 * torch.randn(2, 2048), torch.randn(2, 128, 8)
+    torch.testing.assert_close(post_filter(wave, conditioning), wave, rtol=0, atol=1e-5)
+    with torch.no_grad():
+        post_filter.network.output.bias[: post_filter.bands] = np.log(0.5)
+    torch.testing.assert_close(post_filter(wave, conditioning), wave / 2, rtol=0, atol=1e-5)
 
 
 def test_the_generator_learns_the_pitch():
@@ -69,14 +77,16 @@ def test_the_discriminators_have_their_own_learning_rate():
     assert [each.adamw.param_groups[0]["lr"] for each in gan.optimizers] == [1e-3, 5e-3]
 
 
-def test_the_stft_loss_follows_its_definition():
+@pytest.mark.parametrize("sizes", [(512, 1024, 2048), (256, 512, 1024, 2048)])
+def test_the_stft_loss_follows_its_definition(sizes):
     real, fake = crops(2, 4096)
     errors = []
-    for size in (512, 1024, 2048):
+    for size in sizes:
         spectra = (librosa.stft(wave.numpy(), n_fft=size, pad_mode="reflect") for wave in (real, fake))
         target, generated = ((np.abs(spectrum) ** 2 + 1e-9) ** 0.25 for spectrum in spectra)
         errors.append(np.linalg.norm(generated - target) / np.linalg.norm(target))
-    assert STFTLoss(AudioSpec())(real[None], fake[None]).item() == pytest.approx(np.mean(errors), rel=1e-4)
+    loss = STFTLoss(AudioSpec(), len(sizes))
+    assert loss(real[None], fake[None]).item() == pytest.approx(np.mean(errors), rel=1e-4)
 
 
 def test_the_level_only_shifts_the_log_discriminators_input():
