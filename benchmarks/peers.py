@@ -22,7 +22,7 @@ Waves = tuple[Tensor, Wave]
 def _randomised(model: nn.Module) -> Any:
     """A layer that starts at zero would hide the layers before it."""
     for weight in model.requires_grad_(False).parameters():
-        weight += 0.02 * torch.randn_like(weight)
+        weight.add_(0.02 * torch.randn_like(weight))
     return model.eval()
 
 
