@@ -135,6 +135,8 @@ class PostFilter(nn.Module):
 
     def forward(self, wave: Tensor, conditioning: Tensor) -> Tensor:
         """Waveform (B, T), and features (B, bands x SUBFRAMES, F) from the main network -> waveform (B, T)."""
+        if wave.shape[1] == 0:  # with centred framing, one frame has no samples
+            return wave
         with torch.autocast(wave.device.type, enabled=False):
             spectrum = self.stft.cartesian(wave)
             level = (self.bank @ (spectrum.detach().square().sum(0) + 1e-11).sqrt() + 1e-6).log()
