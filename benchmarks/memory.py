@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from itertools import islice
@@ -19,7 +20,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 import common
 import numpy as np
 import psutil
-from common import ADVERSARIAL, PeakMemory, Rows, logged, random_sentences, run_tenuto, start_tenuto, target
+from common import ADVERSARIAL, PeakMemory, Row, Rows, logged, random_sentences, run_tenuto, start_tenuto, target
 
 import tenuto
 from tenuto.configs import BUILT_IN
@@ -205,28 +206,33 @@ def _resources(process: psutil.Process) -> tuple[float, int, int]:
     return (memory.rss - memory.shared) / MIB, process.num_fds(), process.num_threads()
 
 
+def _soak(data: Path, minutes: float, recipe: str) -> Row:
+    options = [f"--time={minutes}m", "--batch-size=4", "--steps=10000000", "data.workers=2", ADVERSARIAL]
+    options += [f"train.{key}_every=40" for key in ("log", "validate", "save")]
+    readings = []
+    with TemporaryDirectory() as run:
+        process = start_tenuto("train", recipe, "--data", data, "--out", run, *options)
+        while process.poll() is None:
+            if found := common.for_each_process(psutil.Process(process.pid), _resources):
+                readings.append(np.sum(found, 0))
+            time.sleep(1)
+        if process.returncode:
+            sys.exit("tenuto train failed.")
+        row = {"Recipe": f"`{recipe}`", "Steps": logged(Path(run), "val/mel")[-1]["step"]}
+    _, early, *_, late = (np.quantile(sixth, 0.9, axis=0) for sixth in np.array_split(np.array(readings), 6))
+    for name, first, last in zip(("MiB", "Open files", "Threads"), early, late, strict=True):
+        row[name] = f"{first:,.0f}, then {target(round(last), int(1.03 * first))}"
+    return row
+
+
 def soak(data: Path, recipes: tuple[str, ...] = ("vocoder_quick", "vits_small"), minutes: float = 60) -> Rows:
     """A long run with two workers, which validates and saves every 40 steps. Its whole process tree must stay level.
 
     Each figure is the 90th percentile of readings taken once a second, in the second and in the last sixth of the run.
+    The recipes train at the same time.
     """
-    options = [f"--time={minutes}m", "--batch-size=4", "--steps=10000000", "data.workers=2", ADVERSARIAL]
-    options += [f"train.{key}_every=40" for key in ("log", "validate", "save")]
-    for recipe in recipes:
-        readings = []
-        with TemporaryDirectory() as run:
-            process = start_tenuto("train", recipe, "--data", data, "--out", run, *options)
-            while process.poll() is None:
-                if found := common.for_each_process(psutil.Process(process.pid), _resources):
-                    readings.append(np.sum(found, 0))
-                time.sleep(1)
-            if process.returncode:
-                sys.exit("tenuto train failed.")
-            row = {"Recipe": f"`{recipe}`", "Steps": logged(Path(run), "val/mel")[-1]["step"]}
-        _, early, *_, late = (np.quantile(sixth, 0.9, axis=0) for sixth in np.array_split(np.array(readings), 6))
-        for name, first, last in zip(("MiB", "Open files", "Threads"), early, late, strict=True):
-            row[name] = f"{first:,.0f}, then {target(round(last), int(1.03 * first))}"
-        yield row
+    with ThreadPoolExecutor(len(recipes)) as pool:
+        yield from pool.map(partial(_soak, data, minutes), recipes)
 
 
 def _load_large_corpus(listing: Path) -> tuple[float, float, list[float]]:
