@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from difflib import SequenceMatcher
-from itertools import pairwise
+from itertools import islice, pairwise
 from statistics import mean
 
 from tenuto.data.tables import Record, Table
@@ -21,8 +21,23 @@ LJSPEECH = ["audio", "raw text", "text"]
 Column = Sequence[str]
 
 
+def require_recordings_first(table: Table, seconds_of: Callable[[str], float]) -> None:
+    """Refuse a list without a header whose recordings are all in a later column. Each line would be a missing file."""
+    lines = dict(islice(table.lines.items(), PROBED_CLIPS))
+    rows = [table.cells(line) for line in lines.values()]
+    if any(seconds_of(name) for line, row in zip(lines.values(), rows, strict=True) for name in (*row[:1], line)):
+        return
+    for column, cells in enumerate(zip(*rows, strict=False), 1):
+        if len(set(cells)) == len(cells) and all(map(seconds_of, cells)):
+            raise TenutoError(
+                f"{table.path}:{min(lines)}: the recordings are in column {column}. Move them to the first, or put a "
+                f"header such as text{table.delimiter}audio on the first line."
+            )
+
+
 def guess_columns(table: Table, seconds_of: Callable[[str], float]) -> list[str]:
     """Return a name for each column, as a header would. `seconds_of` gives a recording's length, or 0."""
+    require_recordings_first(table, seconds_of)
     lines = list(table.lines.values())
     rows = [[cell.strip() for cell in table.cells(line)] for line in lines[:: len(lines) // SAMPLE_LINES + 1]]
     counts = Counter(len(row) for row in rows if len(row) > 1)

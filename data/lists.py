@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tenuto.data.audio import SUFFIXES, AudioError, probe, why_no_file
+from tenuto.data.columns import require_recordings_first
 from tenuto.data.kaldi import kaldi_folder, read_kaldi, read_keyed
 from tenuto.data.sidecars import Sidecars, first_bytes
 from tenuto.data.subtitles import LABEL, SUBTITLE_SUFFIXES, read_labels, read_subtitles
@@ -200,6 +201,7 @@ def read_list(source: Path, reader: TextReader) -> Iterator[Entry]:
     if (records := table.named_records()) is not None:
         yield from (finder.from_record(number, record) for number, record in records)
         return
+    require_recordings_first(table, finder.seconds)
     for number, line in table.lines.items():
         # A file name may contain a comma, so the whole line is tried before its first column.
         line = line.partition("\n")[0]

@@ -7,6 +7,7 @@ import pytest
 from helpers import TINY_VOICE, write_voices
 from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import write_pieces
+from tenuto.data.lists import find_recordings
 from tenuto.data.synthetic import babble
 from tenuto.data.transcripts import Source, find_utterances
 from tenuto.runtime.messages import TenutoError
@@ -87,6 +88,16 @@ def test_ambiguous_columns_are_refused(folder):
     path = listing(folder, ["a|It was late.|Es war spät.", "b|We went home.|Wir gingen heim."])
     with pytest.raises(TenutoError, match=r"metadata\.csv:1: it is not clear .* header"):
         read(path)
+
+
+@pytest.mark.parametrize(
+    ("line", "column"), [("{text}|{id}", 2), ("{who}\t{id}.wav\t{text}", 2), ("{who}|{text}|wavs/{id}.wav", 3)]
+)
+@pytest.mark.parametrize("reader", [read, lambda path: list(find_recordings(path))], ids=["voice", "vocoder"])
+def test_recordings_in_a_later_column_need_a_header(folder, line, column, reader):
+    path = listing(folder, [line.format(id=id, who=who, text=text) for id, who, text in ROWS])
+    with pytest.raises(TenutoError, match=rf"metadata\.csv:1: the recordings are in column {column}\. .* header"):
+        reader(path)
 
 
 def test_a_transcript_beside_each_clip(folder):
