@@ -57,7 +57,7 @@ def why_no_file(path: Path) -> str:
         return "it is a link to something that does not exist" if os.path.islink(path) else "there is no such file"  # noqa: PTH114
     except OSError as error:
         return f"it cannot be opened ({error.strerror})"
-    return "it is a folder, a pipe or a device; there is no such file"
+    return "it is not a file, but a folder, a pipe or a device"
 
 
 @contextmanager

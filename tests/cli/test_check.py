@@ -46,7 +46,7 @@ def test_every_unusable_file_is_named_with_its_reason_and_training_agrees(corpus
     expected |= {"talk.m4a": "convert"}
     if hasattr(os, "mkfifo"):
         os.mkfifo(corpus / "pipe.wav")  # opening it would never return
-        expected["pipe.wav"] = "no such file"
+        expected["pipe.wav"] = "not a file, but a folder, a pipe"
 
     report = checked(capsys, corpus)
     found = reasons(report["skipped"])
