@@ -20,7 +20,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 import common
 import numpy as np
 import psutil
-from common import ADVERSARIAL, PeakMemory, Row, Rows, logged, random_sentences, run_tenuto, start_tenuto, target
+from common import ADVERSARIAL, PeakMemory, Rows, logged, random_sentences, run_tenuto, start_tenuto, target
 
 import tenuto
 from tenuto.configs import BUILT_IN
@@ -206,7 +206,7 @@ def _resources(process: psutil.Process) -> tuple[float, int, int]:
     return (memory.rss - memory.shared) / MIB, process.num_fds(), process.num_threads()
 
 
-def _soak(data: Path, minutes: float, recipe: str) -> Row:
+def _soak(data: Path, minutes: float, recipe: str) -> common.Row:
     options = [f"--time={minutes}m", "--batch-size=4", "--steps=10000000", "data.workers=2", ADVERSARIAL]
     options += [f"train.{key}_every=40" for key in ("log", "validate", "save")]
     readings = []

@@ -22,16 +22,18 @@ Column = Sequence[str]
 
 
 def require_recordings_first(table: Table, seconds_of: Callable[[str], float]) -> None:
-    """Refuse a list without a header whose recordings are all in a later column. Each line would be a missing file."""
-    lines = dict(islice(table.lines.items(), PROBED_CLIPS))
-    rows = [table.cells(line) for line in lines.values()]
-    if any(seconds_of(name) for line, row in zip(lines.values(), rows, strict=True) for name in (*row[:1], line)):
+    """Refuse a list that has no header and names its recordings in a column other than the first."""
+    lines = list(islice(table.lines.values(), PROBED_CLIPS))
+    rows = [table.cells(line) for line in lines]
+    # A whole line may be a file name that contains the delimiter.
+    if any(seconds_of(row[0]) for row in rows if row) or any(map(seconds_of, lines)):
         return
     for column, cells in enumerate(zip(*rows, strict=False), 1):
+        # Cells that repeat may be speakers, such as 1, that happen to match a file's name.
         if len(set(cells)) == len(cells) and all(map(seconds_of, cells)):
             raise TenutoError(
-                f"{table.path}:{min(lines)}: the recordings are in column {column}. Move them to the first, or put a "
-                f"header such as text{table.delimiter}audio on the first line."
+                f"{table.path}:{min(table.lines)}: the recordings are in column {column}. Move them to the first "
+                "column, or add a header that calls this column audio and the transcripts' column text."
             )
 
 

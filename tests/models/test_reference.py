@@ -116,7 +116,8 @@ def test_three_whole_vits_steps(monkeypatch):
     for step, expected in enumerate(steps["expect"].values()):
         metrics = gan([batch], step, config.optimizer.lr_at(step, 0))
         for name in expected:  # tests/reference/README.md explains the tolerances
-            tolerance = 2e-3 if step < 2 else 0.1 if name == "generator_grad_norm" else 7e-3
+            third_step_tolerance = 0.1 if name == "generator_grad_norm" else 7e-3
+            tolerance = 2e-3 if step < 2 else third_step_tolerance
             assert metrics[metric_key(name)].item() == pytest.approx(expected[name], rel=tolerance), (step, name)
     for name, expected in steps["weight_change"].items():
         change = (parameters_to_vector(parts[name].parameters()).detach() - before[name]).double()
