@@ -13,6 +13,7 @@ from torch.nn.functional import avg_pool1d, conv1d, pad
 
 from tenuto.dsp import AudioSpec, LogMel, mel_bank
 from tenuto.models.vits.alignment import log_densities, search
+from tenuto.models.vits.durations import DeterministicDurations
 from tenuto.models.vits.layers import zero_conv
 from tenuto.models.vits.model import VITS, Embeddings, VITSConfig
 from tenuto.models.vits.text_encoder import Encoded
@@ -153,7 +154,8 @@ class MelVITS(VITS):
         with torch.autocast(ids.device.type, enabled=False):
             path, alignment = self.posterior.align(state, token_mask, clips.mel, mask)
             frames = torch.zeros_like(token_mask).scatter_add_(2, path, mask)
-            duration = self.durations.loss(self.durations.read(state, token_mask, *embeddings), token_mask, frames)
+            loss = _poisson_loss if isinstance(self.durations, DeterministicDurations) else self.durations.loss
+            duration = loss(self.durations.read(state, token_mask, *embeddings), token_mask, frames)
 
         states = state.gather(2, path.expand(-1, state.shape[1], -1))
         log_pitch = self.prior.log_pitch(states, mask, embeddings.speaker)
@@ -175,6 +177,15 @@ class MelVITS(VITS):
         states, noise = drawn[:, : -self.bands], drawn[:, -self.bands :]
         mel = self.prior.mel(states, self.prior.log_pitch(states, mask, speaker), mask, speaker)
         return _sharpened(mel, mask) + MEL_NOISE * noise
+
+
+def _poisson_loss(log_frames: Tensor, mask: Tensor, frames: Tensor) -> Tensor:
+    """Its minimum is at a token's mean duration. VITS's squared error of logarithms finds the geometric mean instead.
+
+    That is too short where durations vary, so the voice would speak too fast. Synthesis rounds up, by half a frame.
+    """
+    expected = log_frames.exp() + 0.5
+    return ((expected - frames + torch.xlogy(frames, frames.clamp(min=1) / expected)) * mask).sum()
 
 
 def _sharpened(mel: Tensor, mask: Tensor) -> Tensor:

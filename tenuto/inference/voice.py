@@ -18,11 +18,12 @@ from tenuto.data.text.sentences import PreparedText, SynthesisConfig, choose, pr
 from tenuto.data.text.vocabulary import Vocabulary
 from tenuto.dsp import STFT, AudioSpec
 from tenuto.inference.vocoder import Array, checked, join
+from tenuto.models.vits.durations import DeterministicDurations
 from tenuto.models.vits.layers import length_mask
 from tenuto.models.vits.mel_latent import MelVITS
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.devices import tf32
-from tenuto.runtime.messages import TenutoError
+from tenuto.runtime.messages import TenutoError, warn
 
 TOKEN_SIZES = (64, 128, 256, 512)  # ids are padded to one of these lengths, to keep tensor shapes few
 MAX_TOKEN_SECONDS = 5.0  # at speed 1; an untrained or diverged voice can predict hours
@@ -183,6 +184,9 @@ class Voice:
     def _speak(self, text: str, speaker: str | None, language: str | None, options: list[Any]) -> Iterator[Wave]:
         pairs = zip(options, astuple(self._defaults), strict=True)
         settings = SynthesisConfig(*(own if given is None else given for given, own in pairs))
+        is_fixed = isinstance(self.network.durations, DeterministicDurations)
+        if is_fixed and settings.duration_noise not in (0, self._defaults.duration_noise):
+            warn("the duration noise is ignored, since this voice was trained with model.durations=deterministic.")
         prepared = prepare(text, speaker, language, self._vocabulary, self.text)
         return (chunk for segment in self._synthesizer.speak(prepared, settings) for chunk in segment.waveform)
 

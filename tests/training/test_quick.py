@@ -85,6 +85,23 @@ def test_chunks_give_the_mel_of_the_whole_sentence(run):
     torch.testing.assert_close(torch.cat(list(chunks), 1), whole, atol=1e-3, rtol=0)
 
 
+def test_the_duration_loss_is_lowest_at_the_mean_duration():
+    """The geometric mean of these durations is 4. The last token is padding."""
+    frames, mask = torch.tensor([1.0, 4, 16, 0]), torch.tensor([1.0, 1, 1, 0])
+    candidates = torch.arange(1, 20) / 2
+    losses = torch.stack([mel_latent._poisson_loss(each.log().expand(4), mask, frames) for each in candidates])
+    assert candidates[losses.argmin()] == 7 - 0.5  # synthesis rounds up
+
+
+def test_only_stochastic_durations_take_noise(run, tmp_path, capsys):
+    stochastic = train(run.parent / "clips", tmp_path / "run", "model.durations=stochastic")
+    for model, is_ignored in ((stochastic, False), (run, True)):
+        voice = tenuto.load(model, "cpu")
+        lengths = {len(voice.say("Hello there.", speaker="anna", duration_noise=noise)) for noise in (0, 2)}
+        assert (len(lengths) == 1) == is_ignored
+        assert capsys.readouterr().err.count("the duration noise is ignored") == is_ignored
+
+
 def test_sharpening_deepens_ripples_and_leaves_the_level():
     level, mask = torch.full((1, 80, 40), -5.0), torch.ones(1, 1, 40)
     torch.testing.assert_close(mel_latent._sharpened(level, mask), level)
