@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 import common
@@ -24,7 +24,9 @@ from tenuto.mos import MOSPredictor
 from tenuto.training.advice import measure
 
 SAMPLE_RATE = 22050
-CLIPS, REFERENCE_CLIPS = 200, 32
+CLIPS, FIRSTS = 200, (0, 300, 600)  # sets of ten minutes, by their first lines in the list
+HELD_OUT, REFERENCE_CLIPS = 48, 16
+COMPARED = slice(-2 * REFERENCE_CLIPS, -REFERENCE_CLIPS)  # these stand for the recordings, and are not the reference
 MINUTES, SEEDS, WHISPER = (15, 30, 60), (1, 2, 3), "openai/whisper-base"
 DUTCH = (common.ROOT / "benchmarks" / "sentences_nl.txt").read_text(encoding="utf-8").splitlines()
 
@@ -33,37 +35,37 @@ class Scorer:
     """Compares speech with the last clips of the corpus, on which no run trains."""
 
     def __init__(self, data: Path, language: str, whisper: str) -> None:
-        lines = (data / "metadata.csv").read_text(encoding="utf-8").splitlines()[-REFERENCE_CLIPS:]
+        lines = (data / "metadata.csv").read_text(encoding="utf-8").splitlines()[-HELD_OUT:]
         clips = {clip.path.stem: clip for clip in scan([recordings(data)])}
         self.texts = [line.split("|")[-1] for line in lines]
         self.waves = [read_clip(clips[line.split("|")[0]], SAMPLE_RATE) for line in lines]
         spread = (torch.from_numpy(read_clip(clip, SAMPLE_RATE)) for clip in list(clips.values())[::10])
         self.pitch = measure(spread, AudioSpec()).pitch  # a few consecutive clips can be far from the speaker's
-        self.reference = _embedding(self.waves[REFERENCE_CLIPS // 2 :])
+        self.reference = _embedding(self.waves[-REFERENCE_CLIPS:])
         self.language, self.mos, self.transcriber = language, MOSPredictor(), Transcriber(whisper, torch.device("cpu"))
         self.sentences = DUTCH if language == "nl" else SENTENCES
 
-    def score(self, waves: list[Wave], texts: list[str]) -> Row:
+    def word_errors(self, waves: list[Wave], texts: list[str]) -> float:
         heard = (self.transcriber.transcribe([wave], SAMPLE_RATE, self.language) for wave in waves)
         errors = [self.transcriber.error_rates(*pair, self.language)["wer"] for pair in zip(texts, heard, strict=True)]
         rates, words = np.transpose(errors)
+        return float(100 * np.average(rates, weights=words))
+
+    def score(self, waves: list[Wave], texts: list[str]) -> Row:
         return {
             "Similarity": float(_embedding(waves) @ self.reference),
             "MOS": float(np.mean([self.mos(wave, SAMPLE_RATE) for wave in waves])),
-            "Word errors, %": float(100 * np.average(rates, weights=words)),
+            "Word errors, %": self.word_errors(waves, texts),
             "Pitch, Hz": measure(map(torch.from_numpy, waves), AudioSpec()).pitch,
         }
 
     def recordings(self) -> Row:
-        half = REFERENCE_CLIPS // 2
-        return self.score(self.waves[:half], self.texts[:half]) | {"Pitch, Hz": self.pitch, "Rate": 1.0}
+        return self.score(self.waves[COMPARED], self.texts[COMPARED]) | {"Pitch, Hz": self.pitch, "Rate": 1.0}
 
     def voice(self, model: str | Path, blend: float | None = None, speaker: str | None = None) -> Row:
         """The rate is measured on the recordings' own texts, as their speech's length over the voice's."""
-        voice = tenuto.load(model, "cpu", blend=blend)
-        assert isinstance(voice, tenuto.Voice)
-        say = partial(voice.say, speaker=speaker)
-        pairs = islice(zip(self.waves, self.texts, strict=True), REFERENCE_CLIPS // 2)
+        say = partial(_voice(model, blend).say, speaker=speaker)
+        pairs = zip(self.waves[COMPARED], self.texts[COMPARED], strict=True)
         recorded, spoken = np.sum([(_speech_length(wave), _speech_length(say(text))) for wave, text in pairs], 0)
         return self.score([say(text) for text in self.sentences], self.sentences) | {"Rate": recorded / spoken}
 
@@ -75,6 +77,12 @@ class Scorer:
             np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text)]) for text in self.sentences
         ]
         return self.score(waves, self.sentences)
+
+
+def _voice(model: str | Path, blend: float | None = None) -> tenuto.Voice:
+    voice = tenuto.load(model, "cpu", blend=blend)
+    assert isinstance(voice, tenuto.Voice)
+    return voice
 
 
 def _embedding(waves: list[Wave]) -> Wave:
@@ -92,7 +100,7 @@ def _speech_length(wave: Wave) -> int:
 def _corpus(data: Path, corpus: Path, first: int = 0, clips: int | None = None) -> Path:
     """A corpus of `clips` lines of the list, from line `first`. It never has the scorer's clips."""
     corpus.mkdir(parents=True, exist_ok=True)
-    lines = (data / "metadata.csv").read_text(encoding="utf-8").splitlines()[:-REFERENCE_CLIPS]
+    lines = (data / "metadata.csv").read_text(encoding="utf-8").splitlines()[:-HELD_OUT]
     (corpus / "metadata.csv").write_text("\n".join(lines[first:][:clips]), encoding="utf-8")
     if not (corpus / "wavs").exists():
         (corpus / "wavs").symlink_to((data / "wavs").resolve())
@@ -138,13 +146,18 @@ def english(
 def dutch(
     data: Path, runs: Path = RUNS, minutes: int = 60, seeds: tuple[int, ...] = SEEDS, whisper: str = WHISPER
 ) -> Rows:
-    """Train `vits_quick` on a Dutch corpus. Its word errors should be within 5 points of the recordings'."""
+    """Train `vits_quick` on a Dutch corpus. Its word errors should be within 5 points of the recordings'.
+
+    Whisper's errors in Dutch depend much on the text. So the voice also says the texts of all the held-out recordings.
+    """
     scorer, corpus = Scorer(data, "nl", whisper), _corpus(data, runs / "dutch_corpus")
-    yield {"Speech": "the recordings", **(recorded := scorer.recordings())}
+    recorded, same_text = scorer.word_errors(scorer.waves, scorer.texts), "On the recordings' texts, %"
+    yield {"Speech": "the recordings", **scorer.recordings(), "Word errors, %": "", same_text: recorded}
     for seed in seeds:
         options = "--data", f"{corpus},language=nl", f"train.seed={seed}"
         [(kept, spent)] = _quick(runs / f"dutch_{seed}", (minutes,), *options)
-        scores = _checked(scorer.voice(kept), 0.94, 3.5, round(recorded["Word errors, %"] + 5, 1))
+        scores = _checked(scorer.voice(kept), 0.94, 3.5, limit := round(recorded + 5, 1))
+        scores[same_text] = target(scorer.word_errors(list(map(_voice(kept).say, scorer.texts)), scorer.texts), limit)
         yield {"Speech": f"`vits_quick`, seed {seed}", **scores, **spent}
 
 
@@ -161,6 +174,24 @@ def two_languages(english: Path, dutch: Path, runs: Path = RUNS, minutes: int = 
         yield {"Speech": f"`{data.name}`", **scores, **spent}
 
 
+def ten_minutes(
+    data: Path,
+    base: Path,
+    runs: Path = RUNS,
+    minutes: int = 12,
+    firsts: tuple[int, ...] = FIRSTS,
+    whisper: str = WHISPER,
+) -> Rows:
+    """Train `vits_quick` on the clips of `same_language`, from scratch and from another speaker's voice."""
+    scorer = Scorer(data, "en", whisper)
+    for seed, first in enumerate(firsts, 1):
+        corpus = _corpus(data, runs / f"voice_{first}_corpus", first, CLIPS)
+        options = "--data", f"{corpus},language=en-us", f"train.seed={seed}"
+        for origin, start in (("scratch", []), ("base", ["--from", base])):
+            [(kept, spent)] = _quick(runs / f"from_{origin}_{first}", (minutes,), *options, *start)
+            yield {"Speech": f"clips {first + 1} to {first + CLIPS}", "From": origin, **scorer.voice(kept), **spent}
+
+
 def _checked(scores: Row, similarity: float, mos: float, word_errors: float) -> Row:
     return scores | {
         "Similarity": target(scores["Similarity"], at_least=similarity),
@@ -169,9 +200,7 @@ def _checked(scores: Row, similarity: float, mos: float, word_errors: float) -> 
     }
 
 
-def same_language(
-    data: Path, runs: Path = RUNS, firsts: tuple[int, ...] = (0, 300, 600), whisper: str = WHISPER
-) -> Rows:
+def same_language(data: Path, runs: Path = RUNS, firsts: tuple[int, ...] = FIRSTS, whisper: str = WHISPER) -> Rows:
     """Take Piper's ljspeech voice to several sets of 200 clips of an English corpus, each with another seed."""
     scorer = Scorer(data, "en", whisper)
     yield {"Speech": "the recordings", **scorer.recordings()}
@@ -200,4 +229,4 @@ def new_language(data: Path, runs: Path = RUNS, whisper: str = WHISPER) -> Rows:
 
 
 if __name__ == "__main__":
-    common.main(__doc__, english, dutch, two_languages, same_language, new_language)
+    common.main(__doc__, english, dutch, two_languages, ten_minutes, same_language, new_language)
