@@ -26,7 +26,7 @@ from tenuto.training.advice import measure
 SAMPLE_RATE = 22050
 CLIPS, FIRSTS = 200, (0, 300, 600)  # sets of ten minutes, by their first lines in the list
 HELD_OUT, REFERENCE_CLIPS = 48, 16
-COMPARED = slice(-2 * REFERENCE_CLIPS, -REFERENCE_CLIPS)  # these stand for the recordings, and are not the reference
+COMPARED = slice(-2 * REFERENCE_CLIPS, -REFERENCE_CLIPS)  # the clips that are scored as "the recordings"
 MINUTES, SEEDS, WHISPER = (15, 30, 60), (1, 2, 3), "openai/whisper-base"
 DUTCH = (common.ROOT / "benchmarks" / "sentences_nl.txt").read_text(encoding="utf-8").splitlines()
 
@@ -151,13 +151,16 @@ def dutch(
     Whisper's errors in Dutch depend much on the text. So the voice also says the texts of all the held-out recordings.
     """
     scorer, corpus = Scorer(data, "nl", whisper), _corpus(data, runs / "dutch_corpus")
-    recorded, same_text = scorer.word_errors(scorer.waves, scorer.texts), "On the recordings' texts, %"
+    same_text = "On the recordings' texts, %"
+    recorded = scorer.word_errors(scorer.waves, scorer.texts)
+    limit = round(recorded + 5, 1)
     yield {"Speech": "the recordings", **scorer.recordings(), "Word errors, %": "", same_text: recorded}
     for seed in seeds:
         options = "--data", f"{corpus},language=nl", f"train.seed={seed}"
         [(kept, spent)] = _quick(runs / f"dutch_{seed}", (minutes,), *options)
-        scores = _checked(scorer.voice(kept), 0.94, 3.5, limit := round(recorded + 5, 1))
-        scores[same_text] = target(scorer.word_errors(list(map(_voice(kept).say, scorer.texts)), scorer.texts), limit)
+        scores = _checked(scorer.voice(kept), similarity=0.94, mos=3.5, word_errors=limit)
+        spoken = list(map(_voice(kept).say, scorer.texts))
+        scores[same_text] = target(scorer.word_errors(spoken, scorer.texts), limit)
         yield {"Speech": f"`vits_quick`, seed {seed}", **scores, **spent}
 
 

@@ -180,11 +180,11 @@ class MelVITS(VITS):
 
 
 def _poisson_loss(log_frames: Tensor, mask: Tensor, frames: Tensor) -> Tensor:
-    """Its minimum is at a token's mean duration. VITS's squared error of logarithms finds the geometric mean instead.
+    """A duration loss that is lowest at a token's mean duration.
 
-    That is too short where durations vary, so the voice would speak too fast. Synthesis rounds up, by half a frame.
+    VITS's loss is lowest at the geometric mean, which is shorter, so the voice would speak too fast.
     """
-    expected = log_frames.exp() + 0.5
+    expected = log_frames.exp() + 0.5  # synthesis rounds up, which adds half a frame on average
     return ((expected - frames + torch.xlogy(frames, frames.clamp(min=1) / expected)) * mask).sum()
 
 
