@@ -167,7 +167,7 @@ def short_runs(results: Path) -> str:
     for recipe, name, trained_label, baseline_label in (
         ("vocoder_quick", "vocoder", "`vocoder_quick`", "the released vocoder"),
         ("vocoder_finetune", "adapt", "`vocoder_finetune`", "the base"),
-        ("vits_quick", "english", "`vits_quick`, seed 1", None),
+        ("vits_quick", "english", "seed 1", None),
         ("vits_finetune", "same_language", "tuned on clips 1 to 200", "the base"),
     ):
         by_label = {next(iter(row.values())): row for row in read_result(results / f"{name}.json")["rows"]}
@@ -294,6 +294,12 @@ def effort(run: Path, until: float = math.inf) -> Row:
     lines = [line for line in logged(run, "time/step") if line["step"] <= until]
     seconds = np.diff([0, *(line["step"] for line in lines)]) @ [line["time/step"] for line in lines]
     return {"Steps": lines[-1]["step"], "Minutes": float(seconds / 60)}
+
+
+def load_voice(model: str | Path, blend: float | None = None) -> "tenuto.Voice":
+    voice = tenuto.load(model, "cpu", blend=blend)
+    assert isinstance(voice, tenuto.Voice)
+    return voice
 
 
 def read_clip(clip: Clip, sample_rate: int) -> Wave:

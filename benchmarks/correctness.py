@@ -143,8 +143,7 @@ def _largest_error(actual: list[Wave], expected: list[Wave]) -> str:
 def piper_parity(models: tuple[str, ...] = PIPER_VOICES) -> Rows:
     """The largest difference from piper-tts on published voices, as a fraction of the peak, with both noises at 0."""
     for model in models:
-        voice, expected = tenuto.load(model, "cpu"), _in_piper(read_model(model).files[0])
-        assert isinstance(voice, tenuto.Voice)
+        voice, expected = common.load_voice(model), _in_piper(read_model(model).files[0])
         spoken = [voice.say(text, noise=0, duration_noise=0, pause=0) for text in TEXTS]
         with TemporaryDirectory() as scratch:
             export(model, exported := Path(scratch, "voice.onnx"))

@@ -22,7 +22,6 @@ import numpy as np
 import psutil
 from common import ADVERSARIAL, PeakMemory, Rows, logged, random_sentences, run_tenuto, start_tenuto, target
 
-import tenuto
 from tenuto.configs import BUILT_IN
 from tenuto.data.audio import probe, write_pieces
 from tenuto.data.batches.buckets import Shape
@@ -191,8 +190,7 @@ def speaking(data: Path, recipe: str = "vits_medium", count: int = 300) -> Rows:
         texts = " ".join(random_sentences(data, 20, 8, 22)), random_sentences(data, 1, 400, 400)[0].rstrip(".")
         ordinary, unbroken = (run_tenuto("say", run, text, "-o", output, "--speed", speed) for text in texts)
         yield _growth(f"`{recipe}` saying 20 sentences, and 400 words without punctuation", ordinary, unbroken, 20)
-        voice, memory, peaks = tenuto.load(run, "cpu"), PeakMemory(os.getpid()), []
-        assert isinstance(voice, tenuto.Voice)
+        voice, memory, peaks = common.load_voice(run), PeakMemory(os.getpid()), []
         for text in random_sentences(data, count):
             voice.say(text, speed=speed)
             peaks.append(memory.read_and_reset())

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import yaml
+from common import load_voice
 from torch import Tensor, nn
 
 import tenuto
@@ -33,9 +34,7 @@ def _vocoded(folder: Path, mel: Tensor) -> Wave:
 
 
 def _said(path: Path, **names: Any) -> Wave:
-    voice = tenuto.load(path, "cpu")
-    assert isinstance(voice, tenuto.Voice)
-    return voice.say(TEXT, noise=0, duration_noise=0, pause=0, **names)
+    return load_voice(path).say(TEXT, noise=0, duration_noise=0, pause=0, **names)
 
 
 def _save_as_coqui(folder: Path, model: nn.Module, config: Any) -> None:

@@ -20,7 +20,7 @@ import baseline
 import common
 import psutil
 import torch
-from common import ADVERSARIAL, FAILED, JOHN, SENTENCES, Row, Rows, in_new_process, target
+from common import ADVERSARIAL, FAILED, JOHN, LJSPEECH, SENTENCES, Row, Rows, in_new_process, target
 from torch.nn.utils import parametrize
 
 import tenuto
@@ -42,6 +42,7 @@ GPU_STEPS = 10  # are timed together, so that the host can run ahead of the card
 GPU_RUN_SECONDS = 90
 PLAIN, ACCUMULATING = "plain loop", "plain loop with accumulation"
 MICRO_BATCH, MEMORY, SECONDS = "Clips at a time", "Peak MiB", "Seconds a step"
+REAL_TIME = "Times real time"
 
 
 class Case(NamedTuple):
@@ -280,28 +281,41 @@ def vocoding(recipe: str = "hifigan_v1", seconds: float = 40) -> Rows:
     yield row | {"Speed-up": target(plain / ours, at_least=2.3)}
 
 
-def piper(model: str = JOHN) -> Rows:
-    """A Piper voice says 16 sentences one at a time, in tenuto and in piper-tts on onnxruntime."""
+def _speaking_speed(speak: Callable[[str], Iterable[Sized]], sample_rate: int) -> Row:
+    """Time 16 sentences, one at a time."""
+    sentences = SENTENCES[:16]
+    list(speak(" ".join(sentences)))  # to warm up
+    waits, samples, began = [], 0, time.perf_counter()
+    for sentence in sentences:
+        start, chunks = time.perf_counter(), iter(speak(sentence))
+        samples += len(next(chunks))
+        waits.append(time.perf_counter() - start)
+        samples += sum(map(len, chunks))
+    speed = samples / sample_rate / (time.perf_counter() - began)
+    return {REAL_TIME: speed, "Median ms to the first audio": 1000 * median(waits)}
+
+
+def _speed_in_piper(graph: Path, settings: Path | None = None) -> Row:
     from piper import PiperVoice
 
-    graph, settings = read_model(model).files
-    ours, theirs = tenuto.load(model, "cpu"), PiperVoice.load(graph, settings)
-    assert isinstance(ours, tenuto.Voice)
-    engines: dict[str, Callable[[str], Iterable[Sized]]] = {
-        "tenuto": ours.stream,
-        "piper-tts": lambda text: (chunk.audio_float_array for chunk in theirs.synthesize(text)),
-    }
-    sentences = SENTENCES[:16]
-    for name, speak in engines.items():
-        list(speak(" ".join(sentences)))  # to warm up
-        waits, samples, began = [], 0, time.perf_counter()
-        for sentence in sentences:
-            start, chunks = time.perf_counter(), iter(speak(sentence))
-            samples += len(next(chunks))
-            waits.append(time.perf_counter() - start)
-            samples += sum(map(len, chunks))
-        speed = samples / ours.sample_rate / (time.perf_counter() - began)
-        yield {"Engine": name, "Times real time": speed, "Median ms to the first audio": 1000 * median(waits)}
+    voice = PiperVoice.load(graph, settings)
+    return _speaking_speed(
+        lambda text: (chunk.audio_float_array for chunk in voice.synthesize(text)), voice.config.sample_rate
+    )
+
+
+def piper(model: str = JOHN) -> Rows:
+    """A Piper voice speaks in tenuto, and in piper-tts on onnxruntime."""
+    voice = common.load_voice(model)
+    yield {"Engine": "tenuto", **_speaking_speed(voice.stream, voice.sample_rate)}
+    yield {"Engine": "piper-tts", **_speed_in_piper(*read_model(model).files)}
+
+
+def exported(voice: Path, published: str = LJSPEECH) -> Rows:
+    """A voice's exported .onnx file speaks in piper-tts. It should be as fast as a published medium voice."""
+    theirs, ours = _speed_in_piper(*read_model(published).files), _speed_in_piper(voice)
+    yield {"Voice": f"`{Path(published).stem}`", **theirs}
+    yield {"Voice": "the export", **ours, REAL_TIME: target(ours[REAL_TIME], at_least=round(theirs[REAL_TIME], 1))}
 
 
 def loader(data: Path, batches: int = 200) -> Rows:
@@ -316,4 +330,4 @@ def loader(data: Path, batches: int = 200) -> Rows:
 
 
 if __name__ == "__main__":
-    common.main(__doc__, training, bf16, coqui, gpu, vocoding, piper, loader)
+    common.main(__doc__, training, bf16, coqui, gpu, vocoding, piper, exported, loader)

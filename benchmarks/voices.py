@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from common import JOHN, LJSPEECH, RUNS, SENTENCES, Row, Rows, effort, read_clip, run_tenuto, target, trained
 
-import tenuto
 from tenuto.checkpoints.reader import read_model
 from tenuto.data.audio import Wave
 from tenuto.data.clips.corpus import recordings, scan
@@ -28,6 +27,7 @@ CLIPS, FIRSTS = 200, (0, 300, 600)  # sets of ten minutes, by their first lines 
 HELD_OUT, REFERENCE_CLIPS = 48, 16
 COMPARED = slice(-2 * REFERENCE_CLIPS, -REFERENCE_CLIPS)  # the clips that are scored as "the recordings"
 MINUTES, SEEDS, WHISPER = (15, 30, 60), (1, 2, 3), "openai/whisper-base"
+LARGER = "model.channels=192", "model.prior_blocks=7", "model.decoder.channels=192"
 DUTCH = (common.ROOT / "benchmarks" / "sentences_nl.txt").read_text(encoding="utf-8").splitlines()
 
 
@@ -64,7 +64,7 @@ class Scorer:
 
     def voice(self, model: str | Path, blend: float | None = None, speaker: str | None = None) -> Row:
         """The rate is measured on the recordings' own texts, as their speech's length over the voice's."""
-        say = partial(_voice(model, blend).say, speaker=speaker)
+        say = partial(common.load_voice(model, blend).say, speaker=speaker)
         pairs = zip(self.waves[COMPARED], self.texts[COMPARED], strict=True)
         recorded, spoken = np.sum([(_speech_length(wave), _speech_length(say(text))) for wave, text in pairs], 0)
         return self.score([say(text) for text in self.sentences], self.sentences) | {"Rate": recorded / spoken}
@@ -77,12 +77,6 @@ class Scorer:
             np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text)]) for text in self.sentences
         ]
         return self.score(waves, self.sentences)
-
-
-def _voice(model: str | Path, blend: float | None = None) -> tenuto.Voice:
-    voice = tenuto.load(model, "cpu", blend=blend)
-    assert isinstance(voice, tenuto.Voice)
-    return voice
 
 
 def _embedding(waves: list[Wave]) -> Wave:
@@ -123,24 +117,46 @@ def _quick(run: Path, minutes: tuple[int, ...], *arguments: object) -> Iterator[
         yield kept, {"Steps": progress and progress.step, "Minutes": total}
 
 
+def _english(data: Path, runs: Path, seed: int) -> tuple[str, ...]:
+    return "--data", f"{_corpus(data, runs / 'english_corpus')},language=en-us", f"train.seed={seed}"
+
+
 def english(
     data: Path,
     runs: Path = RUNS,
     minutes: tuple[int, ...] = MINUTES,
+    longest: int = 150,
     seeds: tuple[int, ...] = SEEDS,
     whisper: str = WHISPER,
 ) -> Rows:
-    """Train `vits_quick` on an English corpus in LJ Speech's layout. The targets are for an hour on two cores."""
-    scorer, corpus = Scorer(data, "en", whisper), _corpus(data, runs / "english_corpus")
+    """Train `vits_quick` on an English corpus in LJ Speech's layout. The targets are for an hour on two cores.
+
+    The first seed's run then goes on until it has had the `longest` minutes, and is exported.
+    """
+    scorer = Scorer(data, "en", whisper)
     yield {"Speech": "the recordings", **scorer.recordings()}
     for seed in seeds:
-        options = "--data", f"{corpus},language=en-us", f"train.seed={seed}"
-        for kept, spent in _quick(runs / f"english_{seed}", minutes, *options):
+        for kept, spent in _quick(runs / f"english_{seed}", minutes, *_english(data, runs, seed)):
             scores = scorer.voice(kept)
             if spent["Minutes"] == minutes[-1]:
                 scores = _checked(scores, similarity=0.94, mos=4.1, word_errors=4)
-            yield {"Speech": f"`vits_quick`, seed {seed}", **scores, **spent}
-    yield {"Speech": "the last, exported and spoken by piper-tts", **scorer.piper(kept.with_name(f"english_{seed}"))}
+            yield {"Speech": f"seed {seed}", **scores, **spent}
+    run = runs / f"english_{seeds[0]}"
+    *_, (kept, spent) = _quick(run, (*minutes, longest), *_english(data, runs, seeds[0]))
+    yield {"Speech": f"seed {seeds[0]}, continued", **scorer.voice(kept), **spent}
+    yield {"Speech": "its export, in piper-tts", **scorer.piper(run)}
+
+
+def larger(data: Path, runs: Path = RUNS, sizes: tuple[str, ...] = LARGER, whisper: str = WHISPER) -> Rows:
+    """Train a larger `vits_quick` for as many steps as the first checkpoint of `english` has."""
+    scorer, options = Scorer(data, "en", whisper), _english(data, runs, 1)
+    [(kept, spent)] = _quick(runs / "english_1", MINUTES[:1], *options)
+    steps = spent["Steps"]
+    large = trained(runs / "english_larger", "vits_quick", *options, *sizes, "--steps", steps)
+    for size, run, model in (("the recipe's", runs / "english_1", kept), (" ".join(sizes), large, large)):
+        validation = [line for line in common.logged(run, "val/mel") if line["step"] <= steps][-1]
+        spent = effort(run, steps) | {"Steps": steps}
+        yield {"Size": size, **scorer.voice(model), "val/mel": validation["val/mel"], **spent}
 
 
 def dutch(
@@ -159,7 +175,7 @@ def dutch(
         options = "--data", f"{corpus},language=nl", f"train.seed={seed}"
         [(kept, spent)] = _quick(runs / f"dutch_{seed}", (minutes,), *options)
         scores = _checked(scorer.voice(kept), similarity=0.94, mos=3.5, word_errors=limit)
-        spoken = list(map(_voice(kept).say, scorer.texts))
+        spoken = list(map(common.load_voice(kept).say, scorer.texts))
         scores[same_text] = target(scorer.word_errors(spoken, scorer.texts), limit)
         yield {"Speech": f"`vits_quick`, seed {seed}", **scores, **spent}
 
@@ -232,4 +248,4 @@ def new_language(data: Path, runs: Path = RUNS, whisper: str = WHISPER) -> Rows:
 
 
 if __name__ == "__main__":
-    common.main(__doc__, english, dutch, two_languages, ten_minutes, same_language, new_language)
+    common.main(__doc__, english, larger, dutch, two_languages, ten_minutes, same_language, new_language)
