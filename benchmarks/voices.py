@@ -125,13 +125,13 @@ def english(
     data: Path,
     runs: Path = RUNS,
     minutes: tuple[int, ...] = MINUTES,
-    longest: int = 150,
+    longer: tuple[int, ...] = (150,),
     seeds: tuple[int, ...] = SEEDS,
     whisper: str = WHISPER,
 ) -> Rows:
     """Train `vits_quick` on an English corpus in LJ Speech's layout. The targets are for an hour on two cores.
 
-    The first seed's run then goes on until it has had the `longest` minutes, and is exported.
+    The first seed's run then goes on until it has had each of the `longer` times, and is exported.
     """
     scorer = Scorer(data, "en", whisper)
     yield {"Speech": "the recordings", **scorer.recordings()}
@@ -142,8 +142,9 @@ def english(
                 scores = _checked(scores, similarity=0.94, mos=4.1, word_errors=4)
             yield {"Speech": f"seed {seed}", **scores, **spent}
     run = runs / f"english_{seeds[0]}"
-    *_, (kept, spent) = _quick(run, (*minutes, longest), *_english(data, runs, seeds[0]))
-    yield {"Speech": f"seed {seeds[0]}, continued", **scorer.voice(kept), **spent}
+    for kept, spent in _quick(run, (*minutes, *longer), *_english(data, runs, seeds[0])):
+        if spent["Minutes"] in longer:
+            yield {"Speech": f"seed {seeds[0]}, continued", **scorer.voice(kept), **spent}
     yield {"Speech": "its export, in piper-tts", **scorer.piper(run)}
 
 
@@ -180,17 +181,26 @@ def dutch(
         yield {"Speech": f"`vits_quick`, seed {seed}", **scores, **spent}
 
 
-def two_languages(english: Path, dutch: Path, runs: Path = RUNS, minutes: int = 60, whisper: str = WHISPER) -> Rows:
+def two_languages(
+    english: Path,
+    dutch: Path,
+    runs: Path = RUNS,
+    minutes: int = 60,
+    seeds: tuple[int, ...] = SEEDS,
+    whisper: str = WHISPER,
+) -> Rows:
     """Train one `vits_quick` on both corpora, and score each speaker in their own language."""
     corpora = {"en-us": english, "nl": dutch}
     sources = [
         f"--data={_corpus(data, runs / f'{language}_corpus')},speaker={data.name},language={language}"
         for language, data in corpora.items()
     ]
-    [(kept, spent)] = _quick(runs / "two_languages", (minutes,), *sources, "data.balance=speaker")
-    for language, data in corpora.items():
-        scores = Scorer(data, language, whisper).voice(kept, speaker=data.name)
-        yield {"Speech": f"`{data.name}`", **scores, **spent}
+    scorers = {data.name: Scorer(data, language, whisper) for language, data in corpora.items()}
+    for seed in seeds:
+        options = *sources, "data.balance=speaker", f"train.seed={seed}"
+        [(kept, spent)] = _quick(runs / f"two_languages_{seed}", (minutes,), *options)
+        for speaker, scorer in scorers.items():
+            yield {"Speech": f"`{speaker}`, seed {seed}", **scorer.voice(kept, speaker=speaker), **spent}
 
 
 def ten_minutes(
