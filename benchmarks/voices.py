@@ -69,10 +69,10 @@ class Scorer:
         recorded, spoken = np.sum([(_speech_length(wave), _speech_length(say(text))) for wave, text in pairs], 0)
         return self.score([say(text) for text in self.sentences], self.sentences) | {"Rate": recorded / spoken}
 
-    def piper(self, run: Path) -> Row:
-        if not (run / "voice.onnx").exists():
-            export(str(run), run / "voice.onnx")
-        voice = import_module("piper").PiperVoice.load(run / "voice.onnx")
+    def piper(self, model: Path) -> Row:
+        if not (exported := model.with_suffix(".onnx")).exists():
+            export(str(model), exported)
+        voice = import_module("piper").PiperVoice.load(exported)
         waves = [
             np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text)]) for text in self.sentences
         ]
@@ -145,7 +145,7 @@ def english(
     for kept, spent in _quick(run, (*minutes, *longer), *_english(data, runs, seeds[0])):
         if spent["Minutes"] in longer:
             yield {"Speech": f"seed {seeds[0]}, continued", **scorer.voice(kept), **spent}
-    yield {"Speech": "its export, in piper-tts", **scorer.piper(run)}
+    yield {"Speech": "its export, in piper-tts", **scorer.piper(kept)}
 
 
 def larger(data: Path, runs: Path = RUNS, sizes: tuple[str, ...] = LARGER, whisper: str = WHISPER) -> Rows:
