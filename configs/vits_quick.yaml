@@ -1,4 +1,4 @@
-# tenuto's recipe for a voice from scratch, in an hour on two CPU cores. docs/recipes.md says how it differs from VITS.
+# tenuto's recipe for a voice from scratch, which learns in minutes on a CPU. docs/recipes.md compares it with VITS.
 audio:
   sample_rate: 22050
   fmax: null
