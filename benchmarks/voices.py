@@ -131,7 +131,7 @@ def english(
 ) -> Rows:
     """Train `vits_quick` on an English corpus in LJ Speech's layout. The targets are for an hour on two cores.
 
-    The first seed's run then goes on until it has had each of the `longer` times, and is exported.
+    The first seed's run continues, and is scored at the total minutes in `longer`. Its last checkpoint is exported.
     """
     scorer = Scorer(data, "en", whisper)
     yield {"Speech": "the recordings", **scorer.recordings()}
