@@ -12,6 +12,7 @@ import torch
 import tenuto
 from helpers import ROOT, stored, write_voices
 from tenuto import cli
+from tenuto.checkpoints.progress import read_metrics
 from tenuto.config.recipes import known_keys, load_recipe
 from tenuto.config.schema import ALIASES
 from tenuto.configs import BUILT_IN
@@ -58,19 +59,50 @@ def test_a_recipes_gpu_section_takes_the_same_keys(tmp_path):
     assert (on_cpu.train.batch_size, on_gpu.train.batch_size, on_gpu.stages["pitch"].steps) == (2, 5, 7)
 
 
-def sound_of(model):
+def sound_of(model, converts):
     if isinstance(model, Vocoder):
         assert (model.sample_rate, model.audio.hop) == (8000, 32)
         return model.vocode(babble(0, 1, 8000))
+    if not converts:
+        return model.say("Hello there.", speaker="ben")
     assert (model.speakers, model.languages, model.converts) == (["anna", "ben", "cyrus"], ["en-us", "fa"], True)
     return np.concatenate([model.say("Hello there.", speaker="ben"), model.convert(babble(0, 1, 8000), "anna", "ben")])
 
 
-@pytest.mark.parametrize("run", sorted(RELEASED.glob("*_v?")), ids=lambda run: run.name)
-def test_a_released_run_sounds_the_same(run):
-    sound, expected = sound_of(tenuto.load(run, "cpu")), json.loads((run / "sound.json").read_text(encoding="utf-8"))
+def assert_sounds_like(sound, pinned):
+    expected = json.loads(pinned.read_text(encoding="utf-8"))
     assert len(sound) == expected["samples"]
-    np.testing.assert_allclose(sound[:: len(sound) // 50], expected["probe"], atol=1e-5)
+    # Rounding differs between CPUs, and moves a source-filter model's pulses a little.
+    np.testing.assert_allclose(
+        sound[:: len(sound) // 50], expected["probe"], atol=2e-3 if "quick" in str(pinned) else 1e-5
+    )
+
+
+@pytest.mark.parametrize("pinned", sorted(RELEASED.glob("*/sound.json")), ids=lambda path: path.parent.name)
+def test_a_released_run_sounds_the_same(pinned):
+    run = pinned.parent
+    assert_sounds_like(sound_of(tenuto.load(run, "cpu"), converts=not run.name.endswith("v4")), pinned)
+
+
+@pytest.mark.parametrize("name", ["vits_quick.safetensors", "voice.en-us.onnx"])
+def test_a_released_export_sounds_the_same(name):
+    if name.endswith(".onnx"):
+        pytest.importorskip("onnx", reason="needs the onnx extra")
+    sound = sound_of(tenuto.load(RELEASED / "exports_v4" / name, "cpu"), converts=False)
+    assert_sounds_like(sound, RELEASED / "exports_v4" / f"{name}.sound.json")
+
+
+@pytest.mark.parametrize("pinned", sorted(RELEASED.glob("*/resumed.json")), ids=lambda path: path.parent.name)
+def test_a_released_run_goes_on_as_it_did_in_its_release(tmp_path, pinned):
+    """The file holds the learning rates and the losses that the release logged when it resumed this run."""
+    run, expected = shutil.copytree(pinned.parent, tmp_path / "run"), json.loads(pinned.read_text(encoding="utf-8"))
+    is_vocoder = pinned.parent.name.startswith("voco")
+    write_corpus(tmp_path / "clips", 5, 0.5, 8000) if is_vocoder else write_voices(tmp_path / "clips")
+    tenuto.train(run / "config.yaml", tmp_path / "clips", run, steps=expected[-1]["step"], device="cpu")
+    lines = [line for line in read_metrics(run) if "learning_rate" in line]
+    for line, then in zip(lines, expected, strict=True):
+        assert line["learning_rate"] == pytest.approx(then["learning_rate"], rel=1e-9)
+        assert {name: line[name] for name in then} == pytest.approx(then, rel=0.01)
 
 
 def test_a_released_run_that_stopped_in_a_control_stage_resumes(tmp_path):
