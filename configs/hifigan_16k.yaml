@@ -9,5 +9,8 @@ discriminators: # besides MPD and MSD
   ms_stft: {}
   cqt: {}
 
+optimizer:
+  decay_every: 13500 # an epoch of the authors' corpus: LibriTTS, VCTK and LJ Speech
+
 train:
   batch_size: 32

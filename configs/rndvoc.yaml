@@ -32,7 +32,8 @@ optimizer:
   learning_rate: 2e-4
   betas: [0.8, 0.99]
   weight_decay: 0.01
-  decay: 0.999 # per epoch
+  decay: 0.999
+  decay_every: 810 # an epoch of the authors' corpus, LJ Speech
 
 data:
   segment: 16384

@@ -39,7 +39,8 @@ optimizer:
   learning_rate: 2e-4
   betas: [0.8, 0.99]
   epsilon: 1e-9
-  decay: 0.999875 # per epoch
+  decay: 0.999875
+  decay_every: 200 # an epoch of the authors' corpus, LJ Speech
 
 data:
   segment: 8192

@@ -9,7 +9,7 @@ model: # the other sizes are those of --from
   log_spectrogram: true
   output_filter: true
 
-discriminators: # on a CPU the decoder stays frozen, and needs none
+discriminators: # the decoder stays frozen, and needs none
   light_scale: null
   mpd: null
 
@@ -59,29 +59,3 @@ stages:
     learning_rate: 2e-3
     steps: 300
     blend: {output_filter.output: 0.5} # the part of the filter that varies over time. The equaliser is kept whole
-
-gpu: # three more stages follow, and the last trains the whole voice as VITS does
-  discriminators:
-    log_stft: {width: 2}
-    mpd: {}
-  train:
-    batch_size: 16
-    save_every: 1000
-  stages:
-    posterior: {steps: 3000}
-    duration_posterior: # the layers of the duration predictor that only training uses, and that an ONNX file lacks
-      data: base
-      parts: [durations.frames, durations.posterior_flow, durations.flow.couplings.0]
-      losses: [duration]
-      learning_rate: 1e-3
-      steps: 300
-    discriminators:
-      parts: []
-      losses: [adversarial]
-      learning_rate: 1e-3
-      steps: 500
-    everything:
-      parts: [all]
-      losses: [mel, kl, duration, adversarial]
-      learning_rate: 1e-4
-      steps: 10000

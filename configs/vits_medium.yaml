@@ -11,5 +11,8 @@ model:
     block_kernels: [3, 5, 7]
     block_dilations: [[1, 2], [2, 6], [3, 12]]
 
+optimizer:
+  decay_every: 400 # an epoch of LJ Speech, at this batch size
+
 train:
   batch_size: 32

@@ -35,6 +35,7 @@ optimizer:
   warmup_steps: 30
   decay: 0.9996
   decay_every: 1
+  decay_floor: 0.05
 
 data:
   segment: 12288
@@ -48,4 +49,3 @@ train:
   validate_every: 500
   save_every: 500
   score_sentences: true
-  whisper: null # so that nothing is downloaded

@@ -44,6 +44,7 @@ optimizer:
   warmup_steps: 100
   decay: 0.99965
   decay_every: 1
+  decay_floor: 0.05
   clip_norm: 200
 
 data:

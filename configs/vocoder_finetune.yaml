@@ -16,6 +16,7 @@ optimizer:
   warmup_steps: 30
   decay: 0.9994
   decay_every: 1
+  decay_floor: 0.05
 
 data:
   segment: 8192
@@ -28,17 +29,3 @@ train:
   log_every: 50
   validate_every: 250
   save_every: 250
-
-gpu:
-  discriminators:
-    log_stft: {width: 2, windows: [256, 1024, 2048]}
-  optimizer:
-    decay: 0.99995
-  train:
-    steps: 50000
-    batch_size: 16
-    keep_discriminators: true # those that come with --from are trained too
-    discriminator_warmup_steps: 500
-    ema: 0.999
-    validate_every: 1000
-    save_every: 2000

@@ -20,6 +20,7 @@ optimizer:
   warmup_steps: 30
   decay: 0.9996
   decay_every: 1
+  decay_floor: 0.05
 
 data:
   segment: 16384

@@ -24,6 +24,7 @@ optimizer:
   warmup_steps: 50
   decay: 0.9997
   decay_every: 1
+  decay_floor: 0.05
 
 data:
   segment: 16384 # long enough that the receptive field of some frames lies inside the crop, as at inference

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from tenuto.data import mp3
 from tenuto.data.headers import last_ogg_page_samples, length_problem
+from tenuto.data.limiter import Limiter
 from tenuto.runtime import limits
 from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import TenutoError, warn
@@ -224,30 +225,30 @@ def read_whole(path: Path, sample_rate: int, max_seconds: float = math.inf, span
         return wave if file.samplerate == sample_rate else soxr.resample(wave, file.samplerate, sample_rate)
 
 
-def write_pieces(path: Path, pieces: Iterable[Wave], sample_rate: int) -> tuple[int, int]:
-    """Write a stream of chunks in the format that the suffix names, clipping them to [-1, 1].
+def write_pieces(path: Path, pieces: Iterable[Wave], sample_rate: int) -> tuple[int, float]:
+    """Write a stream of chunks in the format that the suffix names, limiting any peaks beyond full scale.
 
-    Returns the number of samples written and the number clipped.
+    Returns the number of samples written, and their peak before the limiter.
     """
     if not (kind := FORMATS.get(path.suffix.lower())):
         raise AudioError(path, f"the name of an output must end in one of {', '.join(FORMATS)}")
-    written = clipped = 0
+    written = 0
+    limiter = Limiter(sample_rate)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with atomic(path) as temporary:
             with soundfile.SoundFile(_os_path(temporary), "w", sample_rate, 1, format=kind) as file:
-                for piece in pieces:
+                for piece in limiter(pieces):
                     if not np.isfinite(piece).all():
                         raise AudioError(path, "it was not written, since the model gave NaN or infinite samples")
-                    file.write(piece.clip(-1, 1))
+                    file.write(piece)
                     written += len(piece)
-                    clipped += int((np.abs(piece) > 1).sum())
             # An encoder writes its last block when the file is closed, and libsndfile ignores errors there.
             if kind != "WAV" and _count_samples(temporary) < written:
                 raise AudioError(path, "it cannot be written to its end; the disk may be full")
     except soundfile.LibsndfileError as error:
         raise AudioError(path, f"it cannot be written ({error.error_string.rstrip('.')})") from None
-    return written, clipped
+    return written, limiter.peak
 
 
 def _count_samples(path: Path) -> int:

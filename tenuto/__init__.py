@@ -1,5 +1,6 @@
 """Train GAN vocoders and VITS voices in memory that is set by the configuration. The public API is `__all__`."""
 
+import os
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["TenutoError", "Vocoder", "Voice", "load", "train"]
+
+# Both libraries report their use by default, and read these when they are imported. espeak imports onnxruntime.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 # In a clone without symlinks, tenuto/models is a text file and the real folders are one level up.
 if not (Path(__file__).parent / "models").is_dir():

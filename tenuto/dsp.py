@@ -163,13 +163,16 @@ class InverseSTFT(nn.Module):
         super().__init__()
         self.audio = audio
         self.window = nn.Buffer(_hann(audio)[:, None], persistent=False)
+        # A real signal has no imaginary part at 0 Hz or at Nyquist. A CPU ignores those, but cuFFT does not always.
+        self.has_phase = nn.Buffer(functional.pad(torch.ones(audio.n_fft // 2 - 1), (1, 1))[:, None], persistent=False)
 
     def forward(self, magnitude: Tensor, phase: Tensor) -> Tensor:
         magnitude, phase = magnitude.float(), phase.float()
         return self.from_cartesian((magnitude * phase.cos(), magnitude * phase.sin()))
 
     def from_cartesian(self, parts: Tensor | tuple[Tensor, Tensor]) -> Tensor:
-        frames = torch.fft.irfft(torch.complex(parts[0], parts[1]), self.audio.n_fft, dim=1) * self.window
+        spectrum = torch.complex(parts[0], parts[1] * self.has_phase)
+        frames = torch.fft.irfft(spectrum, self.audio.n_fft, dim=1) * self.window
         envelope = self.window.square().expand(1, -1, frames.shape[-1])
         return self._overlap_add(frames) / self._overlap_add(envelope)
 

@@ -2,6 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("helpers", "upstream")
 
+# This imports tenuto, which turns onnxruntime's telemetry off before any test can import that.
 from helpers import train, train_voice, write_voices  # noqa: E402
 from tenuto.data.synthetic import write_corpus  # noqa: E402
 from tenuto.evaluation.metrics import claim_numba_cache  # noqa: E402

@@ -46,8 +46,8 @@ def kill_a_vocoder(corpus, run, per_stage, random):
 
 
 def kill_a_finetune(base, corpus, run, per_stage, random):
-    """vits_finetune from a tiny voice, with the stages that it adds on a GPU."""
-    length, recipe = 12 + 8 * per_stage, load_recipe("vits_finetune", gpu=True).to_dict()["stages"]
+    """vits_finetune_long from a tiny voice."""
+    length, recipe = 12 + 8 * per_stage, load_recipe("vits_finetune_long").to_dict()["stages"]
     options = [f"stages.{name}={json.dumps(stage | {'steps': length})}" for name, stage in recipe.items()]
     options += [*COMMON, f"--from={base}", "data.segment=512", "model.posterior_layers=1", "train.mos=false"]
     options += ["discriminators.log_stft={windows: [64], width: 0.25}"]

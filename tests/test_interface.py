@@ -52,6 +52,11 @@ def test_the_interface_is_the_one_that_is_pinned():
     assert interface() == (RELEASED / "interface.txt").read_text(encoding="utf-8").splitlines()
 
 
+@pytest.mark.parametrize("recipe", BUILT_IN)
+def test_a_built_in_recipe_is_the_same_on_a_gpu(recipe):
+    assert load_recipe(recipe, gpu=True) == load_recipe(recipe)
+
+
 def test_a_recipes_gpu_section_takes_the_same_keys(tmp_path):
     section = "{train: {batch_size: 5}, stages: {pitch: {steps: 7}}}"
     (tmp_path / "mine.yaml").write_text(f"base: vits_finetune\ngpu: {section}\n", encoding="utf-8")

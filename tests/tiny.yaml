@@ -10,6 +10,6 @@ model:
 discriminators:
   mpd: {periods: [2, 3], width: 0.02}
   msd: {scales: 2, width: 0.02}
-optimizer: {learning_rate: 2e-3, decay: 0.99}
+optimizer: {learning_rate: 2e-3, decay: 0.99, decay_every: null}
 data: {segment: 512, workers: 0}
 train: {steps: 6, batch_size: 4, log_every: 2, validate_every: 4, save_every: 4, mos: false}

@@ -12,7 +12,6 @@ from tenuto.data.clips.corpus import Accept, Clip, Corpus, Split
 from tenuto.data.clips.entries import Entry
 from tenuto.data.clips.sources import BY_FOLDER, Source, find_clips
 from tenuto.data.text.cleaners import clean
-from tenuto.data.text.doubts import warn_of_wrong_languages
 from tenuto.data.text.phonemes import PIPER_ROWS, espeak_voice, piper_table, remembering
 from tenuto.data.text.vocabulary import (
     PIPER_SPECIAL_TOKENS,
@@ -127,8 +126,6 @@ class ClipFilter:
                 )
         if self.config.symbols == "characters" and any(map(str.isdigit, found.symbols)):
             warn("some transcripts have digits, which a voice of characters cannot learn. `tenuto check` lists them.")
-        if self.config.symbols == "espeak" and not resuming:
-            warn_of_wrong_languages(training)
         if not self.known or not resuming:
             return found.upon(self.known) if self.known else found
         known = self.known

@@ -13,7 +13,7 @@ from tenuto.data.clips.corpus import Clip, Skipped, scan_clips
 from tenuto.data.clips.filtering import ClipFilter
 from tenuto.data.clips.inspection import AudioStats
 from tenuto.data.clips.sources import Source, find_clips
-from tenuto.data.text.doubts import describe_misreadings, misreadings, warn_of_wrong_languages
+from tenuto.data.text.doubts import check_languages, describe_misreadings, misreadings
 
 SPEED_RATIO = 2.5  # a clip is suspect if its symbols per second differ from the median by this factor
 SPEED_SLACK = 10  # a tolerance in symbols, so that a clip of one or two words is never suspect
@@ -34,7 +34,7 @@ def build_report(
     doubts = listen(clips) if listen else []
     doubts += _doubts(clips, reads_characters=voice is not None and voice.config.symbols == "characters")
     if voice and voice.config.symbols != "phonemes":
-        warn_of_wrong_languages(clip for clip, _ in clips)
+        check_languages((clip for clip, _ in clips), None)
     for clip, _ in clips if voice and voice.config.symbols == "espeak" else ():
         if found := misreadings(clip.text, clip.language):
             doubts.append((clip, describe_misreadings(found)))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import chain, takewhile
+from itertools import chain, islice, product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,11 @@ class Table:
             self._join_quoted_lines(all_lines)
 
     def _find_delimiter(self) -> str:
-        """Pipes and tabs are rare in sentences, so they are tried before commas and semicolons."""
+        """A header shows it. Otherwise pipes and tabs, which are rare in sentences, win over commas and semicolons."""
+        for line, delimiter in product(islice(self.lines.values(), MAX_TITLE_LINES + 1), "|\t,;"):
+            roles = find_roles(line.split(delimiter))
+            if "audio" in roles and len(roles) > 1:
+                return delimiter
         for delimiters in ("[|\t]", "[,;]"):
             first = Counter(found[0] for line in self.lines.values() if (found := re.search(delimiters, line)))
             if 2 * first.total() >= len(self.lines) > 0:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import lru_cache
 from importlib.util import find_spec
 from itertools import pairwise
@@ -66,8 +66,12 @@ def lines_without_a_mark(text: str) -> list[str]:
     return found
 
 
-def warn_of_wrong_languages(clips: Iterable[Clip]) -> None:
-    """Name the transcripts' language if it is clearly not the one that they are given. This needs py3langid."""
+def check_languages(clips: Iterable[Clip], named: Collection[str] | None) -> None:
+    """Refuse transcripts that are clearly in another language than the one they are given. This needs py3langid.
+
+    The identifier can be wrong, so there is only a warning for the languages that the command line has `named`, or
+    for all if that is None.
+    """
     samples: dict[str, str] = defaultdict(str)
     for clip in clips:
         if len(samples[clip.language]) < MAX_SAMPLE:
@@ -83,7 +87,8 @@ def warn_of_wrong_languages(clips: Iterable[Clip]) -> None:
         if not language:
             note(f"The transcripts name no language, and seem to be in {best}. Write --data PATH,language={best}.")
         elif dict(ranking).get(language_family(language), best_score) < LANGUAGE_MARGIN * best_score:
-            warn(
-                f"the transcripts are read as {language}, but seem to be in {best}. If so, the voice will not be "
-                f"understood. Write --data PATH,language={best}, and take a base in that language or train vits_quick."
-            )
+            problem = f"The transcripts are read as {language}, but seem to be in {best}."
+            cure = f"Write --data PATH,language={best}, and take a base in that language or train vits_quick."
+            if named is not None and language_family(language) not in named:
+                raise TenutoError(f"{problem} {cure} If {language} is right, write --data PATH,language={language}.")
+            warn(f"{problem} If so, the voice will not be understood. {cure}")

@@ -15,13 +15,14 @@ from pydantic import TypeAdapter, ValidationError
 from tenuto.checkpoints.progress import Progress
 from tenuto.checkpoints.safe_load import UnreadableError, read_tensors
 from tenuto.config import plugins
+from tenuto.config.migration import migrate
 from tenuto.config.schema import Config
 from tenuto.data.text.vocabulary import Vocabulary
-from tenuto.runtime.files import atomic
+from tenuto.runtime.files import atomic, unless_in_use
 from tenuto.runtime.messages import RunError, TenutoError, shorten, warn
 
 FORMAT = "tenuto"
-VERSION = 4  # earlier versions differ only by keys that are renamed or given defaults as they are read
+VERSION = 5  # earlier versions lack keys, whose defaults keep their behaviour. config/migration.py does the rest
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,23 @@ class Checkpoint:
     progress: Progress
     state: dict[str, Any]
     vocabulary: Vocabulary | None = None
+    trained_on: torch.Tensor | None = None  # the digests of all clips that this run or its base has trained on
+
+    @property
+    def eval_weights(self) -> dict[str, torch.Tensor]:
+        """The generator's weights that are validated and exported: their moving average, if the run keeps one."""
+        weights: dict[str, torch.Tensor] = self.state.get("average", self.state["generator"])
+        return weights
 
 
 PROGRESS, VOCABULARY = TypeAdapter(Progress), TypeAdapter(Vocabulary)
 
 
-def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> None:
-    """Write the checkpoint atomically. Each alias, such as best.pt, is a hard link to it or else a copy."""
+def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> list[Path]:
+    """Write the checkpoint atomically. Each alias, such as best.pt, is a hard link to it or else a copy.
+
+    Returns the aliases that were replaced. One that another program has open is not.
+    """
     content = {
         "format": FORMAT,
         "format_version": VERSION,
@@ -44,20 +55,25 @@ def write(checkpoint: Checkpoint, path: Path, aliases: Sequence[Path] = ()) -> N
         "progress": asdict(checkpoint.progress),
         "state": checkpoint.state,
         "vocabulary": checkpoint.vocabulary and asdict(checkpoint.vocabulary),
+        "trained_on": checkpoint.trained_on,
     }
+    replaced = []
     try:
         with atomic(path, skip_if_in_use=True) as scratch:
             with scratch.open("wb") as file:
                 torch.save(content, file)
             # Write the aliases first. A checkpoint must never record a best score whose best.pt is missing.
             for alias in aliases:
-                with atomic(alias, skip_if_in_use=True) as link:
-                    _link_or_copy(scratch, link)
+                with unless_in_use(alias):
+                    with atomic(alias) as link:
+                        _link_or_copy(scratch, link)
+                    replaced.append(alias)
     except (OSError, RuntimeError) as error:
         cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch wraps a failed write
         raise RunError(
             f"Could not save {path}: {cause}. Earlier checkpoints are intact: make room and repeat the command."
         ) from None
+    return replaced
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
@@ -73,8 +89,10 @@ def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
         if content["format"] == FORMAT:
             config, vocabulary = _config_and_vocabulary(path, content)
             progress, state = PROGRESS.validate_python(content["progress"]), content["state"]
-            if all(isinstance(each, torch.Tensor) for each in dict(state["generator"]).values()):
-                return Checkpoint(config, progress, state, vocabulary)
+            trained_on = content.get("trained_on")
+            has_weights = all(isinstance(each, torch.Tensor) for each in dict(state["generator"]).values())
+            if has_weights and isinstance(trained_on, torch.Tensor | None):
+                return Checkpoint(config, progress, state, vocabulary, trained_on)
     raise UnreadableError(f"{path} is damaged or is not a tenuto checkpoint.")
 
 
@@ -91,7 +109,7 @@ def _config_and_vocabulary(path: Path, content: dict[str, Any]) -> tuple[Config,
         raise TenutoError(f"{path} has format version {version}, and this tenuto reads up to {VERSION}. Upgrade it.")
     plugins.require(content["config"], path)
     try:
-        config = Config.from_dict(content["config"])
+        config = Config.from_dict(migrate(content["config"]))
     except ValidationError as error:
         if not plugins.named_in(content["config"]):
             raise

@@ -36,6 +36,7 @@ class Pretrained:
     files: list[Path] = field(default_factory=list)  # the files that it was read from
     progress: Progress | None = None  # only a tenuto checkpoint has it
     base: State = field(default_factory=dict)  # the weights before fine-tuning, if the run had stages
+    trained_on: Tensor | None = None  # the digests of its training clips, if its checkpoint records them
 
     def network(self) -> tuple[Generator | VITS, list[str]]:
         """Build the generator for inference. Also return the names of the training-only tensors that the file lacks."""

@@ -11,6 +11,7 @@ from tenuto.config.schedule import schedule
 from tenuto.config.schema import Config
 from tenuto.gan.plan import Plan
 from tenuto.gan.stages import Stage
+from tenuto.runtime.messages import note
 
 
 @dataclass
@@ -21,7 +22,7 @@ class Progress:
     epoch: int = 0  # completed epochs
     batch: int = 0  # completed batches of the current epoch
     validated: int | None = None  # the step of the last validation
-    best: float | None = None  # the val/mel of best.pt, on the current validation clips
+    best: float | None = None  # the val/mel of best.pt. None if that is missing, or has to be scored again
     best_mos: float | None = None  # its val/mos or val/score, if that chose it
     best_by: str = "val/mel"  # the metric that best.pt follows
     held_out: list[str] = field(default_factory=list)  # the names of the validation split
@@ -30,13 +31,16 @@ class Progress:
     training_audio: str = ""  # fingerprints of their samples
     validation_audio: str = ""
     base: str | None = None  # the pretrained model of --from
-    base_metrics: dict[str, float] = field(default_factory=dict)  # its validation at step 0
-    base_validation_data: str = ""  # the fingerprint of the clips of that validation
     new_weights: list[str] = field(default_factory=list)  # the generator's tensors that the pretrained model lacked
     warm_up: bool = False  # whether the pretrained model lacked some of the discriminators
     on_gpu: bool = False  # whether the run began on a GPU, and so follows the `gpu` section of its recipe
     plan: Plan = field(default_factory=Plan)
     planned_for: str = ""  # the options under which the plan was chosen
+    autosaved: int | None = None  # the step of a checkpoint that was saved only because ten minutes had passed
+    # What the last command gave, so that the next one may leave it out. Formats up to 4 recorded none of these.
+    recipe: dict[str, Any] | None = None  # the keys of the user's recipe files, and their built-in `base`
+    validation: str | None = None  # --validation
+    memory: dict[str, float] = field(default_factory=dict)  # --memory, by the type of the device
 
     def schedule(self, config: Config) -> list[Stage]:
         return schedule(config, self.new_weights, self.warm_up)
@@ -44,6 +48,16 @@ class Progress:
     def advance(self, steps_per_epoch: int) -> None:
         self.step += 1
         self.epoch, self.batch = divmod(self.epoch * steps_per_epoch + self.batch + 1, steps_per_epoch)
+
+    def end_epoch(self) -> None:
+        """Start a new epoch, since the saved position does not apply to a different order of clips."""
+        if self.batch:
+            note("A new epoch starts here.")
+            self.epoch, self.batch = self.epoch + 1, 0
+
+    def forget_scores(self) -> None:
+        """Validation has changed. The next one comes at once, and first scores best.pt again."""
+        self.best = self.best_mos = self.validated = None
 
     @property
     def epoch_of_step(self) -> int:

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from safetensors import safe_open
 
+from tenuto.checkpoints import best, upstream
 from tenuto.checkpoints import format as checkpoint
-from tenuto.checkpoints import upstream
 from tenuto.checkpoints.format import FORMAT
 from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.safe_load import read_tensors
@@ -15,15 +15,16 @@ from tenuto.checkpoints.upstream.piper_onnx import constants
 from tenuto.checkpoints.upstream.source import ModelSource, under
 from tenuto.gan.stages import Phase
 from tenuto.models.vits.model import VITS
-from tenuto.runtime.messages import TenutoError, extra
+from tenuto.runtime.messages import TenutoError, extra, warn
 
 
 def read_model(
     model: str | Path, config: str | Path | None = None, with_discriminators: bool = False, blend: float | None = None
 ) -> Pretrained:
     name = str(model)
-    if Path(name).is_dir() and (newest := checkpoint.newest(Path(name), lazy=True)):
-        pretrained = _from_checkpoint(name, newest[1])
+    if Path(name).is_dir() and (chosen := best.choose(Path(name))):
+        warn(chosen[1], label="note")  # on stderr, since stdout may hold the command's result
+        pretrained = _from_checkpoint(name, chosen[0])
     else:
         pretrained = _from_file(source := ModelSource.of(name, config, with_discriminators))
         pretrained.files = [source.path, *filter(None, [source.config])]
@@ -69,16 +70,14 @@ def _from_file(source: ModelSource) -> Pretrained:
 
 
 def _from_checkpoint(name: str, saved: checkpoint.Checkpoint) -> Pretrained:
-    weights, untrained = saved.state.get("average", saved.state["generator"]), _untrained_layers(saved)
+    weights, untrained = saved.eval_weights, _untrained_layers(saved)
     generator = {key: weight for key, weight in weights.items() if key not in untrained}
     # Discriminators that have not been trained yet count as missing, so that fine-tuning warms them up.
     progress = saved.progress
     is_trained = (progress.base and not progress.warm_up) or _has_trained(saved, "adversarial", "discriminator")
     discriminators = saved.state["discriminators"] if is_trained else {}
-    base = saved.state.get("base", {})
-    return Pretrained(
-        name, FORMAT, saved.config, generator, saved.vocabulary, discriminators, progress=progress, base=base
-    )
+    pretrained = Pretrained(name, FORMAT, saved.config, generator, saved.vocabulary, discriminators)
+    return replace(pretrained, progress=progress, base=saved.state.get("base", {}), trained_on=saved.trained_on)
 
 
 def _has_trained(saved: checkpoint.Checkpoint, *losses: str) -> bool:
@@ -102,10 +101,16 @@ def _untrained_layers(saved: checkpoint.Checkpoint) -> list[str]:
 
 
 def export_metadata(pretrained: Pretrained) -> str:
-    """The JSON that an exported file carries, from which tenuto can load it again."""
+    """The JSON that an exported file carries, from which tenuto can load it again.
+
+    An export is made to be shared, so it has none of the settings of training, which may hold paths and private text.
+    """
+    values = pretrained.config.to_dict()
+    del values["text"]["test_sentences"]
+    config = {section: values[section] for section in ("audio", "model", "text", "delivery")}
+    config["data"] = {"segment": values["data"]["segment"]}  # the default may not fit audio.hop
     vocabulary = pretrained.vocabulary and asdict(pretrained.vocabulary)
-    content = {"format_version": checkpoint.VERSION, "config": pretrained.config.to_dict(), "vocabulary": vocabulary}
-    return json.dumps(content)
+    return json.dumps({"format_version": checkpoint.VERSION, "config": config, "vocabulary": vocabulary})
 
 
 def _from_export(source: ModelSource, metadata: str, state: State) -> Pretrained:

@@ -65,7 +65,7 @@ def add_whisper_options(parser: Parser, purpose: str) -> None:
 
 
 def transcriber(whisper: str | None, device: str | None) -> "Transcriber | None":
-    if not whisper:
+    if not whisper or whisper == "none":
         if device:
             raise TenutoError("--device is only for Whisper. Give --whisper MODEL too, or leave it out.")
         return None

@@ -18,6 +18,7 @@ def add_commands(commands: arguments.Commands) -> None:
     parser = arguments.add_command(commands, "demo", _run, "Train for two minutes on synthetic speech. No download.")
     parser.add_argument("--out", type=Path, default=Path("runs/demo"), metavar="DIR", help="default: runs/demo")
     parser.add_argument("--time", default="2m", help="how long to train (default: 2m)")
+    parser.add_argument("--device", help=arguments.DEVICE_HELP)
 
 
 def _run(args: argparse.Namespace) -> None:
@@ -25,7 +26,7 @@ def _run(args: argparse.Namespace) -> None:
     with TemporaryDirectory(prefix="tenuto-demo-") as corpus:
         note("Synthesising speech-like clips.")
         write_corpus(Path(corpus), clips=40, seconds=3)
-        tenuto.train("vocoder_quick", corpus, out, time=args.time, overrides=OVERRIDES)
+        tenuto.train("vocoder_quick", corpus, out, time=args.time, device=args.device, overrides=OVERRIDES)
 
     validations = sorted((out / "samples").glob("step_*"))
     clip = min(validations[-1].glob("*.wav")).name

@@ -7,8 +7,6 @@ from pathlib import Path
 
 from tenuto.cli import arguments
 
-WHISPER = "openai/whisper-small"
-
 
 def add_commands(commands: arguments.Commands) -> None:
     purpose = "Score models on the same clips, beside the recordings and a Griffin-Lim baseline."
@@ -21,9 +19,7 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write every clip's scores")
     parser.add_argument("--report", type=Path, metavar="DIR", help="write DIR/index.html, with audio and plots")
     parser.add_argument("--rate", type=int, metavar="HZ", help="sample rate to score at (default: the lowest present)")
-    parser.add_argument(
-        "--whisper", default=WHISPER, metavar="NAME", help=f"a Whisper model or folder, or none (default: {WHISPER})"
-    )
+    parser.add_argument("--whisper", metavar="MODEL", help="count a voice's word errors, as with openai/whisper-small")
     parser.add_argument("--refine", action="store_true", help="also score each model with its model.refinements")
     parser.add_argument("--device", help=arguments.DEVICE_HELP)
     arguments.add_config_option(parser)

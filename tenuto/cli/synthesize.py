@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 import os
 import struct
 import sys
@@ -17,9 +18,10 @@ import tenuto
 from tenuto.cli import arguments
 from tenuto.data.audio import SUFFIXES, AudioError, Wave, probe, read_pieces, write_pieces
 from tenuto.data.folders import convert_each, output_paths
+from tenuto.data.limiter import Limiter
 from tenuto.runtime import limits
 from tenuto.runtime.files import read_text
-from tenuto.runtime.messages import RunError, TenutoError, duration, muted, note, plural, shorten, warn
+from tenuto.runtime.messages import RunError, TenutoError, duration, muted, note, shorten, warn
 
 OUTPUT_HELP = "a .wav, .flac, .mp3 or .ogg file"
 STANDARD_STREAM = Path("-")
@@ -107,10 +109,10 @@ def _vocode_file(model: tenuto.Vocoder | tenuto.Voice, args: argparse.Namespace,
 
 
 def _write_audio(target: Path, pieces: Iterator[Wave], sample_rate: int, remark: str = "") -> None:
-    written, clipped = write_pieces(target, pieces, sample_rate)
+    written, peak = write_pieces(target, pieces, sample_rate)
+    if peak > 1:
+        remark += f"; peaks of up to {20 * math.log10(peak):.1f} dB over full scale were limited"
     note(f"{target}: {duration(written / sample_rate)} at {sample_rate:,} Hz{remark}")
-    if clipped:
-        warn(f"{target}: clipped {plural(clipped, 'sample')} beyond full scale.")
 
 
 def _say(args: argparse.Namespace) -> None:
@@ -144,10 +146,10 @@ def _stream_wav(pieces: Iterator[Wave], sample_rate: int) -> None:
     pcm_format = struct.pack("<IHHIIHH", 16, 1, 1, sample_rate, 2 * sample_rate, 2, 16)
     try:
         sys.stdout.buffer.write(b"RIFF\xff\xff\xff\xffWAVEfmt " + pcm_format + b"data\xff\xff\xff\xff")
-        for piece in pieces:
+        for piece in Limiter(sample_rate)(pieces):
             if not np.isfinite(piece).all():
                 raise RunError("The voice gave NaN or infinite samples. Take an earlier checkpoint.")
-            sys.stdout.buffer.write((32767 * piece.clip(-1, 1)).round().astype("<i2").tobytes())
+            sys.stdout.buffer.write((32767 * piece).round().astype("<i2").tobytes())
             sys.stdout.buffer.flush()
     except BrokenPipeError:  # the player was closed. Python would fail again when it flushes at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

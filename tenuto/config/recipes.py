@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tenuto.config import plugins
+from tenuto.config.migration import migrate
 from tenuto.config.schema import ALIASES, AliasError, Config, config_class, flatten, without_aliases
 from tenuto.configs import BUILT_IN
 from tenuto.dsp import AudioSpec
@@ -32,7 +33,7 @@ MEANT = {"sr": "sample_rate", "upsample_rates": "strides", "filter_length": "n_f
 class Layer(NamedTuple):
     values: dict[str, Any]
     origins: dict[str, str]  # where each dotted key was written
-    built_in: bool = False
+    built_in: str = ""  # the name of the built-in recipe that it comes from
 
 
 def load_recipe(
@@ -43,27 +44,37 @@ def load_recipe(
     The keys that `inherit` returns, those of a pretrained model, win over built-in recipes but not over the user's.
     With `gpu`, the keys in a file's `gpu` section win over the same keys elsewhere in that file.
     """
-    written = [*_read_recipe(_find(str(recipe), Path())), *_read_overrides(overrides)]
-    if not gpu and any("gpu" in layer.values and not layer.built_in for layer in written):
-        _check_gpu_sections(written, str(recipe))
-    layers = [each for layer in written for each in _for_device(layer, gpu)]
+    layers = read_layers(recipe, overrides, gpu)
     if inherit:
         inherited = inherit(reduce(merge, (layer.values for layer in layers)))
-        layers.insert(sum(layer.built_in for layer in layers), Layer(inherited, {}))
+        layers.insert(sum(bool(layer.built_in) for layer in layers), Layer(inherited, {}))
+    return to_config(layers, str(recipe))
+
+
+def read_layers(recipe: str | Path, overrides: Sequence[str], gpu: bool) -> list[Layer]:
+    """A layer for each of the recipe's bases, for the recipe, and for each override."""
+    written = [*_read_recipe(_find(str(recipe), Path())), *_read_overrides(overrides)]
+    if not gpu and any("gpu" in layer.values for layer in written):
+        _check_gpu_sections(written, str(recipe))
+    for override in overrides:
+        if override.startswith("gpu.") and not gpu:
+            warn(f"{override} does nothing here, since it applies only to a run that began on a GPU.")
+    return [each for layer in written for each in _for_device(layer, gpu)]
+
+
+def to_config(layers: list[Layer], recipe: str) -> Config:
+    """Merge the layers and check the result. `recipe` names them in messages."""
     values, origins, fmax_rate = _merged(layers)
     try:
         has_own_steps = any("train.steps" in layer.origins for layer in layers if not layer.built_in)
         config = _ending_with_stages(Config.from_dict(values), has_own_steps)
     except ValidationError as error:
-        raise _explained(error.errors(), values, origins, str(recipe)) from None
+        raise _explained(error.errors(), values, origins, recipe) from None
     except ValueError as error:
         raise TenutoError(f"{recipe}: {error}.") from None
     fmax, rate = config.audio.fmax, config.audio.sample_rate
-    if fmax and 2 * fmax < rate != fmax_rate and not any(each.startswith("audio.fmax") for each in overrides):
+    if fmax and 2 * fmax < rate != fmax_rate and not origins.get("audio.fmax", "").startswith("audio.fmax"):
         warn(f"audio.fmax is still {fmax:g} at {rate:,} Hz. Set it to null for the whole band, or to a frequency.")
-    for override in overrides:
-        if override.startswith("gpu.") and not gpu:
-            warn(f"{override} does nothing here, since it applies only to a run that began on a GPU.")
     return config
 
 
@@ -153,8 +164,8 @@ def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
         root = yaml.compose(text, yaml.SafeLoader)
         if not isinstance(root, yaml.MappingNode):
             raise TenutoError(f"{path}:1: a recipe is a YAML mapping. Start it with a line such as `base: hifigan_v1`.")
-        built_in = any(map(path.samefile, BUILT_IN.values()))
-        layer = _layer(_plain(OmegaConf.create(text)), dict(_lines(root, path)), built_in)
+        built_in = next((name for name, file in BUILT_IN.items() if path.samefile(file)), "")
+        layer = _layer(migrate(_plain(OmegaConf.create(text))), dict(_lines(root, path)), built_in)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise TenutoError(f"{path}:{line}: {error.problem}. Correct the YAML there; indent with spaces.") from None
@@ -166,7 +177,7 @@ def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
     return [*_read_recipe(base, (*extended_by, path.resolve())), layer]
 
 
-def _layer(values: dict[str, Any], origins: dict[str, str], built_in: bool = False) -> Layer:
+def _layer(values: dict[str, Any], origins: dict[str, str], built_in: str = "") -> Layer:
     try:
         return Layer(without_aliases(values), {ALIASES.get(key, key): line for key, line in origins.items()}, built_in)
     except AliasError as error:

@@ -44,7 +44,6 @@ VOICE_KEYS = (
     "train.whisper",
     "delivery.",
 )
-FORMER_DEFAULTS = [("train.micro_batch_frames", 8192)]  # a vocoder's stored configuration may hold these
 ALIASES = {  # other spellings of a key
     "audio.n_mels": "audio.bands",
     "audio.hop_length": "audio.hop",
@@ -72,7 +71,7 @@ class TrainConfig(StepConfig):
     estimate_memory: bool = True
     mos: bool | None = None
     score_sentences: bool = False
-    whisper: str | None = "openai/whisper-tiny"
+    whisper: str | None = None
     keep_discriminators: bool = False
 
 
@@ -111,8 +110,8 @@ class Config:
         for name in () if self.is_voice else ("text", "loss", "data", "train", "delivery"):
             section = getattr(self, name)
             for option in fields(section):
-                key, value = f"{name}.{option.name}", getattr(section, option.name)
-                is_set = value != option.default and (key, value) not in FORMER_DEFAULTS
+                key = f"{name}.{option.name}"
+                is_set = getattr(section, option.name) != option.default
                 if is_set and (key in VOICE_KEYS or f"{name}." in VOICE_KEYS):
                     raise ValueError(f"{key} is for voices, and a vocoder would ignore it. Leave it out")
         if self.written_stages:

@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import langcodes
@@ -15,11 +14,11 @@ from tenuto.data.audio import Wave, in_blocks, resampled
 from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Clip
 from tenuto.evaluation.metrics import MetricError, Outcomes, Score
-from tenuto.runtime.messages import EXTRAS, TenutoError, extra, note, warn
+from tenuto.runtime.messages import TenutoError, extra, note
 
 SAMPLE_RATE = 16000
 WINDOW_SECONDS = 30  # the length of Whisper's input
-WHISPER_OPTION = "Give --whisper a folder, another name, or `none`."
+WHISPER_OPTION = "Give --whisper a folder or another name, or leave it out."
 WHISPER_CODES = {"nb": "no", "jv": "jw", "fil": "tl"}  # where Whisper differs from BCP 47
 UNSPACED = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}  # languages that put no spaces between words
 # Hebrew and Arabic vowel marks, and the stress mark of Cyrillic. Writers may add them, and Whisper does not.
@@ -34,14 +33,16 @@ class Transcript(NamedTuple):
 class Transcriber:
     def __init__(self, name: str, device: torch.device, cure: str = WHISPER_OPTION) -> None:
         """`name` is a model on the Hugging Face Hub, or a folder. `cure` ends the message if it cannot be loaded."""
+        extra("jiwer", "whisper")
         library = extra("transformers", "whisper")
         library.logging.set_verbosity_error()
         library.logging.disable_progress_bar()
         try:
             self.processor = library.WhisperProcessor.from_pretrained(name)
             model = library.WhisperForConditionalGeneration.from_pretrained(name, use_safetensors=True)
-        except (OSError, ValueError) as error:
-            raise TenutoError(f"Could not load the Whisper model {name}: {str(error).splitlines()[0]} {cure}") from None
+        except Exception as error:  # a dropped download raises the error types of the Hub's HTTP library
+            cause = str(error).partition("\n")[0]
+            raise TenutoError(f"Could not load the Whisper model {name}: {cause} {cure}") from None
         self.name = name
         self.model = model.float().to(device)
         tokenizer = self.processor.tokenizer
@@ -111,13 +112,6 @@ class Transcriber:
             return {**self.error_rates(text, self.transcribe(speech, sample_rate, language), language)}
         except MetricError as error:
             return dict.fromkeys(("wer", "cer"), str(error))
-
-
-def optional_transcriber(name: str | None, device: torch.device, cure: str = WHISPER_OPTION) -> Transcriber | None:
-    if name and not (find_spec("transformers") and find_spec("jiwer")):
-        warn(f"error rates are left out. They need the whisper extra: run `pip install {EXTRAS['whisper']}`.")
-        return None
-    return Transcriber(name, device, cure) if name else None
 
 
 def whisper_code(language: str) -> str:

@@ -1,8 +1,11 @@
 """What `tenuto eval` is given to compare: models, and folders of other systems' audio. Each becomes a row."""
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from tenuto.checkpoints.reader import read_model
 from tenuto.checkpoints.upstream.source import model_files
@@ -10,7 +13,7 @@ from tenuto.data.audio import SUFFIXES, AudioError, probe
 from tenuto.data.clips.corpus import Corpus
 from tenuto.data.clips.matching import MatchedFiles
 from tenuto.evaluation.results import Row
-from tenuto.runtime.messages import TenutoError, note, plural
+from tenuto.runtime.messages import TenutoError, note, plural, shorten, warn
 
 LENGTH_TOLERANCE = 0.05  # seconds by which copy synthesis may differ from its recording
 
@@ -48,10 +51,27 @@ def _row_of(name: str, config: Path | None) -> Row:
     row = Row(name, pretrained.config.audio.sample_rate, parameters, is_voice=pretrained.config.is_voice)
     if pretrained.progress:
         row.steps = pretrained.progress.step
-        row.base = pretrained.progress.base
+        row.base = pretrained.progress.base and re.split(r"[/\\]", pretrained.progress.base)[-1]  # a report is shared
+        row.trained_on = pretrained.trained_on
         if path.is_dir() or path.parent.name == "checkpoints":
             row.run_folder = path if path.is_dir() else path.parents[1]
     return row
+
+
+def without_training_clips(rows: list[Row], clips: Corpus) -> Corpus:
+    """Leave out, for all models, the clips that any of them was trained on."""
+    digests = np.frombuffer(clips.digests, np.int64)
+    is_unseen = np.ones(len(clips), bool)
+    for row in rows:
+        if row.trained_on is not None and (seen := np.isin(digests, row.trained_on.numpy())).any():
+            is_unseen &= ~seen
+            if not is_unseen.any():
+                raise TenutoError(f"{row.name} was trained on these clips. Give --data clips that no model has seen.")
+            labels = [clips[index].label for index in np.flatnonzero(seen).tolist()]
+            warn(f"left out {plural(len(labels), 'clip')} that {row.name} was trained on: {shorten(labels)}.")
+    if unknown := [row.label for row in rows if row.trained_on is None]:
+        note(f"The training clips of {shorten(unknown)} are not recorded, so make sure that --data has none of them.")
+    return clips.select(is_unseen.tolist())
 
 
 def match_audio(row: Row, files: MatchedFiles, clips: Corpus) -> None:

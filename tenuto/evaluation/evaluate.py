@@ -17,8 +17,8 @@ from tenuto.data.batches.mels import open_mel
 from tenuto.data.clips.corpus import Clip, Corpus, Listing, recordings, scan
 from tenuto.data.clips.matching import MatchedFiles
 from tenuto.data.clips.sources import Source, find_clips, has_transcripts
-from tenuto.evaluation.asr import Transcriber, optional_transcriber
-from tenuto.evaluation.entrants import LENGTH_TOLERANCE, match_audio, rows_of
+from tenuto.evaluation.asr import Transcriber
+from tenuto.evaluation.entrants import LENGTH_TOLERANCE, match_audio, rows_of, without_training_clips
 from tenuto.evaluation.metrics import (
     REFERENCE_FREE,
     UNALIGNED,
@@ -35,7 +35,7 @@ from tenuto.inference.vocoder import Vocoder, vocode_file
 from tenuto.inference.voice import Voice
 from tenuto.memory.usage import LiveTensors
 from tenuto.runtime.devices import describe_device, pick_device
-from tenuto.runtime.messages import TenutoError, counted, note, plural, warn
+from tenuto.runtime.messages import TenutoError, counted, muted, note, plural, warn
 from tenuto.runtime.units import MIB
 
 BLOCK_SECONDS = 20  # a longer clip is scored in equal blocks. PESQ's C code overruns its buffers on long audio
@@ -48,7 +48,7 @@ def evaluate(
     models: Sequence[str],
     data: Sequence[str],
     sample_rate: int | None,
-    whisper: str,
+    whisper: str | None,
     device: str | None,
     keep_audio: bool,
     config: Path | None = None,
@@ -66,11 +66,16 @@ def evaluate(
     if not has_texts and any(row.audio_files for row in rows):
         has_texts = all(has_transcripts(Source.parse(argument)) for argument in data)
     clips = scan([_transcribed(argument) if has_texts else recordings(argument) for argument in data])
+    clips = without_training_clips(rows, clips)
     for row in rows:
         if row.audio_files:
             match_audio(row, row.audio_files, clips)
-    listens = has_texts and whisper != "none" and any(row.is_voice for row in rows)
-    transcriber = optional_transcriber(whisper if listens else None, target)
+    transcriber = None
+    if has_texts and any(row.is_voice for row in rows):
+        if whisper is None:
+            note("To count word errors too, give --whisper a model, such as openai/whisper-small.")
+        elif whisper != "none":
+            transcriber = Transcriber(whisper, target)
     if sample_rate is not None and not 4000 <= sample_rate <= 192_000:
         raise TenutoError(f"--rate {sample_rate} is not a sample rate. Give one in Hz, such as 16000.")
 
@@ -82,7 +87,10 @@ def evaluate(
         if row.audio_files:
             scored.append(evaluator.audio(row, row.audio_files))
         else:
-            scored += _score_model(evaluator, row, load(row.name, device, config=config), refine)
+            with muted(True):  # `rows_of` has read it, and said all that there is to say
+                model = load(row.name, device, config=config)
+            scored += _score_model(evaluator, row, model, refine)
+            del model
     if refine and not any(row.refinements for row in scored):
         warn("--refine changed nothing, because none of these models sets model.refinements.")
     # Like the models, the baseline works at a sample rate of its own, not at --rate.

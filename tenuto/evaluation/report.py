@@ -18,6 +18,7 @@ from rich.table import Column, Table
 
 from tenuto.checkpoints.progress import read_metrics
 from tenuto.data.audio import Wave
+from tenuto.data.limiter import Limiter
 from tenuto.evaluation.metrics import Pair, measuring_spec
 from tenuto.evaluation.results import GRIFFIN_LIM, METRICS, MIN_CLIPS, Results, Row
 from tenuto.runtime.files import atomic
@@ -166,7 +167,7 @@ def _page(results: Results) -> Iterator[str]:
         yield f'<section><h2>{escape(shown.name)}</h2><p dir="auto">{escape(shown.text)}</p><div>'
         for row in results.rows:
             for caption, wave in row.excerpts.get(index, {}).items():
-                yield _figure(caption, wave.clip(-1, 1), results.sample_rate)
+                yield _figure(caption, Limiter(results.sample_rate).whole(wave), results.sample_rate)
         yield "</div></section>\n"
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from tenuto.data.audio import Wave
 from tenuto.data.clips.corpus import Clip, Corpus
@@ -74,6 +75,7 @@ class Row:
     speed: float | None = None  # seconds of audio generated per second
     steps: int | None = None  # of training by tenuto. Only a checkpoint records them
     base: str | None = None  # the model that it was fine-tuned from
+    trained_on: Tensor | None = None  # the digests of its training clips, if they are known
     run_folder: Path | None = None
     audio_files: MatchedFiles | None = None  # another system's output, which takes the place of a model
     label: str = ""  # the heading of its column

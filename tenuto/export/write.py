@@ -7,7 +7,6 @@ from pathlib import Path
 
 import safetensors.torch
 
-from tenuto.checkpoints.best import warn_if_best_is_better
 from tenuto.checkpoints.format import FORMAT
 from tenuto.checkpoints.pretrained import Pretrained
 from tenuto.checkpoints.reader import export_metadata, read_model
@@ -36,7 +35,6 @@ def export(
     elif output.suffix == ".onnx":
         extra("onnx", "onnx"), extra("onnxruntime", "onnx")
     pretrained = read_model(model, config, blend=blend)
-    warn_if_best_is_better(pretrained)
     if format in FOLDER_FORMATS:
         files = {output / name: content for name, content in FOLDER_FORMATS[format](pretrained).items()}
         _check_other_weights(output, files)

@@ -18,32 +18,34 @@ class MuonAdamW(torch.optim.AdamW):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None and weight.ndim > 1 and min(weight.flatten(1).shape) >= MIN_SIDE:
-                    self._update(weight, group["lr"], group["weight_decay"])
-                    weight.grad = None  # so that AdamW leaves it out
+            matrices = [each for each in group["params"] if each.grad is not None and each.ndim > 1]
+            for shape in {each.shape for each in matrices if min(each.flatten(1).shape) >= MIN_SIDE}:
+                self._update([each for each in matrices if each.shape == shape], group["lr"], group["weight_decay"])
         super().step()
 
-    def _update(self, weight: Tensor, lr: float | Tensor, weight_decay: float) -> None:
-        """Like the fused AdamW, this changes nothing if `found_inf` is set, and does not read that flag on the host."""
-        assert weight.grad is not None
-        applies, state = 1 - getattr(self, "found_inf", weight.new_zeros(())), self.state[weight]
-        if not state:  # AdamW's load_state_dict expects a step in every state
-            state |= {"step": weight.new_zeros(()), "momentum": torch.zeros_like(weight)}
-        gradient = weight.grad.where(applies > 0, 0)
-        state["momentum"].lerp_(gradient, (1 - MOMENTUM) * applies)
-        update = orthogonalise(gradient.lerp(state["momentum"], MOMENTUM).flatten(1))  # Nesterov momentum
-        update = ADAM_RMS * max(update.shape) ** 0.5 * update.reshape_as(weight) + weight_decay * weight
-        weight -= lr * applies * update
+    def _update(self, weights: list[Any], lr: float | Tensor, weight_decay: float) -> None:
+        """Update weights of one shape together. As in the fused AdamW, `found_inf` cancels that on the device."""
+        applies = 1 - getattr(self, "found_inf", weights[0].new_zeros(()))
+        gradient = torch.stack([weight.grad for weight in weights]).where(applies > 0, 0)
+        for weight in weights:
+            weight.grad = None  # so that AdamW leaves it out
+            if not self.state[weight]:  # AdamW's load_state_dict expects a step in every state
+                self.state[weight] = {"step": weight.new_zeros(()), "momentum": torch.zeros_like(weight)}
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        momentum = torch.stack(momenta).lerp_(gradient, (1 - MOMENTUM) * applies)
+        torch._foreach_copy_(momenta, momentum.unbind())
+        update = orthogonalise(gradient.lerp_(momentum, MOMENTUM).flatten(2))  # Nesterov momentum
+        update = ADAM_RMS * max(update.shape[1:]) ** 0.5 * update.reshape_as(gradient)
+        torch._foreach_sub_(weights, (lr * applies * (update + weight_decay * torch.stack(weights))).unbind())
 
 
-def orthogonalise(matrix: Tensor) -> Tensor:
-    """Bring all singular values near 1, by a Newton-Schulz iteration."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalise(matrix.T).T
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """Bring all singular values of each matrix (N, rows, columns) near 1, by a Newton-Schulz iteration."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT).mT
     linear, cubic, quintic = NEWTON_SCHULZ
-    matrix = matrix / (matrix.square().sum().sqrt() + 1e-12)
+    matrices = matrices / (matrices.square().sum((1, 2), keepdim=True).sqrt() + 1e-12)
     for _ in range(ITERATIONS):
-        gram = matrix @ matrix.T
-        matrix = matrix.addmm(gram.addmm(gram, gram, beta=cubic, alpha=quintic), matrix, beta=linear)
-    return matrix
+        gram = matrices @ matrices.mT
+        matrices = matrices.baddbmm(gram.baddbmm(gram, gram, beta=cubic, alpha=quintic), matrices, beta=linear)
+    return matrices

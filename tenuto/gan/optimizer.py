@@ -29,7 +29,8 @@ class OptimizerConfig:
     weight_decay: NonNegativeFloat = 0.01
     weight_decay_on_biases: bool = True
     decay: Annotated[float, Field(gt=0, le=1)] = 0.999  # the factor of the learning rate's exponential decay
-    decay_every: PositiveInt | None = None  # in steps; None is once an epoch
+    decay_every: PositiveInt | None = 810  # in steps: an epoch of LJ Speech. None is an epoch of the run's own data
+    decay_floor: Fraction = 0.0  # the exponential decay stops at this fraction of the learning rate
     cosine_steps: PositiveInt | None = None  # where a cosine decay reaches zero; a run cannot go beyond it
     warmup_steps: Annotated[int, Field(ge=0)] = 0  # of the learning rate
     clip_norm: PositiveFloat | None = None
@@ -38,7 +39,8 @@ class OptimizerConfig:
         """The learning rate after `step` steps and `epoch` whole epochs."""
         decays = step // self.decay_every if self.decay_every else epoch
         cosine = (1 + math.cos(math.pi * step / self.cosine_steps)) / 2 if self.cosine_steps else 1
-        return self.learning_rate * self.decay**decays * cosine * min(1, (step + 1) / (self.warmup_steps + 1))
+        warm_up = min(1, (step + 1) / (self.warmup_steps + 1))
+        return self.learning_rate * max(self.decay**decays, self.decay_floor) * cosine * warm_up
 
     def half_life(self, steps_per_epoch: int) -> float:
         """The number of steps in which the exponential decay halves the learning rate."""

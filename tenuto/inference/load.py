@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from tenuto.checkpoints.best import warn_if_best_is_better
 from tenuto.checkpoints.reader import read_model
 from tenuto.config import plugins
 from tenuto.inference.vocoder import Vocoder
@@ -26,7 +25,6 @@ def load(
     with plugins.loaded(plugin):
         target, pretrained = pick_device(device), read_model(model, config, blend=blend)
         network, missing = pretrained.network()
-    warn_if_best_is_better(pretrained)
     if isinstance(network, Generator):
         return Vocoder(network.to(target), pretrained.config.audio)
     assert pretrained.vocabulary

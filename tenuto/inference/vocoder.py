@@ -15,7 +15,7 @@ from tenuto.chunking import WINDOW, apply_in_chunks, keeping_length
 from tenuto.data.audio import Wave
 from tenuto.data.batches.mels import read_mel_pieces
 from tenuto.dsp import AudioSpec, LogMel
-from tenuto.inference.mel_scale import warn_of_scale
+from tenuto.inference.mel_scale import check_scale
 from tenuto.inference.module import VocoderModule
 from tenuto.models.base import Generator
 from tenuto.runtime.messages import TenutoError
@@ -63,7 +63,7 @@ class Vocoder:
             return
         pieces = chain([first], (checked(piece, (first.ndim,), self.audio) for piece in given))
         if first.ndim == 2:
-            warn_of_scale("the mel", first, self._mel)
+            check_scale("The mel", first, self._mel)
             yield from self._synthesise(pieces, window)
         else:
             yield from keeping_length(
@@ -86,7 +86,7 @@ class Vocoder:
 def vocode_file(vocoder: Vocoder, path: Path) -> Iterator[Wave]:
     """The audio of a .npy log-mel, in chunks."""
     pieces = map(torch.from_numpy, read_mel_pieces(path, vocoder.audio.bands))
-    warn_of_scale(str(path), first := next(pieces), vocoder._mel)
+    check_scale(str(path), first := next(pieces), vocoder._mel)
     return vocoder._synthesise(chain([first], pieces), WINDOW)
 
 

@@ -1,6 +1,7 @@
 """Choosing the device and the precision, and PyTorch's settings for them."""
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -13,12 +14,13 @@ import torch
 from torch.utils._pytree import tree_map
 
 from tenuto.runtime.distributed import local_ranks
-from tenuto.runtime.messages import TenutoError, plural, warn
+from tenuto.runtime.messages import TenutoError, plural
 
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # torch.compile limits the versions of one method. All sub-discriminators share a `forward`, and each needs three.
 RECOMPILE_LIMIT = 256
+ON_CPU = "To use the CPU instead, give --device cpu."
 OUT_OF_MEMORY_TEXTS = (
     "out of memory",
     "can't allocate memory",
@@ -35,30 +37,47 @@ def pick_device(name: str | None = None) -> torch.device:
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     is_automatic, local = name in (None, "auto"), local_ranks()
     chosen = present[0].split(":")[0] if is_automatic else str(name).strip().lower()
-    if (is_automatic or chosen.startswith("cuda")) and "cuda:0" not in present and (problem := _unusable_gpu()):
-        if not is_automatic:
-            raise TenutoError(f"--device {chosen}: {problem}")
-        warn(f"the CPU is used, since {problem}")
+    if (is_automatic or chosen.startswith("cuda")) and "cuda:0" not in present:
+        _refuse_unseen_gpu()
     if local.world_size > 1 and chosen.startswith("cuda:"):
         raise TenutoError(f"All ranks would share {chosen}. Give --device cuda, and choose by CUDA_VISIBLE_DEVICES.")
     chosen = f"cuda:{local.rank}" if chosen == "cuda" else chosen
     if chosen not in present:
         raise TenutoError(f"There is no device '{chosen}' here. Choose from: auto, {', '.join(present)}.")
+    if chosen.startswith("cuda"):
+        _refuse_gpu_without_kernels(torch.device(chosen))
     return torch.device(chosen)
 
 
-def _unusable_gpu() -> str | None:
-    """Why PyTorch does not see the NVIDIA GPU that this machine has, if it has one that the user did not hide."""
+def _refuse_unseen_gpu() -> None:
+    """Raise if this machine has an NVIDIA GPU that PyTorch does not see, and that the user did not hide."""
     if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
+        return
     if "GPU 0" not in subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, errors="replace").stdout:
-        return None
+        return
     if torch.version.cuda is None:
-        return "this PyTorch was built without CUDA. To use the GPU, install a CUDA build from pytorch.org."
-    return (
-        f"this PyTorch, built for CUDA {torch.version.cuda}, cannot use the GPU. If nvidia-smi shows a lower CUDA "
-        "version, update the driver or install a build for that version from pytorch.org."
+        raise TenutoError(
+            f"This PyTorch was built without CUDA. To use the GPU, install a CUDA build from pytorch.org. {ON_CPU}"
+        )
+    raise TenutoError(
+        f"This PyTorch, built for CUDA {torch.version.cuda}, cannot use the GPU. If nvidia-smi shows a lower CUDA "
+        f"version, update the driver or install a build for that version from pytorch.org. {ON_CPU}"
     )
+
+
+def _refuse_gpu_without_kernels(device: torch.device) -> None:
+    """Machine code (sm_80) runs on later GPUs of its major version. PTX code (compute_80) runs on all later ones."""
+    major, minor = torch.cuda.get_device_capability(device)
+    capability = 10 * major + minor
+    found = re.findall(r"(sm|compute)_(\d+)", " ".join(torch.cuda.get_arch_list()))  # AMD's builds have neither
+    built = [(kind, int(number)) for kind, number in found]
+    earlier = [(kind, number) for kind, number in built if number <= capability]
+    if built and not any(kind == "compute" or number // 10 == major for kind, number in earlier):
+        build = "newest CUDA build" if earlier else "CUDA 12.6 build (cu126)"
+        raise TenutoError(
+            f"This PyTorch has no kernels for {describe_device(device)}, which needs sm_{capability}. Install the "
+            f"{build} of torch and torchaudio from pytorch.org. {ON_CPU}"
+        )
 
 
 def pick_precision(precision: Precision, device: torch.device) -> Precision:

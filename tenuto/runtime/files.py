@@ -1,5 +1,6 @@
 """Read text files within size limits, and write files atomically."""
 
+import json
 import os
 import re
 import sys
@@ -42,11 +43,10 @@ def _read_within(file: BinaryIO, name: str, limit: int, line_limit: int | None =
 
 @dataclass
 class TextReader:
-    """Reads the lists and transcripts of one --data source. It warns only once that an encoding was guessed."""
+    """Reads the lists and transcripts of one --data source. Without an `encoding`, they must be Unicode."""
 
     encoding: str | None = None
-    remedy: str = "Name its encoding with --data PATH,encoding=NAME"
-    _warned: bool = False
+    remedy: str = "Save it as UTF-8, or name its encoding, as in --data PATH,encoding=cp1252"
 
     def read(self, path: Path, limit: int = limits.LIST, line_limit: int | None = limits.LINE) -> str:
         try:
@@ -58,27 +58,17 @@ class TextReader:
             raise TenutoError(f"{path} cannot be read ({error.strerror}).") from None
 
     def decode(self, raw: bytes, name: str) -> str:
-        if self.encoding:
-            try:
-                text = raw.decode(self.encoding)
-            except UnicodeDecodeError as error:
-                line = len(LINE_BREAK.split(error.object[: error.start].decode(self.encoding, "replace")))
-                problem = f"the byte 0x{error.object[error.start]:02X} is not {self.encoding}"
-                raise TenutoError(f"{name}:{line}: {problem}. Correct that line.") from None
-        else:
-            from bs4 import UnicodeDammit  # loader workers import this module, and read no text
-
-            guess = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
-            text = guess.unicode_markup or ""
-            silent = self._warned or "utf" in (guess.original_encoding or "utf") or "\0" in text
-            if not silent and (example := re.search(r"[^\r\n]{0,20}[^\0-~][^\r\n]{0,30}", text)):
-                self._warned = True
-                warn(
-                    f"{name} is not UTF-8, so it and any files like it are read as {guess.original_encoding}, as in "
-                    f"{example[0]!r}. {self.remedy} if that is wrong."
-                )
+        encoding = self.encoding or json.detect_encoding(raw)  # UTF-8, UTF-16 or UTF-32
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError as error:
+            line = len(LINE_BREAK.split(error.object[: error.start].decode(encoding, "replace")))
+            problem = f"the byte 0x{error.object[error.start]:02X} is not {encoding.removesuffix('-sig')}"
+            raise TenutoError(
+                f"{name}:{line}: {problem}. {'Correct that line' if self.encoding else self.remedy}."
+            ) from None
         if "\0" in text:
-            raise TenutoError(f"{name} is not plain text. {self.remedy}, if it is UTF-16 without a byte-order mark.")
+            raise TenutoError(f"{name} is not plain text. {self.remedy}.")
         # Files that were joined end to end keep their byte-order marks, and may lack the line break between them.
         if "\ufeff" in text:
             text = re.sub(r'(?<=[^\s|,;"])\ufeff(?=[^\s|]+[|\t]|\{)', "\n", text).replace("\ufeff", "")

@@ -3,14 +3,13 @@
 The pretrained model is called the base.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from tenuto.checkpoints.format import Checkpoint
 from tenuto.checkpoints.pretrained import WEIGHT_V, Pretrained, State, load_matching, summarise_names
 from tenuto.checkpoints.progress import Progress
 from tenuto.config.recipes import load_recipe
@@ -21,7 +20,7 @@ from tenuto.gan.stages import EVERYTHING
 from tenuto.gan.state import GAN
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.messages import TenutoError, plural, row, shorten, warn
-from tenuto.training.run_folder import FIXED_SECTIONS
+from tenuto.training.resume import FIXED_SECTIONS
 
 # The recipe may differ from the base in these without a warning.
 EXPECTED_CHANGES = (
@@ -36,12 +35,8 @@ POSTERIOR_KEYS = ("model.posterior_layers", "model.log_spectrogram", "audio.powe
 LOSS_KEYS = ("weight", "first_features")  # a discriminator's loss settings, which come from the recipe
 
 
-def configure(
-    recipe: str | Path, overrides: Sequence[str], base: Pretrained | None, saved: Checkpoint | None, gpu: bool
-) -> Config:
-    """Combine the recipe with the base's settings. A resumed run takes those from its own checkpoint instead."""
-    if saved and saved.progress.base:
-        return load_recipe(recipe, overrides, partial(_inherited, saved.config), gpu)
+def configure(recipe: str | Path, overrides: Sequence[str], base: Pretrained | None, gpu: bool) -> Config:
+    """The configuration of a new run: the recipe, combined with the settings of any base."""
     if not base:
         config = load_recipe(recipe, overrides, gpu=gpu)
         if any(stage.config.needs_base for stage in config.schedule):
@@ -64,7 +59,7 @@ def configure(
     return config
 
 
-def _inherited(base: Config, recipe: dict[str, Any], pretrained: set[str] | None = None) -> dict[str, Any]:
+def _inherited(base: Config, recipe: dict[str, Any], pretrained: set[str]) -> dict[str, Any]:
     """The config values that a run takes from its base. `pretrained` names the discriminators that have weights."""
     written = dict(flatten(recipe))
     if base.is_voice != (written.get("model.kind") == "vits"):
@@ -78,8 +73,7 @@ def _inherited(base: Config, recipe: dict[str, Any], pretrained: set[str] | None
     discriminators = {
         name: {key: value for key, value in values["discriminators"][name].items() if key not in LOSS_KEYS}
         for name in base.discriminators.enabled
-        if (keeps_all or (isinstance(wanted, dict) and wanted.get(name) is not None))
-        and (pretrained is None or name in pretrained)
+        if (keeps_all or (isinstance(wanted, dict) and wanted.get(name) is not None)) and name in pretrained
     }
     del values["text"]["test_sentences"]
     taken = {name: values[name] for name in ("audio", "model", "text", "delivery")}
@@ -120,7 +114,6 @@ def start_from(base: Pretrained, gan: GAN, config: Config, vocabulary: Vocabular
     if isinstance(generator, VITS):
         assert base.vocabulary and vocabulary
         state |= _remap_embeddings(generator, state, base.vocabulary, vocabulary)
-        _warn_of_new_languages(config, base.vocabulary, vocabulary)
     own, discriminators = generator.state_dict(), gan.discriminators.state_dict()
     if "prior.inverse" in state.keys() & own.keys():  # it belongs to the mel filters, which the recipe may change
         state["prior.inverse"] = own["prior.inverse"]
@@ -141,16 +134,20 @@ def start_from(base: Pretrained, gan: GAN, config: Config, vocabulary: Vocabular
         gan.ema_generator.load_state_dict(generator.state_dict())
 
 
-def _warn_of_new_languages(config: Config, before: Vocabulary, after: Vocabulary) -> None:
+def check_new_languages(config: Config, before: Vocabulary, after: Vocabulary, named: Collection[str]) -> None:
+    """A frozen text encoder cannot learn a language. The user may still insist, by having `named` it."""
     known = {language_family(code) for code in before.languages if code}
     new = [code for code in after.languages if code and language_family(code) not in known]
     parts = {part for stage in config.schedule for part in stage.config.parts}
-    if known and new and not parts & {"text_encoder", EVERYTHING}:
-        warn(
-            f"this base is a poor choice for {shorten(new)}, which it does not speak. No stage trains the text "
-            "encoder, so the voice will sound like the speaker and be hard to understand. Take a base in that "
-            "language, or train vits_quick, which needs none."
-        )
+    if not known or not new or parts & {"text_encoder", EVERYTHING}:
+        return
+    message = (
+        f"The base does not speak {shorten(new)}, and no stage trains the text encoder. The voice would sound like the "
+        "speaker and be hard to understand. Take a base in that language, or train vits_quick, which needs none."
+    )
+    if unnamed := [code for code in new if language_family(code) not in named]:
+        raise TenutoError(f"{message} To go on anyway, write --data PATH,language={unnamed[0]}.")
+    warn(message)
 
 
 def _report(heading: str, *items: str) -> None:

@@ -5,15 +5,19 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from tenuto.checkpoints.progress import Progress
 from tenuto.checkpoints.reader import read_model
 from tenuto.checkpoints.upstream.source import HUB
 from tenuto.config import plugins
+from tenuto.config.recipes import read_layers
 from tenuto.config.schema import Config
 from tenuto.data.batches.buckets import Shape
-from tenuto.data.text.vocabulary import Vocabulary
+from tenuto.data.clips.sources import Source
+from tenuto.data.text.doubts import check_languages
+from tenuto.data.text.vocabulary import Vocabulary, language_family
 from tenuto.memory import budget
 from tenuto.memory.estimate import UntraceableError
 from tenuto.memory.planner import Planner, worker_memory
@@ -21,7 +25,7 @@ from tenuto.memory.usage import resident
 from tenuto.runtime import units
 from tenuto.runtime.devices import HALVES, pick_device, pick_precision, send
 from tenuto.runtime.distributed import Ranks, joined, local_ranks
-from tenuto.runtime.messages import TenutoError, muted, warn
+from tenuto.runtime.messages import TenutoError, muted, note, warn
 from tenuto.training import finetune, selection
 from tenuto.training.advice import advise
 from tenuto.training.base_model import BaseModel
@@ -29,6 +33,7 @@ from tenuto.training.dataset import TrainingData, load_data
 from tenuto.training.logs import Logs
 from tenuto.training.monitor import Monitor
 from tenuto.training.plugin_checks import check_plugin_generator
+from tenuto.training.resume import recipe_keys, resumed_config
 from tenuto.training.run_folder import RunFolder
 from tenuto.training.runner import Runner
 from tenuto.training.signals import StopRequest
@@ -66,6 +71,7 @@ def train(
             launch = Launch(run, ranks, target, requested)
             launch.configure(recipe, overrides, base, base_config)
             training_data = launch.load_data(sources, validation)
+            launch.check_languages(training_data, sources, overrides)
         return launch.fit(training_data, seconds)
 
 
@@ -75,10 +81,7 @@ class Launch:
     def __init__(self, run: RunFolder, ranks: Ranks, device: torch.device, requested: float | None) -> None:
         self.run, self.ranks, self.device, self.requested = run, ranks, device, requested
         self.cuda = device.type == "cuda"
-        free = min(ranks.gather(budget.free(device)))
-        if requested and requested > free:
-            warn(f"--memory is {units.gib(requested)}, but only {units.gib(free)} is free. The run uses that.")
-        self.limit = min(requested or free, free)
+        self.free = min(ranks.gather(budget.free(device)))
         self.process = resident()  # the memory of this process without any networks
 
     def configure(
@@ -88,22 +91,66 @@ class Launch:
         self.saved = self.run.saved(address)
         self.base = read_model(base, base_config, with_discriminators=True) if base and not self.saved else None
         self.progress = self.saved.progress if self.saved else Progress(base=address, on_gpu=self.cuda)
-        self.config = finetune.configure(recipe, overrides, self.base, self.saved, self.progress.on_gpu)
+        if self.saved:
+            self.config = resumed_config(self.run, self.saved, recipe, overrides)
+        else:
+            self.config = finetune.configure(recipe, overrides, self.base, self.cuda)
+            self.progress.recipe = recipe_keys(read_layers(recipe, (), self.cuda))
         self.is_half = pick_precision(self.config.train.precision, self.device) in HALVES
         check_plugin_generator(self.config)
-        if self.saved:
-            self.run.resume(self.saved, self.config)
+        if self.requested:
+            self.progress.memory[self.device.type] = self.requested
+        self.requested = self.progress.memory.get(self.device.type)
+        self.limit = min(self.requested or self.free, self.free)
+        if self.requested and self.requested > self.free:
+            note(
+                f"--memory is {units.gib(self.requested)}, but only {units.gib(self.free)} is free. The run uses that."
+            )
 
     def load_data(self, sources: Sequence[str | Path], validation: str | Path | None) -> TrainingData:
         origin, before = self.saved or self.base, resident()
         vocabulary = origin.vocabulary if origin else None
         held_out, resuming = self.progress.held_out, bool(self.saved)
+        validation = self._validation_source(validation)
         training_data = load_data(
             self.config, sources, validation, self.run.folder, held_out, vocabulary, resuming, self.ranks, self.cuda
         )
+        digests = torch.tensor(np.frombuffer(training_data.split.training.digests, np.int64))
+        earlier = [origin.trained_on] if origin and origin.trained_on is not None else []
+        self.trained_on = torch.cat([digests, *earlier]).unique()
         self.process += resident() - before
         self.batch_bytes = training_data.batch_bytes
         return training_data
+
+    def _validation_source(self, given: str | Path | None) -> str | None:
+        """A resumed run keeps its --validation."""
+        progress = self.progress
+        if given:
+            progress.validation = str(Path(given).absolute())
+            return str(given)
+        try:
+            if progress.validation:
+                Source.parse(progress.validation)
+        except TenutoError:
+            raise TenutoError(
+                f"The run validates on {progress.validation}, which is gone. Give --validation."
+            ) from None
+        if progress.validation_data and not (progress.validation or progress.held_out):
+            raise TenutoError("The run began with --validation, and did not record its path. Give it once more.")
+        return progress.validation
+
+    def check_languages(self, data: TrainingData, sources: Sequence[str | Path], overrides: Sequence[str]) -> None:
+        """Refuse a language that looks like a mistake, unless the command line itself names it."""
+        if self.saved or not data.vocabulary:
+            return
+        codes = [Source.parse(source).language for source in sources]
+        if any(override.strip().startswith("text.language") for override in overrides):
+            codes.append(self.config.text.language or "")
+        named = {language_family(code) for code in codes if code}
+        if self.config.text.symbols == "espeak":
+            check_languages(data.split.training, named)
+        if self.base and self.base.vocabulary:
+            finetune.check_new_languages(self.config, self.base.vocabulary, data.vocabulary, named)
 
     def fit(self, training_data: TrainingData, seconds: float) -> Path:
         config, progress, (split, loader, vocabulary, mels) = self.config, self.progress, training_data
@@ -117,6 +164,7 @@ class Launch:
 
         with budget.enforced(self.device, (peak or self.limit) - worker_bytes, self.limit - worker_bytes):
             validator = Validator(gan.eval_generator, config, split, vocabulary, mels, gan.plan.window, self.ranks)
+            selection.choose_metric(progress, validator.metric, config)
             summarise(config, training_data, runner, workers, seconds, peak, self.limit)
             if starts_from_base and own_speech and any(stage.config.needs_base for stage in config.schedule):
                 own_speech.level = advise(own_speech)
@@ -124,7 +172,6 @@ class Launch:
                 worst = loader.worst_batches(gan.plan.micro_batch_shape)
                 runner.dry_run((send(batch.arrays, self.device) for batch in worst), progress.step)
             self.run.begin(config, progress, split)
-            selection.choose_metric(progress, config.train.mos, validator.metric)
 
             logs = Logs(self.run.folder, config, progress) if self.ranks.is_main else None
             monitor = Monitor(logs, config.train, progress, gan, seconds)
@@ -133,7 +180,9 @@ class Launch:
                 closing(loader.batches(progress.epoch, progress.batch, workers)) as batches,
                 monitor.bar,
             ):
-                trainer = Trainer(config, vocabulary, progress, runner, validator, self.run, monitor, stop)
+                trainer = Trainer(
+                    config, vocabulary, progress, runner, validator, self.run, monitor, stop, self.trained_on
+                )
                 return trainer.fit(batches, loader.steps_per_epoch)
 
     def _plan(self, vocabulary: Vocabulary | None, shapes: list[Shape], workers: int) -> float | None:

@@ -20,6 +20,7 @@ from torch.utils.tensorboard import summary
 from tenuto.checkpoints.progress import Progress, read_metrics
 from tenuto.config.schema import Config, flatten
 from tenuto.data.audio import Wave, write_pieces
+from tenuto.data.limiter import Limiter
 from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import warn
 from tenuto.training.validation import Sample, Spoken
@@ -75,7 +76,8 @@ class Logs:
         with self._guard("samples/"):
             write_pieces(path, [wave], self.sample_rate)
         with self._guard("TensorBoard"):
-            self._summaries(summary.audio(tag, np.nan_to_num(wave).clip(-1, 1), self.sample_rate))
+            limited = Limiter(self.sample_rate).whole(np.nan_to_num(wave))
+            self._summaries(summary.audio(tag, limited, self.sample_rate))
 
     def _summaries(self, *summaries: Any) -> None:
         for each in summaries:

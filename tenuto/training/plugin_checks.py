@@ -34,11 +34,11 @@ def check_plugin_generator(config: Config) -> None:
                 f"field in frames, from 0 to {limits.CONTEXT:,}."
             )
         reach = _receptive_field(generator.eval(), audio)
-    if reach > generator.context:
-        warn(
-            f"{name} sets context = {generator.context}, but a frame changes its output at least {reach} frames away. "
-            "Validation and `vocode` work in chunks, and will be wrong at their edges. Raise its context."
-        )
+    problem = f"{name} sets context = {generator.context}, but a frame changes its output"
+    if reach >= generator.context + MARGIN:  # as with attention or a norm over time, where no context is enough
+        warn(f"{problem} {reach} frames away or more. So its output in chunks will differ from that on a whole clip.")
+    elif reach > generator.context:
+        raise TenutoError(f"{problem} {reach} frames away. Chunks would be wrong at their edges, so raise its context.")
 
 
 def _receptive_field(generator: Generator, audio: AudioSpec) -> int:

@@ -1,61 +1,52 @@
-"""Choosing best.pt from the validation metrics, and comparing a fine-tuned model with the one it started from."""
+"""Choosing best.pt from the validation metrics, and the verdict on a run."""
 
 import math
 
-from tenuto.checkpoints.best import MOS_FLOOR
+from tenuto.checkpoints.best import MEL_MARGIN, MOS_FLOOR
 from tenuto.checkpoints.progress import Progress
-from tenuto.runtime.messages import note, warn
+from tenuto.config.schema import Config
+from tenuto.evaluation.metrics import INSTALL_RESEMBLYZER
+from tenuto.runtime.messages import TenutoError, note
 
-METRICS = ("val/mel", "val/mos", "val/score")  # what best.pt can follow, from the least preferred to the most
 UNINTELLIGIBLE, UNCLEAR = 0.5, 0.2  # word error rates. whisper-tiny makes about 0.05 on clear English
 
 
-def choose_metric(progress: Progress, setting: bool | None, available: str) -> None:
-    """A new run follows the best metric that is `available`. A resumed one keeps its own, unless `train.mos` is set."""
+def choose_metric(progress: Progress, available: str, config: Config) -> None:
+    """best.pt follows the `available` metric. A run does not fall back on val/mel only because an extra is missing."""
     if progress.best_by == available:
         return
-    if setting is not None or (progress.step <= 0 and progress.validated is None):
-        if progress.best is not None:
-            note(f"best.pt followed {progress.best_by}. It will be chosen anew, by {available}.")
-        progress.best_by, progress.best, progress.best_mos, progress.validated = available, None, None, None
-    elif METRICS.index(available) > METRICS.index(progress.best_by):
-        note(f"best.pt still follows {progress.best_by} in this run. Set train.mos=true to choose it by {available}.")
-    else:
-        warn(
-            f"best.pt follows {progress.best_by} in this run, and will not be updated without the mos extra"
-            f"{' and Resemblyzer' * (progress.best_by == 'val/score')}. Run `pip install distillmos`, "
-            "or set train.mos=false to choose it anew by val/mel."
+    wanted = "val/score" if config.is_voice else "val/mos"
+    is_turned_off = config.train.mos is False or (config.is_voice and not config.train.score_sentences)
+    if progress.best_by == wanted and not is_turned_off:
+        resemblyzer = f" && {INSTALL_RESEMBLYZER}" * (wanted == "val/score")
+        raise TenutoError(
+            f"This run chooses best.pt by {wanted}, which cannot be computed here. Run `pip install distillmos"
+            f"{resemblyzer}`, or set train.mos=false to choose it by val/mel."
         )
+    if progress.best is not None:
+        note(f"best.pt followed {progress.best_by}. It will be scored again, and follow {available} from here on.")
+        progress.forget_scores()
+    progress.best_by = available
 
 
-def record_validation(progress: Progress, metrics: dict[str, float]) -> bool:
-    """Note this step's validation in `progress`. Return whether it is the best so far."""
-    if progress.base and progress.step == 0:
-        progress.base_metrics, progress.base_validation_data = metrics, progress.validation_data
-    progress.validated = progress.step
-    if progress.best_by not in metrics or not all(map(math.isfinite, metrics.values())):
+def record_scores(progress: Progress, metrics: dict[str, float], step: int, is_voice: bool) -> bool:
+    """If the weights of this step are the best so far, note their scores in `progress` and return true."""
+    if not all(map(math.isfinite, metrics.values())):
         return False
-    mel, mos = metrics["val/mel"], None if progress.best_by == "val/mel" else metrics[progress.best_by]
-    if mos is not None and progress.step == 0 and not progress.base:
+    mel, mos = metrics["val/mel"], None if progress.best_by == "val/mel" else metrics.get(progress.best_by, MOS_FLOOR)
+    if mos is not None and step == 0 and not progress.base:
         mos = min(mos, MOS_FLOOR)  # an untrained generator's noise can score above the floor
-    is_best = progress.best is None or _rank(mel, mos) > _rank(progress.best, progress.best_mos)
+    if progress.best is None:
+        is_best = True
+    elif is_voice and mos is None:
+        # Copy synthesis does not use the text encoder, the flow or the durations, so it cannot show what they have
+        # learnt. It only shows a collapse, and otherwise the later weights are taken.
+        is_best = mel <= MEL_MARGIN * progress.best
+    else:
+        is_best = _rank(mel, mos) > _rank(progress.best, progress.best_mos)
     if is_best:
         progress.best, progress.best_mos = mel, mos
     return is_best
-
-
-def warn_if_worse_than_base(progress: Progress, final: dict[str, float]) -> None:
-    """`final` is the last validation. The base was validated at step 0."""
-    base = progress.base_metrics
-    if not final or not base or progress.base_validation_data != progress.validation_data:
-        return
-    usable = [name for name in METRICS[1:] if name in base.keys() & final and max(base[name], final[name]) > MOS_FLOOR]
-    name, sign = (usable[-1], 1) if usable else ("val/mel", -1)
-    if sign * final[name] < sign * base[name]:
-        warn(
-            f"fine-tuning ended worse than it began: {name} is {final[name]:.3f}, and was {base[name]:.3f} at step 0. "
-            "Listen to samples/, and prefer checkpoints/best.pt, which may be step 0 itself."
-        )
 
 
 def verdict(final: dict[str, float], is_voice: bool) -> str:

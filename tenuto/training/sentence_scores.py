@@ -12,9 +12,17 @@ import torch
 from tenuto.config.schema import Config
 from tenuto.data.audio import AudioError, Wave
 from tenuto.data.clips.corpus import Corpus
-from tenuto.evaluation.asr import optional_transcriber
-from tenuto.evaluation.metrics import EMBEDDING_SIZE, MetricError, Pair, learned_metrics, measure, speaker_embedding
-from tenuto.runtime.messages import TenutoError, warn
+from tenuto.evaluation.asr import Transcriber
+from tenuto.evaluation.metrics import (
+    EMBEDDING_SIZE,
+    INSTALL_RESEMBLYZER,
+    MetricError,
+    Pair,
+    learned_metrics,
+    measure,
+    speaker_embedding,
+)
+from tenuto.runtime.messages import muted, note, warn
 
 # 0.1 of similarity is worth 0.5 of MOS, and so are 25 points of word error rate.
 WEIGHTS = {"val/tts_mos": 1.0, "val/similarity": 5.0, "val/wer": -2.0}
@@ -27,16 +35,15 @@ def sentence_scorer(config: Config, clips: Corpus, speaks: bool) -> Callable[...
     """A function that gives one sentence's terms of val/score, on the CPU. Only one rank `speaks`."""
     if not config.train.score_sentences or config.train.mos is False:
         return None
-    metrics = learned_metrics()
+    with muted(True):
+        metrics = learned_metrics()
     if len(metrics) < 2:
-        warn("the test sentences are not scored, so they do not choose best.pt.")
+        note(f"To score the test sentences, run `pip install distillmos && {INSTALL_RESEMBLYZER}`.")
         return None
     transcriber = None
-    try:
+    if config.train.whisper and speaks:
         cure = "Set train.whisper to a folder, another name or null."
-        transcriber = optional_transcriber(config.train.whisper if speaks else None, torch.device("cpu"), cure)
-    except TenutoError as error:
-        warn(f"val/wer is left out. {error}")
+        transcriber = Transcriber(config.train.whisper, torch.device("cpu"), cure)
     sample_rate = config.audio.sample_rate
     reference = cache(lambda speaker: _mean_embedding(clips, speaker))
 

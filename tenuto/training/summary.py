@@ -33,7 +33,6 @@ def summarise(
     """`seconds` is the time limit. `peak` is the estimated memory in bytes, if there is an estimate."""
     audio, train, optimizer, loader = config.audio, config.train, config.optimizer, data.loader
     gan, stages = runner.gan, runner.stages
-    follows_optimizer = any(not stage.config.learning_rate for stage in stages)
     half_life = optimizer.half_life(loader.steps_per_epoch)
     expected = f"{gib(peak)} expected" if peak else "not estimated"
     lines = {
@@ -53,25 +52,24 @@ def summarise(
         "memory": f"{expected}, within a budget of {gib(budget)}; {gan.plan}",
         "learning rate": f"{optimizer.learning_rate:g}"
         + (f", halving every {half_life:,.0f} steps" if math.isfinite(half_life) else "")
+        + (f", down to {optimizer.decay_floor * optimizer.learning_rate:g}" if optimizer.decay_floor else "")
         + (f", with cosine decay to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),
         "stops": f"at step {train.steps:,}" + (f", or in {duration(seconds)} from now" if seconds < math.inf else ""),
     }
-    if not follows_optimizer:
+    if all(stage.config.learning_rate for stage in stages):
         lines["learning rate"] = "set by each stage, and falling to zero within it"
     if len(stages) > 1:
         lengths = [plural(stage.config.steps, "step") if stage.config.steps else "the rest" for stage in stages]
         lines["stages"] = ", ".join(f"{stage.name} ({length})" for stage, length in zip(stages, lengths, strict=True))
+    if gan.device.type == "cuda" and len(loader.shapes) > 1:
+        shapes = plural(len(loader.shapes), "batch shape")
+        lines["first steps"] = f"cuDNN now tunes itself for each of {shapes}, so the first step of each is slow"
     for heading, text in lines.items():
         row(heading, text)
     if runner.stage_at(train.steps - 1).name == "warm-up":
         warn(
             "training ends before the discriminator warm-up does, so the pretrained generator weights will not change. "
             "Raise --steps, or lower train.discriminator_warmup_steps."
-        )
-    if follows_optimizer and not optimizer.decay_every and half_life * 50 < train.steps and seconds == math.inf:
-        warn(
-            "the learning rate decays once an epoch. These epochs are so short that it will be near zero by step "
-            f"{10 * half_life:,.0f}. To decay as slowly as on LJ Speech, set optimizer.decay_every=810."
         )
 
 

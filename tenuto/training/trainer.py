@@ -1,10 +1,14 @@
 """The training loop: take steps, and validate and save at intervals. launch.py sets it up."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 
+from torch import Tensor
+
+from tenuto.checkpoints.best import lead_of_best, read_best
 from tenuto.checkpoints.format import Checkpoint
 from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import Config
@@ -19,6 +23,8 @@ from tenuto.training.runner import Runner
 from tenuto.training.signals import StopRequest
 from tenuto.training.validation import Validator
 
+SAVE_SECONDS = 600  # the most work that a kill can lose
+
 
 @dataclass
 class Trainer:
@@ -30,19 +36,23 @@ class Trainer:
     run: RunFolder
     monitor: Monitor  # logs the metrics and shows progress
     stop: StopRequest  # true after Ctrl-C or another signal
+    trained_on: Tensor  # the digests of the training clips, by which `tenuto eval` recognises them
 
     def fit(self, batches: Iterator[Batch], steps_per_epoch: int) -> Path:
         """Train until the step limit, the time limit or a signal. Return the last checkpoint."""
         settings, progress, monitor = self.config.train, self.progress, self.monitor
         first_step = progress.step
+        self._saved_at = monotonic()
         while self._should_continue():
             validation_is_due = self.runner.validates_at(progress.step, settings.validate_every)
+            validation_is_due |= 0 < first_step == progress.step and progress.validated is None  # it has changed
             is_best = validation_is_due and self._validate()
-            if is_best or (progress.step % settings.save_every == 0 and progress.step > first_step):
+            save_is_due = is_best or (progress.step % settings.save_every == 0 and progress.step > first_step)
+            if save_is_due or (monotonic() > self._saved_at + SAVE_SECONDS and progress.step > first_step):
                 with monitor.paused():
                     # Weights that give NaN may have diverged. Do not rotate the older checkpoints away for them.
                     if is_best or not monitor.consecutive_skips:
-                        self._save(is_best)
+                        self._save(is_best, by_time=not save_is_due)
             if validation_is_due and any(self.runner.gan.ranks.gather(self.stop())):
                 continue  # stop at this step, so that a resumed run repeats a validation that was cut short
 
@@ -65,9 +75,10 @@ class Trainer:
         interrupted, step = self.stop(), self.progress.step
         path = self._save(is_best, final=not interrupted)
         if not interrupted and self.runner.gan.ranks.is_main:
-            selection.warn_if_worse_than_base(self.progress, self.monitor.last_validation)
             if self.monitor.last_validation:
                 row("verdict", selection.verdict(self.monitor.last_validation, self.config.is_voice))
+            if lead := lead_of_best(self.run.folder, self.progress, self.config.is_voice):
+                note(f"An earlier checkpoint is clearly better, so {self.run.folder} gives best.pt: {lead}.")
         if step >= self.runner.stages[-1].steps.stop and not interrupted:
             note(f"Finished at step {step:,}: {path}.")
         elif step >= self.config.train.steps and not interrupted:
@@ -93,13 +104,30 @@ class Trainer:
             return False
         self.runner.gan.release_graphs()
         with self.monitor.paused():
+            if not self._score_best_again():
+                return False
             metrics = self.validator(self.monitor.show, self.stop)
         if not metrics:
             return False
-        is_best = selection.record_validation(progress, metrics)
+        progress.validated = progress.step
+        is_best = selection.record_scores(progress, metrics, progress.step, self.config.is_voice)
         self.monitor.validated(metrics, is_best)
         return is_best
 
-    def _save(self, best: bool = False, final: bool = False) -> Path:
-        current = Checkpoint(self.config, self.progress, self.runner.state_dict(), self.vocabulary)
-        return self.run.save(current, best, final)
+    def _score_best_again(self) -> bool:
+        """Score best.pt if its recorded score no longer holds. Return false if that was cut short."""
+        is_needed = self.runner.gan.ranks.gather(self.progress.best is None)[0]  # only the main rank knows
+        if not is_needed or not (best := read_best(self.run.folder)):
+            return True
+        if metrics := self.validator.score_weights(best.eval_weights, self.stop):
+            self.progress.best = None
+            selection.record_scores(self.progress, metrics, best.progress.step, self.config.is_voice)
+            name = self.progress.best_by
+            note(f"best.pt, from step {best.progress.step:,}, now has a {name} of {metrics.get(name, math.nan):.4f}.")
+        return bool(metrics)
+
+    def _save(self, best: bool = False, final: bool = False, by_time: bool = False) -> Path:
+        current = Checkpoint(self.config, self.progress, self.runner.state_dict(), self.vocabulary, self.trained_on)
+        path = self.run.save(current, best, final, by_time)
+        self._saved_at = monotonic()
+        return path

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from tenuto import mos
+from tenuto.checkpoints.pretrained import State
 from tenuto.chunking import WINDOW, apply_in_chunks
 from tenuto.config.schema import Config
 from tenuto.data.audio import AudioError, Wave, in_blocks
@@ -86,9 +87,9 @@ class Validator:
             self.scorer = sentence_scorer(self.config, self.split.training, self.ranks.is_main)
             count = 2 * SAMPLE_CLIPS if self.scorer else SAMPLE_CLIPS
             self.sentences = _test_sentences(self.config.text, self.split.validation, self.vocabulary, count)
-        self.metric = "val/mos" if self.mos else "val/mel"  # chooses best.pt
-        if self.scorer:
-            self.metric = "val/score"
+        self.metric = "val/mel"  # chooses best.pt. A voice's val/mos would show only its copy synthesis
+        if self.scorer or (self.mos and not self.config.is_voice):
+            self.metric = "val/score" if self.scorer else "val/mos"
 
     def __call__(self, show: Callable[[Sample | Spoken], None], interrupted: Callable[[], bool]) -> dict[str, float]:
         """Return val/mel and the scores that are enabled. Return none if interrupted or if no clip was readable."""
@@ -119,6 +120,15 @@ class Validator:
         if opinions := [score.mos for score in scores if score.mos is not None]:
             means["val/mos"] = fmean(opinions)
         return means | self.ranks.gather(sentence_scores)[0]
+
+    def score_weights(self, weights: State, interrupted: Callable[[], bool]) -> dict[str, float]:
+        """Validate an earlier checkpoint's weights in the model's place."""
+        current = {name: tensor.to("cpu", copy=True) for name, tensor in self.model.state_dict().items()}
+        self.model.load_state_dict(weights)
+        try:
+            return self(lambda _: None, interrupted)
+        finally:
+            self.model.load_state_dict(current)
 
     def _speak_sentences(self, show: Callable[[Spoken], None], interrupted: Callable[[], bool]) -> dict[str, float]:
         if not isinstance(self.synthesizer, Synthesizer) or not self.ranks.is_main:

@@ -64,11 +64,12 @@ def server(tmp_path, monkeypatch):
             for key, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(key, value)
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            self.wfile.write(body if self.command == "GET" and not server.drops_downloads else b"")
 
         do_HEAD = do_GET
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.drops_downloads = False
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -137,4 +138,11 @@ def test_a_refused_connection_is_called_a_network_failure(server, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)  # between the client's retries
     server.shutdown(), server.server_close()
     with pytest.raises(tenuto.TenutoError, match="Could not reach the Hub"):
+        tenuto.load("hf://me/vocoder@v2/deep/model.pth")
+
+
+def test_a_dropped_download_gets_a_message(server, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    server.drops_downloads = True
+    with pytest.raises(tenuto.TenutoError, match=r"download of deep/model\.pth from me/vocoder failed"):
         tenuto.load("hf://me/vocoder@v2/deep/model.pth")

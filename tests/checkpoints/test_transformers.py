@@ -78,7 +78,7 @@ def test_speecht5s_vocoder_and_mel(tmp_path, normalize):
 
 
 def test_fine_tuning_speecht5s_vocoder_keeps_its_normalisation(corpus, tmp_path):
-    model, mel = speecht5_hifigan(tmp_path / "base"), torch.randn(20, 80)
+    model, mel = speecht5_hifigan(tmp_path / "base"), torch.randn(20, 80) - 3
     options = ["data.segment=2048", "discriminators.mpd.width=0.02", "discriminators.msd.width=0.02"]
     run = tenuto.train(
         "hifigan_v1", corpus, tmp_path / "run", base=tmp_path / "base", steps=1, batch_size=2, overrides=options

@@ -84,7 +84,7 @@ def test_a_folder_means_its_last_checkpoint_and_a_config_may_lie_elsewhere(folde
     small_hifigan(folder / "run")
     (folder / "run/g_00000001").write_bytes(b"older")
     (folder / "run/config.json").rename(folder / "mine.json")
-    np.save(folder / "mel.npy", np.zeros((9, 80), np.float32))
+    np.save(folder / "mel.npy", np.full((9, 80), -5, np.float32))
     command = ["vocode", str(folder / "run"), str(folder / "mel.npy"), "-o", str(folder / "out.wav")]
     assert main(command) == 2
     assert "name it with --config" in capsys.readouterr().err

@@ -121,9 +121,9 @@ def test_a_spreadsheets_list_with_names_in_another_case(corpus, capsys, encoding
     text += 'BABBLE_001.WAV;Zoé;"Yes; ""so"" it is."\r\n;;\r\nbabble_002;Zoé;No.\r\n'
     (corpus / "list.csv").write_bytes(text.encode(encoding))
     source = str(corpus / "list.csv")
-    if encoding.endswith(("le", "be")):  # no byte-order mark tells what these are
+    if encoding == "cp1252":
         assert main(["check", source]) == 2
-        assert "encoding=NAME" in capsys.readouterr().err
+        assert "list.csv:4: the byte 0xE9 is not utf-8" in capsys.readouterr().err
         source += f",encoding={encoding}"
     found = [(item["path"], item["speaker"], item["text"]) for item in checked(capsys, source)["items"]]
     assert found == [

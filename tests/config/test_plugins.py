@@ -210,11 +210,15 @@ def test_a_wrong_output_is_refused_before_anything_is_written(corpus, tmp_path, 
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("context", [2, 3])
-def test_a_context_that_is_too_small_is_named(corpus, tmp_path, capsys, context):
-    plugin = write_generator(tmp_path, f"self.context = {context}", "x = torch.nn.functional.avg_pool1d(x, 7, 1, 3)")
-    train(corpus, tmp_path / "run", "model.kind=mine", "train.estimate_memory=false", steps=1, plugin=plugin)
-    assert ("changes its output at least 3 frames away" in capsys.readouterr().err) == (context < 3)
+def test_a_context_that_is_too_small_is_refused(corpus, tmp_path, capsys):
+    options = corpus, tmp_path / "run", "model.kind=mine", "train.estimate_memory=false"
+    pooled = "x = torch.nn.functional.avg_pool1d(x, 7, 1, 3)"
+    with pytest.raises(TenutoError, match="changes its output 3 frames away"):
+        train(*options, steps=1, plugin=write_generator(tmp_path, "self.context = 2", pooled))
+    train(*options, steps=1, plugin=write_generator(tmp_path, "self.context = 3 ", pooled))
+    assert "frames away" not in capsys.readouterr().err
+    train(*options, steps=2, plugin=write_generator(tmp_path, in_forward="x = x - x.mean()"))
+    assert "32 frames away or more" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -140,6 +140,7 @@ def test_automatic_device_and_precision(monkeypatch, cards, capability, apple, d
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cards > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (capability, 0))
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["compute_70"])
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: apple)
     assert pick_device() == torch.device(device)
     assert pick_precision("auto", pick_device()) == precision

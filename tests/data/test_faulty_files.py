@@ -128,7 +128,7 @@ def test_odd_entries_cost_only_themselves_in_vocode(model, tmp_path, capsys):
         "stereo.wav.*phase",
         "3 of 6",
     ]
-    for line, cause in zip(capsys.readouterr().err.splitlines(), causes, strict=True):
+    for line, cause in zip(capsys.readouterr().err.splitlines()[1:], causes, strict=True):
         assert re.search(cause, line)
 
     (tmp_path / "loop").symlink_to("loop")

@@ -155,25 +155,17 @@ SPANISH = ["¿Qué pasó mañana?", "¡Sí!", "¿Él?", "El niño está aquí."]
 RUSSIAN = ["Чайник закипел.", "Никто не пришёл.", "Весь день шёл дождь.", "Мы ушли засветло."]
 
 
-@pytest.mark.parametrize(
-    ("texts", "encoding", "guessed"),
-    [
-        (SPANISH, "utf-8", False),
-        (RUSSIAN, "utf-16", False),
-        (SPANISH, "cp1252", True),
-        ([*TEXTS[:3], "A café."], "cp1252", True),
-    ],
-)
-def test_encodings_are_detected_and_a_guess_is_reported(tmp_path, capsys, texts, encoding, guessed):
+@pytest.mark.parametrize(("texts", "encoding"), [(SPANISH, "utf-8"), (RUSSIAN, "utf-16")])
+def test_unicode_is_read_without_a_word(tmp_path, capsys, texts, encoding):
     assert read(saved(tmp_path, texts, encoding))[0] == texts
-    warning = capsys.readouterr().err
-    assert (encoding in warning and "encoding=NAME" in warning) if guessed else not warning
+    assert not capsys.readouterr().err
 
 
-def test_a_wrong_guess_shows_the_garbled_text_and_the_remedy(tmp_path, capsys):
-    read(saved(tmp_path, RUSSIAN, "cp1251"))
-    assert "cp1252, as in 'a|×àéíèê çàêèïåë.'. Name its encoding" in capsys.readouterr().err  # noqa: RUF001
-    assert read(f"{tmp_path},encoding=cp1251")[0] == RUSSIAN
+@pytest.mark.parametrize(("texts", "encoding"), [(SPANISH, "cp1252"), (RUSSIAN, "cp1251"), (RUSSIAN, "koi8-r")])
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, texts, encoding):
+    with pytest.raises(TenutoError, match=r"metadata\.csv:1: the byte .* is not utf-8.*PATH,encoding="):
+        read(saved(tmp_path, texts, encoding))
+    assert read(f"{tmp_path},encoding={encoding}")[0] == texts
 
 
 def test_a_named_encoding_is_followed_and_a_bad_byte_is_reported_by_line(tmp_path, capsys):

@@ -80,9 +80,9 @@ def test_a_short_clip_gets_trailing_zeros(tmp_path):
     assert read_crop(tmp_path / "a.wav", 8000, 512, 0.9).tolist() == [0.5] * 100 + [0] * 412
 
 
-def test_the_writer_clips_and_does_not_wrap(tmp_path):
-    assert write_pieces(tmp_path / "a.wav", [np.float32([1, 1.5]), np.float32([-3, 0.25])], 8000) == (4, 2)
-    np.testing.assert_allclose(soundfile.read(tmp_path / "a.wav")[0], [1, 1, -1, 0.25], atol=1e-4)
+def test_the_writer_limits_and_does_not_wrap(tmp_path):
+    assert write_pieces(tmp_path / "a.wav", [np.float32([1, 1.5]), np.float32([-3, 0.25])], 8000) == (4, 3)
+    np.testing.assert_allclose(soundfile.read(tmp_path / "a.wav")[0], [1 / 3, 0.5, -1, 0.25 / 3], atol=0.02)
 
 
 def test_skipped_files_are_reported_once(corpus, capsys):
@@ -103,7 +103,7 @@ def test_skipped_files_are_reported_once(corpus, capsys):
         ("wavs/a.wav\nwavs/b, é.wav\n", "utf-8"),
         ("wavs\\a.wav\r\n\r\n  wavs\\b, é.wav  \r\n", "utf-8-sig"),
         ('# mine\n"wavs/a.wav",1\n,\n"wavs/b, é.wav",2', "utf-16"),
-        ('a|"An open quote|x\nb, é|Text, more|y\n', "cp1252"),
+        ('a|"An open quote|x\nb, é|Text, more|y\n', "utf-16-le"),
         ("{root}/wavs/a.wav\t3.1\n{root}/wavs/b, é.wav\t2.0\n", "utf-8"),
     ],
 )
@@ -113,7 +113,7 @@ def test_lists_in_various_encodings_and_styles(tmp_path, capsys, text, encoding)
         soundfile.write(tmp_path / "wavs" / name, chord(8000, 0.1), 8000)
     (tmp_path / "list.txt").write_bytes(text.format(root=tmp_path).encode(encoding))
     assert [clip.name for clip in scan([tmp_path / "list.txt"])] == ["wavs/a.wav", "wavs/b, é.wav"]
-    assert len(capsys.readouterr().err.splitlines()) == (encoding == "cp1252")  # that one is a guess
+    assert not capsys.readouterr().err
 
 
 def test_a_list_names_the_line_of_each_problem(corpus, capsys):

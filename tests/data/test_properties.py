@@ -46,9 +46,7 @@ def test_a_saved_list_reads_back_the_same(tmp_path, seed):
         else:
             quoting = draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
             csv.writer(file, delimiter=delimiter, lineterminator=ending, quoting=quoting).writerows(lines)
-        (tmp_path / "list.csv").write_bytes(
-            file.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
-        )
+        (tmp_path / "list.csv").write_bytes(file.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16"])))
         entries = find_clips(Source(tmp_path / "list.csv"), "text")
         assert [{"audio": each.name, "speaker": each.speaker, "text": each.text} for each in entries] == rows
 

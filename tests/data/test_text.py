@@ -16,7 +16,7 @@ from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Clip
 from tenuto.data.text import phonemes
 from tenuto.data.text.cleaners import clean
-from tenuto.data.text.doubts import misreadings, warn_of_wrong_languages
+from tenuto.data.text.doubts import check_languages, misreadings
 from tenuto.data.text.phonemes import espeak_voice, phonemise, piper_table
 from tenuto.data.text.sentences import MAX_SYMBOLS, choose, prepare
 from tenuto.data.text.vocabulary import TextConfig, Vocabulary, count_tokens, tidy, to_symbols
@@ -284,5 +284,5 @@ def test_the_language_of_transcripts_is_recognised(capsys):
     pytest.importorskip("py3langid", reason="needs the phonemes extra")
     dutch = (ROOT / "benchmarks/sentences_nl.txt").read_text(encoding="utf-8").splitlines()
     for texts, code, is_named in ((dutch, "en", True), (dutch, "nl_BE", False), (dutch[:2], "en", False)):
-        warn_of_wrong_languages(Clip(Path(), "", 0, 0, text, language=code) for text in texts)
+        check_languages((Clip(Path(), "", 0, 0, text, language=code) for text in texts), None)
         assert ("seem to be in nl" in capsys.readouterr().err) == is_named

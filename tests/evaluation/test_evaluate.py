@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tracemalloc
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,7 @@ import pytest
 import soundfile
 
 import tenuto
-from helpers import CPU, GENERATORS, train, write_voices
+from helpers import CPU, GENERATORS, stored, train, write_voices
 from tenuto.cli import main
 from tenuto.data.audio import read_pieces
 from tenuto.data.synthetic import babble, write_corpus
@@ -48,6 +49,13 @@ def quick_pitch(monkeypatch):
     monkeypatch.setattr(metrics.librosa, "pyin", lambda wave, **_: [np.ones(1)])
 
 
+@pytest.fixture
+def clip(tmp_path):
+    """A recording that no model was trained on."""
+    soundfile.write(tmp_path / "unseen.wav", babble(99, 0.5, 8000), 8000)
+    return tmp_path / "unseen.wav"
+
+
 @pytest.fixture(scope="module")
 def whisper():
     for module in ("transformers", "jiwer"):
@@ -65,10 +73,10 @@ def test_a_vocoders_list_is_read_in_the_encoding_that_is_named(tmp_path):
     assert evaluate.scan([listing])[0].path.name == "голос.wav"
 
 
-def test_models_of_any_sample_rate_and_mel_convention_are_scored_alike(model, tmp_path, capsys, monkeypatch):
+def test_models_of_any_sample_rate_and_mel_convention_are_scored_alike(model, corpus, tmp_path, capsys, monkeypatch):
     write_corpus(tmp_path / "clips", clips=3, seconds=1, sample_rate=22050)
     options = *GENERATORS["vocos centered"], "audio.sample_rate=12000"
-    other = train(tmp_path / "clips", tmp_path / "run", *options, steps=1)
+    other = train(corpus, tmp_path / "run", *options, steps=1)
     rows, _ = scored(capsys, model, other, "--data", tmp_path / "clips")
     assert list(rows) == ["recordings", str(model), str(other), "Griffin-Lim"]
     assert list(rows.pop("recordings")["metrics"]) == ["median_pitch", "mos"]
@@ -83,6 +91,20 @@ def test_models_of_any_sample_rate_and_mel_convention_are_scored_alike(model, tm
     rows, _ = scored(capsys, model, other, "--data", tmp_path / "clips")
     assert rows[str(model)]["metrics"]["mel_l1"]["mean"] == 0
     assert rows[str(other)]["metrics"]["mel_l1"]["mean"] < 0.02
+
+
+def test_clips_that_a_model_or_its_base_trained_on_are_left_out(corpus, clip, tmp_path, capsys, quick_pitch):
+    base = train(corpus, tmp_path / "private/base", steps=1)
+    write_corpus(tmp_path / "other", clips=2, seconds=0.6, sample_rate=8000)
+    tuned = train(tmp_path / "other", tmp_path / "tuned", base=base, steps=1)
+    rows, warnings = scored(capsys, tuned, "--data", corpus, "--data", clip)
+    scored_clips = [Path(name).name for name in rows["Griffin-Lim"]["metrics"]["mel_l1"]["clips"]]
+    assert scored_clips == [*stored(base)["progress"]["held_out"], clip.name]
+    assert f"left out 10 clips that {tuned} was trained on" in warnings
+    assert rows[str(tuned)]["base"] == "final.pt"
+    trained_on = next(path for path in corpus.iterdir() if path.name not in scored_clips)
+    assert main(["eval", str(tuned), "--data", str(trained_on)]) == 2
+    assert "was trained on these clips" in capsys.readouterr().err
 
 
 def test_a_clip_on_which_a_metric_fails_is_counted_and_named(model, tmp_path, capsys):
@@ -112,9 +134,9 @@ def test_a_long_clip_takes_no_more_memory(model, tmp_path, monkeypatch, quick_pi
     assert peaks[2] < 1.1 * peaks[1]
 
 
-def test_the_network_is_scored_alone_and_refinement_gets_its_own_column(corpus, tmp_path, capsys, quick_pitch):
+def test_the_network_is_scored_alone_and_refinement_gets_its_own_column(corpus, clip, tmp_path, capsys, quick_pitch):
     run = train(corpus, tmp_path / "run", *GENERATORS["vocos refined"], steps=1)
-    data = "--data", min(corpus.rglob("*.wav"))
+    data = "--data", clip
     alone, messages = scored(capsys, run, *data)
     assert "scored without the refinements" in messages
     both, _ = scored(capsys, run, *data, "--refine")
@@ -124,14 +146,14 @@ def test_the_network_is_scored_alone_and_refinement_gets_its_own_column(corpus, 
     assert refined["metrics"]["mel_l1"]["mean"] < both[str(run)]["metrics"]["mel_l1"]["mean"] - 0.3
 
 
-def test_the_baseline_does_not_change_with_the_rate_of_scoring(model, corpus, capsys, quick_pitch):
-    rows, messages = scored(capsys, model, "--data", min(corpus.rglob("*.wav")), "--rate=6000", "--refine")
+def test_the_baseline_does_not_change_with_the_rate_of_scoring(model, clip, capsys, quick_pitch):
+    rows, messages = scored(capsys, model, "--data", clip, "--rate=6000", "--refine")
     assert rows["Griffin-Lim"]["sample_rate"] == 8000
     assert "--refine changed nothing" in messages
 
 
 def test_a_voice_is_also_scored_from_text(voice_run, tmp_path, capsys, quick_pitch):
-    rows, _ = scored(capsys, voice_run, "--data", write_voices(tmp_path, clips=2), "--whisper=none")
+    rows, _ = scored(capsys, voice_run, "--data", write_voices(tmp_path, clips=2, seconds=(0.4, 1)), "--whisper=none")
     scores = rows[str(voice_run)]["metrics"]
     assert len(scores["tts_mos"]["clips"]) == len(scores["tts_median_pitch"]["clips"]) == 2
     assert scores["tts_mos"]["mean"] != scores["mos"]["mean"]
@@ -217,7 +239,7 @@ def test_a_whisper_folder_needs_neither_its_normaliser_nor_is_multilingual(whisp
 
 def test_a_voice_and_the_recordings_get_error_rates(whisper, voice_run, tmp_path, capsys, monkeypatch, quick_pitch):
     monkeypatch.setattr(Transcriber, "transcribe", lambda _, pieces, *__: "Hello there." if len(list(pieces)) else "")
-    data = write_voices(tmp_path, clips=3, speakers=("anna", "ben", "stranger"))
+    data = write_voices(tmp_path, clips=3, speakers=("anna", "ben", "stranger"), seconds=(0.4, 1))
     rows, _ = scored(capsys, voice_run, "--data", data, "--whisper=openai/whisper-tiny")
     assert list(rows["recordings"]["metrics"]) == ["median_pitch", "mos", "wer", "cer"]
     errors = rows[str(voice_run)]["metrics"]["wer"]
@@ -232,8 +254,7 @@ def test_the_report_never_overwrites_another_page(model, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("options", [[], ["--json"]])
-def test_the_scores_are_printed_when_the_report_cannot_be_written(model, corpus, capsys, quick_pitch, options):
-    clip = min(corpus.rglob("*.wav"))
+def test_the_scores_are_printed_when_the_report_cannot_be_written(model, clip, capsys, quick_pitch, options):
     assert main(["eval", str(model), "--data", str(clip), "--report", str(clip / "report"), *options]) == 2
     printed = capsys.readouterr()
     assert ("mel_l1" if options else "mel L1") in printed.out

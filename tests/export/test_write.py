@@ -6,9 +6,8 @@ import pytest
 import torch
 
 import tenuto
-from helpers import GENERATORS, TINY_QUICK, stored, tiny, train, train_voice, write_voices
-from tenuto.checkpoints.best import warn_if_best_is_better
-from tenuto.checkpoints.pretrained import Pretrained
+from helpers import GENERATORS, TINY_QUICK, stored, train, train_voice, write_voices
+from tenuto.checkpoints.best import lead_of_best
 from tenuto.checkpoints.progress import Progress
 from tenuto.cli import main
 from tenuto.data.synthetic import babble
@@ -176,7 +175,7 @@ def test_an_export_says_what_it_replaces_and_what_it_leaves(model, tmp_path, mon
     assert "a.onnx.json is not part of this export" in printed.err
 
 
-def test_a_clearly_better_best_checkpoint_is_named(model, tmp_path, capsys):
+def test_a_clearly_better_best_checkpoint_is_taken(model, tmp_path, capsys):
     run = shutil.copytree(model, tmp_path / "run")
     progress = stored(run / "checkpoints/final.pt")["progress"]
     for factor, count in ((1.02, 0), (1.5, 2)):
@@ -185,14 +184,11 @@ def test_a_clearly_better_best_checkpoint_is_named(model, tmp_path, capsys):
         assert export(run, tmp_path / "a.safetensors") == 0
         tenuto.load(run, "cpu")
         tenuto.load(run / "checkpoints/final.pt", "cpu")
-        assert capsys.readouterr().err.count("best.pt scored") == count
+        assert capsys.readouterr().err.count("gives best.pt") == count
 
 
-@pytest.mark.parametrize(("best", "last", "is_named"), [(8.5, 8.0, True), (8.5, 8.45, False), (2.4, 1.9, False)])
-def test_a_higher_score_is_a_better_one(tmp_path, capsys, best, last, is_named):
-    (tmp_path / "checkpoints").mkdir()
-    (tmp_path / "checkpoints/best.pt").touch()
-    (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 4, "val/score": last}), encoding="utf-8")
+@pytest.mark.parametrize(("best", "last", "leads"), [(8.5, 8.0, True), (8.5, 8.45, False), (2.4, 1.9, False)])
+def test_a_higher_score_is_a_better_one(tmp_path, best, last, leads):
+    (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 4, "val/mel": 1, "val/score": last}), encoding="utf-8")
     progress = Progress(step=5, best=1.0, best_mos=best, best_by="val/score")
-    warn_if_best_is_better(Pretrained(str(tmp_path), "tenuto", tiny(), {}, progress=progress))
-    assert ("best.pt scored" in capsys.readouterr().err) == is_named
+    assert bool(lead_of_best(tmp_path, progress, is_voice=True)) == leads

@@ -1,5 +1,6 @@
 """Chunked inference matches whole-clip inference, uses few tensor shapes, and keeps lengths and levels."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -81,7 +82,7 @@ def test_the_network_sees_few_shapes_and_runs_without_gradients():
     generator.register_forward_hook(lambda _, inputs, __: seen.add((inputs[0].shape[-1], torch.is_grad_enabled())))
     vocoder = Vocoder(generator, audio)
     for frames in range(32, 900, 13):
-        for _ in vocoder.stream(torch.zeros(audio.bands, frames)):
+        for _ in vocoder.stream(torch.full((audio.bands, frames), -5.0)):
             assert torch.is_grad_enabled()  # the caller's own code is left as it was
     assert seen == {(32, False), (64, False), (128, False), (256, False)}
 
@@ -118,7 +119,7 @@ def test_validation_equals_the_whole_clip_error(name, tmp_path):
 
 
 def test_load_takes_the_ema_of_the_newest_checkpoint(model):
-    config, mel = tiny(), torch.randn(1, 16, 9)
+    config, mel = tiny(), torch.randn(1, 16, 9) - 5
     generator = config.model.build(config.audio).requires_grad_(False)
     generator.load_state_dict(stored(model / "checkpoints/final.pt")["state"]["average"])
     vocoder = tenuto.load(model, "cpu")
@@ -182,7 +183,7 @@ def test_vocode_refuses_and_loses_nothing(model, tmp_path, capsys, source, outpu
 
 
 def test_several_mels_are_not_joined_and_a_torch_mel_is_named(model, tmp_path, capsys):
-    mel = np.zeros((16, 20), np.float32)
+    mel = np.full((16, 20), -5, np.float32)
     with pytest.raises(tenuto.TenutoError, match="takes one array"):
         tenuto.load(model, "cpu").vocode([mel, mel])
     (tmp_path / "in").mkdir()
@@ -204,14 +205,16 @@ def test_several_mels_are_not_joined_and_a_torch_mel_is_named(model, tmp_path, c
         (lambda mel: mel / np.log(10), "base-10"),
     ],
 )
-def test_a_mel_of_another_scale_is_named(model, tmp_path, capsys, change, likeness):
+def test_a_mel_of_another_scale_is_refused_if_that_is_certain(model, tmp_path, capsys, change, likeness):
     vocoder = tenuto.load(model, "cpu")
     np.save(tmp_path / "given.npy", mel := change(vocoder.mel(babble(0, 2, 8000))))
-    vocoder.vocode(mel)
-    assert main(["vocode", str(model), str(tmp_path / "given.npy"), "-o", str(tmp_path / "out.wav")]) == 0
-    warnings = [line for line in capsys.readouterr().err.splitlines() if "another scale" in line]
-    assert [likeness in line for line in warnings] == ([True, True] if likeness else [])
-    assert not likeness or "given.npy" in warnings[1]
+    is_certain = likeness not in (None, "base-10")
+    with pytest.raises(tenuto.TenutoError, match=likeness) if is_certain else nullcontext():
+        vocoder.vocode(mel)
+    assert main(["vocode", str(model), str(tmp_path / "given.npy"), "-o", str(tmp_path / "out.wav")]) == 2 * is_certain
+    assert (tmp_path / "out.wav").exists() != is_certain
+    messages = [line for line in capsys.readouterr().err.splitlines() if "given.npy" in line]
+    assert [likeness in line for line in messages] == ([True] if likeness else [])
 
 
 def test_a_batch_of_one_mel_is_taken_and_a_wrong_argument_is_refused(model):

@@ -45,7 +45,7 @@ def test_orthogonalising_keeps_the_singular_vectors(shape):
     torch.manual_seed(0)
     matrix = torch.randn(shape) * torch.linspace(0.1, 1, shape[1])
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    values = left.T @ orthogonalise(matrix) @ right.T
+    values = left.T @ orthogonalise(matrix[None])[0] @ right.T
     torch.testing.assert_close(values, values.diag().diag(), rtol=0, atol=1e-4)
     assert 0.6 < values.diag().min() <= values.diag().max() < 1.25
 

@@ -10,6 +10,7 @@ import torch
 
 from helpers import CPU, crops, distance, gradients_of, python, tiny
 from tenuto.data.batches.buckets import CUDA_GROUP_COST, GROUP_COST, Buckets, Shape
+from tenuto.dsp import AudioSpec, InverseSTFT
 from tenuto.gan.plan import Plan
 from tenuto.memory.planner import Planner
 from tenuto.runtime import devices, distributed
@@ -18,21 +19,49 @@ from tenuto.runtime.messages import RunError, TenutoError
 
 @pytest.mark.skipif(os.name != "posix", reason="the stand-in for nvidia-smi is a shell script")
 @pytest.mark.parametrize(("version", "cure"), [(None, "install a CUDA build"), ("13.0", "update the driver")])
-def test_a_gpu_that_pytorch_cannot_use_is_reported(tmp_path, monkeypatch, capsys, version, cure):
+def test_a_gpu_that_pytorch_cannot_use_is_refused(tmp_path, monkeypatch, version, cure):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA GeForce RTX 3090'\n", encoding="utf-8")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", version)
-    devices.pick_device()
-    assert cure in capsys.readouterr().err
-    with pytest.raises(TenutoError, match=cure):
-        devices.pick_device("cuda")
-    devices.pick_device("cpu")
+    for name in (None, "cuda"):
+        with pytest.raises(TenutoError, match=f"{cure}.*--device cpu"):
+            devices.pick_device(name)
+    assert devices.pick_device("cpu") == CPU
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    devices.pick_device()
-    assert not capsys.readouterr().err
+    assert devices.pick_device().type != "cuda"
+
+
+@pytest.mark.parametrize(
+    ("capability", "built", "cure"),
+    [
+        ((7, 0), "sm_75 sm_80 sm_120 compute_120", "sm_70. Install the CUDA 12.6 build"),
+        ((12, 0), "sm_50 sm_70 sm_90", "sm_120. Install the newest"),
+        ((8, 9), "sm_75 sm_80 sm_86 sm_90a", None),
+        ((12, 0), "sm_90 compute_90", None),
+        ((9, 4), "gfx90a gfx942", None),
+    ],
+)
+def test_a_gpu_that_the_build_has_no_kernels_for_is_refused(monkeypatch, capability, built, cure):
+    answers = {"is_available": True, "device_count": 1, "get_device_name": "a card", "get_arch_list": built.split()}
+    for name, answer in (answers | {"get_device_capability": capability}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    if cure:
+        with pytest.raises(TenutoError, match=cure):
+            devices.pick_device()
+    else:
+        assert devices.pick_device().type == "cuda"
+
+
+def test_the_inverse_stft_gives_the_fft_no_imaginary_part_at_0_hz_or_nyquist(monkeypatch):
+    given, irfft = [], torch.fft.irfft
+    monkeypatch.setattr(
+        torch.fft, "irfft", lambda spectrum, *rest, dim: given.append(spectrum) or irfft(spectrum, *rest, dim)
+    )
+    InverseSTFT(AudioSpec())(torch.ones(1, 513, 4), torch.ones(1, 513, 4))
+    assert (given[0].imag[0, :, 0] == 0).nonzero().flatten().tolist() == [0, 512]
 
 
 def test_cudnns_words_for_a_lack_of_memory():

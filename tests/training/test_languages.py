@@ -44,9 +44,12 @@ def test_a_voice_tuned_to_another_language_still_takes_its_bases(british, tmp_pa
     assert voice.say(ENGLISH, language="en").any()
 
 
-def test_transcripts_in_another_language_are_named(british, tmp_path, capsys):
+def test_transcripts_in_another_language_are_refused_unless_the_command_names_it(british, tmp_path, capsys):
     data = corpus(tmp_path / "clips", GERMAN, None)
-    train_voice(data, tmp_path / "run", *QUICK, "data.held_out=0.01", base=british)
+    with pytest.raises(tenuto.TenutoError, match="read as en, but seem to be in de"):
+        train_voice(data, tmp_path / "run", *QUICK, "data.held_out=0.01", base=british)
+    assert not (tmp_path / "run").exists()
+    train_voice(f"{data},language=en", tmp_path / "run", *QUICK, "data.held_out=0.01", base=british)
     assert "read as en, but seem to be in de" in capsys.readouterr().err
     assert main(["check", str(data)]) == 0
     assert "seem to be in de. Write --data PATH,language=de" in capsys.readouterr().out

@@ -74,6 +74,10 @@ def test_each_stage_trains_its_own_parts_on_its_own_losses(run):
     assert [line["step"] for line in lines if "val/mel" in line] == [0, 6, 8, 10]
 
 
+def test_without_the_scoring_extras_best_pt_has_the_stages_that_copy_synthesis_cannot_see(run):
+    assert stored(run / "checkpoints/best.pt")["progress"]["step"] == 10
+
+
 def test_the_controls_change_is_subtracted_from_the_next_stages(voice_run, data, run, tmp_path):
     finetune(voice_run, data, tmp_path / "kept", "stages.control.control=false", steps=4)
     before, control = state_at(run, 2)["generator"], state_at(tmp_path / "kept", 4)["generator"]
@@ -183,8 +187,8 @@ def test_the_varying_filter_cannot_make_a_frame_much_louder(log_gain, factor):
     torch.testing.assert_close(filtered[:, 2000:-2000], 2 * factor * wave[:, 2000:-2000], atol=1e-3, rtol=0)
 
 
-def test_the_stages_for_a_gpu_warm_up_the_discriminators_and_then_train_everything(voice_run, data, tmp_path):
-    stages = load_recipe("vits_finetune", gpu=True).to_dict()["stages"]
+def test_the_long_recipes_stages_warm_up_the_discriminators_and_then_train_everything(voice_run, data, tmp_path):
+    stages = load_recipe("vits_finetune_long").to_dict()["stages"]
     added = [f"stages.{name}={json.dumps(stages[name] | {'steps': 2})}" for name in list(stages)[len(STAGES) :]]
     finetune(voice_run, data, tmp_path / "run", *added, "discriminators.log_stft={windows: [64], width: 0.25}")
     start, warm, end = (state_at(tmp_path / "run", step) for step in (12, 14, 16))
@@ -224,9 +228,9 @@ def test_the_gpu_section_applies_on_a_gpu_and_loses_to_the_user(tmp_path):
     for gpu in (False, True):
         with pytest.raises(tenuto.TenutoError, match=r"mine\.yaml:3: there is no key data\.segmnt"):
             load_recipe(mine, gpu=gpu)
-    mine.write_text("base: vocoder_finetune\ntrain: {steps: 7}\n")
-    assert load_recipe(mine, gpu=True).train.batch_size > load_recipe(mine).train.batch_size
-    assert load_recipe(mine, gpu=True).train.steps == 7
+    mine.write_text("base: vocoder_finetune\ngpu: {train: {steps: 7, batch_size: 9}}\n")
+    assert (load_recipe(mine, gpu=True).train.batch_size, load_recipe(mine).train.batch_size) == (9, 4)
+    assert load_recipe(mine, ["train.steps=8"], gpu=True).train.steps == 8
 
 
 def test_best_pt_follows_the_score_of_the_test_sentences(voice_run, data, tmp_path, monkeypatch):
@@ -307,9 +311,12 @@ def test_the_rate_loss_gives_sentences_the_length_of_their_recordings(durations)
     assert min(losses[-10:]) < losses[0] / 10
 
 
-@pytest.mark.parametrize(("language", "warns"), [("en-gb", False), ("nl", True)])
-def test_a_language_that_the_base_does_not_speak_gets_a_warning(voice_run, tmp_path, capsys, language, warns):
+def test_a_language_that_the_base_does_not_speak_is_refused_unless_the_command_names_it(voice_run, tmp_path, capsys):
     listing = write_voices(tmp_path / "clips", 5, ["anna"]) / "metadata.csv"
-    listing.write_text(listing.read_text(encoding="utf-8").replace("en-us", language), encoding="utf-8")
-    finetune(voice_run, listing, tmp_path / "run", steps=1)
-    assert ("which it does not speak" in " ".join(capsys.readouterr().err.split())) == warns
+    finetune(voice_run, f"{listing},language=en-gb", tmp_path / "english", steps=1)
+    assert "does not speak" not in capsys.readouterr().err
+    listing.write_text(listing.read_text(encoding="utf-8").replace("en-us", "nl"), encoding="utf-8")
+    with pytest.raises(tenuto.TenutoError, match=r"does not speak nl.*PATH,language=nl"):
+        finetune(voice_run, listing, tmp_path / "run", steps=1)
+    finetune(voice_run, f"{listing},language=nl", tmp_path / "run", steps=1)
+    assert "does not speak nl" in capsys.readouterr().err

@@ -103,7 +103,7 @@ def test_the_last_few_the_best_and_the_final_are_kept(corpus, tmp_path, monkeypa
     train(corpus, run, "train.validate_every=2", "train.save_every=1", "train.keep_checkpoints=2", steps=7)
     assert checkpoints(run) == ["best.pt", "final.pt", "step_00000006.pt", "step_00000007.pt"]
     best, final = stored(run / "checkpoints/best.pt"), stored(run / "checkpoints/final.pt")
-    assert (best["progress"]["step"], final["progress"]["step"], final["format_version"]) == (2, 7, 4)
+    assert (best["progress"]["step"], final["progress"]["step"], final["format_version"]) == (2, 7, 5)
     assert logged(run, "val/mel")[6] is None
 
 
@@ -193,10 +193,10 @@ class Touch:
 def test_loading_runs_no_code_and_knows_its_version(model, tmp_path):
     content = stored(model / "checkpoints/final.pt")
     torch.save(content | {"extra": Touch(tmp_path / "ran")}, tmp_path / "code.pt")
-    torch.save(content | {"format_version": 5}, tmp_path / "newer.pt")
+    torch.save(content | {"format_version": 6}, tmp_path / "newer.pt")
     assert tenuto.load(tmp_path / "code.pt").sample_rate == 8000
     assert not (tmp_path / "ran").exists()
-    with pytest.raises(TenutoError, match="format version 5"):
+    with pytest.raises(TenutoError, match="format version 6"):
         tenuto.load(tmp_path / "newer.pt")
 
 

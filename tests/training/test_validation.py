@@ -1,6 +1,5 @@
 """What validation and the monitor decide and report: val/mos, best.pt, and the warnings about a run's quality."""
 
-import shutil
 import sys
 from importlib.util import find_spec
 
@@ -9,17 +8,18 @@ import soxr
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
 from tensorboard.plugins.hparams import metadata
 
-from helpers import ROOT, assert_identical, stored, tiny, train, train_voice, write_voices
+import tenuto
+from helpers import assert_identical, stored, tiny, train, train_voice, write_voices
 from tenuto import mos
 from tenuto.checkpoints.progress import Progress, read_metrics
+from tenuto.checkpoints.reader import read_model
 from tenuto.data.audio import read_whole
 from tenuto.data.batches.buckets import Shape
-from tenuto.data.synthetic import write_corpus
 from tenuto.gan.plan import Plan
 from tenuto.losses import LossConfig
 from tenuto.memory.planner import Planner
 from tenuto.runtime.messages import TenutoError
-from tenuto.training import launch, monitor, selection, validation
+from tenuto.training import monitor, selection, validation
 from tenuto.training.sentence_scores import summarise_scores
 
 AUTO = "train.mos=null"
@@ -89,38 +89,41 @@ def test_best_follows_mos_across_resumes_until_the_user_says_otherwise(corpus, t
     assert (best_step(run), opinions) == (4, [])
 
     monkeypatch.setattr(mos, "find_spec", lambda _: None)
-    train(corpus, run, AUTO, steps=9)
-    assert "will not be updated without the mos extra" in capsys.readouterr().err
+    with pytest.raises(TenutoError, match=r"chooses best\.pt by val/mos.*pip install distillmos"):
+        train(corpus, run, steps=9)
     assert best_step(run) == 4
 
-    train(corpus, run, steps=10)  # the tiny recipe sets train.mos=false
-    assert "chosen anew, by val/mel" in capsys.readouterr().out
+    train(corpus, run, "train.mos=false", steps=10)
+    assert "best.pt, from step 4, now has a val/mel of" in capsys.readouterr().out
     assert best_step(run) == 10
 
 
 def test_the_mel_error_decides_among_scores_too_low_to_rank():
     progress = Progress(step=1, best_by="val/mos")
     validations = [(1.0, 2.3), (0.5, 1.9), (0.6, 2.4), (0.7, 2.8), (0.1, 2.7), (0.1, float("nan"))]
-    chosen = [selection.record_validation(progress, {"val/mel": a, "val/mos": b}) for a, b in validations]
+    chosen = [selection.record_scores(progress, {"val/mel": a, "val/mos": b}, 1, False) for a, b in validations]
     assert chosen == [True, True, False, True, False, False]
 
 
 @pytest.mark.parametrize(("base", "is_replaced"), [(None, True), ("base", False)])
 def test_the_mos_of_step_0_counts_only_for_pretrained_weights(base, is_replaced):
     progress = Progress(best_by="val/mos", base=base)
-    selection.record_validation(progress, {"val/mel": 3.2, "val/mos": 2.61})
-    progress.step = 3000
-    assert selection.record_validation(progress, {"val/mel": 0.3, "val/mos": 2.45}) == is_replaced
+    selection.record_scores(progress, {"val/mel": 3.2, "val/mos": 2.61}, 0, False)
+    assert selection.record_scores(progress, {"val/mel": 0.3, "val/mos": 2.45}, 3000, False) == is_replaced
 
 
-def test_a_released_run_keeps_choosing_by_the_mel_error(tmp_path, opinions, capsys):
-    run = shutil.copytree(ROOT / "tests/released/vocoder_v1", tmp_path / "run")
-    write_corpus(tmp_path / "clips", 5, 0.5, 8000)
-    opinions += [4.0] * 5
-    progress = stored(launch.train(run / "config.yaml", tmp_path / "clips", run, steps=5, device="cpu"))["progress"]
-    assert (progress["best_by"], progress["best_mos"]) == ("val/mel", None)
-    assert "still follows val/mel" in capsys.readouterr().out
-    assert [*read_metrics(run)][-1]["val/mos"] == 4
+def test_a_run_takes_up_the_mos_once_it_can_and_keeps_a_best_pt_that_scores_higher(corpus, tmp_path, opinions):
+    run = tmp_path / "run"
+    train(corpus, run, steps=4)
+    opinions += [4.0, 3.0, 3.5]  # for best.pt, and for steps 4 and 6
+    progress = stored(train(corpus, run, AUTO, steps=6))["progress"]
+    assert (progress["best_by"], progress["best_mos"], best_step(run)) == ("val/mos", 4, 4)
+
+
+def test_without_a_score_of_its_sentences_a_voices_best_pt_is_the_latest_that_has_not_collapsed():
+    progress = Progress()
+    chosen = [selection.record_scores(progress, {"val/mel": mel}, 1, True) for mel in (0.5, 0.3, 0.3, 0.31, 0.6)]
+    assert chosen == [True, True, True, True, False]
 
 
 def test_a_predictor_that_fails_to_import_is_refused_only_if_it_was_asked_for(corpus, tmp_path, monkeypatch, capsys):
@@ -142,22 +145,16 @@ def test_the_planner_counts_the_predictor_only_in_the_memory_of_a_cpu():
     assert [counted("true", 1e8), counted("false", 1e8), counted("true", None)] == [mos.MEMORY, None, None]
 
 
-@pytest.mark.parametrize("final", [2.9, 3.6])
-def test_a_fine_tune_that_ends_worse_than_its_base_says_so(model, corpus, tmp_path, opinions, capsys, final):
+@pytest.mark.parametrize(("final", "step"), [(2.9, 1), (3.65, 2), (float("nan"), 1)])
+def test_a_run_folder_gives_best_pt_if_that_leads_clearly(model, corpus, tmp_path, opinions, capsys, final, step):
+    run = tmp_path / "run"
     opinions += [3.5, 3.7, final]
-    for steps in (1, 2):  # the base's score must survive the resume
-        train(corpus, tmp_path / "run", AUTO, base=model, steps=steps)
-    warned = f"worse than it began: val/mos is {final:.3f}, and was 3.500" in capsys.readouterr().err
-    assert warned == (final < 3.5)
-
-
-def test_without_mos_the_base_is_compared_by_the_mel_error_on_the_same_clips(capsys):
-    progress = Progress(base="base", validation_data="these clips")
-    selection.record_validation(progress, {"val/mel": 0.3})
-    for progress.validation_data, error in [("these clips", 0.2), ("other clips", 0.5), ("these clips", 0.4)]:
-        selection.warn_if_worse_than_base(progress, {"val/mel": error})
-    (warning,) = capsys.readouterr().err.splitlines()
-    assert "val/mel is 0.400, and was 0.300" in warning
+    train(corpus, run, AUTO, "train.validate_every=1", "train.discriminator_warmup_steps=0", base=model, steps=2)
+    assert ("gives best.pt" in capsys.readouterr().out) == (step == 1)
+    assert read_model(run).progress.step == step
+    assert f"gives {'best.pt' if step == 1 else 'its last checkpoint'}, from step {step}" in capsys.readouterr().err
+    given = tenuto.load(run, "cpu").network.state_dict()
+    assert_identical(given, stored(run / f"checkpoints/step_{step:08d}.pt")["state"]["generator"])
 
 
 @pytest.mark.parametrize(("best", "warnings"), [(0.52, 1), (0.8, 0)])

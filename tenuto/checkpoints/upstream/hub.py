@@ -56,6 +56,11 @@ class HubPath(NamedTuple):
                     unreachable = " ".join(str(error.__cause__ or error).split())
             except hub.errors.EntryNotFoundError:
                 continue
+            except Exception as error:  # the client passes on the errors of whichever library it downloads with
+                raise TenutoError(
+                    f"The download of {path} from {self.repo} failed. Check the network connection and the free space "
+                    f"on the disk, and repeat the command. The cause: {' '.join(str(error).split())}"
+                ) from None
         if unreachable:
             raise TenutoError(
                 f"Could not reach the Hub for {self.repo}, and the cache lacks a file of it. Check the network "
