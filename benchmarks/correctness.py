@@ -94,7 +94,7 @@ def kills(count: int = 50) -> Rows:
     with TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         write_corpus(clips := Path(scratch, "clips"), clips=11, seconds=0.5, sample_rate=8000)
         helpers.train_voice(voices := helpers.write_voices(Path(scratch, "voices")), base := Path(scratch, "base"))
-        per_stage = math.ceil(count / len(load_recipe("vits_finetune", gpu=True).schedule))
+        per_stage = math.ceil(count / len(load_recipe("vits_finetune_long").schedule))
         runs = {
             "HiFi-GAN": cases.kill_a_vocoder(clips, Path(scratch, "vocoder"), math.ceil(count / 2), rng),
             "`vits_finetune`": cases.kill_a_finetune(base, voices, Path(scratch, "voice"), per_stage, rng),

@@ -91,7 +91,7 @@ def _speech_length(wave: Wave) -> int:
     return int(np.ptp(np.flatnonzero(np.abs(wave) > np.abs(wave).max() * 10 ** (-25 / 20))))
 
 
-def _corpus(data: Path, corpus: Path, first: int = 0, clips: int | None = None) -> Path:
+def training_corpus(data: Path, corpus: Path, first: int = 0, clips: int | None = None) -> Path:
     """A corpus of `clips` lines of the list, from line `first`. It never has the scorer's clips."""
     corpus.mkdir(parents=True, exist_ok=True)
     lines = (data / "metadata.csv").read_text(encoding="utf-8").splitlines()[:-HELD_OUT]
@@ -102,7 +102,7 @@ def _corpus(data: Path, corpus: Path, first: int = 0, clips: int | None = None) 
 
 
 def _finetune(data: Path, run: Path, base: str, first: int, clips: int | None, *overrides: str) -> Path:
-    corpus = _corpus(data, run.with_name(f"{run.name}_corpus"), first, clips)
+    corpus = training_corpus(data, run.with_name(f"{run.name}_corpus"), first, clips)
     return trained(run, "vits_finetune", "--from", base, "--data", corpus, *overrides)
 
 
@@ -118,7 +118,7 @@ def _quick(run: Path, minutes: tuple[int, ...], *arguments: object) -> Iterator[
 
 
 def _english(data: Path, runs: Path, seed: int) -> tuple[str, ...]:
-    return "--data", f"{_corpus(data, runs / 'english_corpus')},language=en-us", f"train.seed={seed}"
+    return "--data", f"{training_corpus(data, runs / 'english_corpus')},language=en-us", f"train.seed={seed}"
 
 
 def english(
@@ -167,7 +167,7 @@ def dutch(
 
     Whisper's errors in Dutch depend much on the text. So the voice also says the texts of all the held-out recordings.
     """
-    scorer, corpus = Scorer(data, "nl", whisper), _corpus(data, runs / "dutch_corpus")
+    scorer, corpus = Scorer(data, "nl", whisper), training_corpus(data, runs / "dutch_corpus")
     same_text = "On the recordings' texts, %"
     recorded = scorer.word_errors(scorer.waves, scorer.texts)
     limit = round(recorded + 5, 1)
@@ -192,7 +192,7 @@ def two_languages(
     """Train one `vits_quick` on both corpora, and score each speaker in their own language."""
     corpora = {"en-us": english, "nl": dutch}
     sources = [
-        f"--data={_corpus(data, runs / f'{language}_corpus')},speaker={data.name},language={language}"
+        f"--data={training_corpus(data, runs / f'{language}_corpus')},speaker={data.name},language={language}"
         for language, data in corpora.items()
     ]
     scorers = {data.name: Scorer(data, language, whisper) for language, data in corpora.items()}
@@ -214,7 +214,7 @@ def ten_minutes(
     """Train `vits_quick` on the clips of `same_language`, from scratch and from another speaker's voice."""
     scorer = Scorer(data, "en", whisper)
     for seed, first in enumerate(firsts, 1):
-        corpus = _corpus(data, runs / f"voice_{first}_corpus", first, CLIPS)
+        corpus = training_corpus(data, runs / f"voice_{first}_corpus", first, CLIPS)
         options = "--data", f"{corpus},language=en-us", f"train.seed={seed}"
         for origin, start in (("scratch", []), ("base", ["--from", base])):
             [(kept, spent)] = _quick(runs / f"from_{origin}_{first}", (minutes,), *options, *start)

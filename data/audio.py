@@ -2,39 +2,50 @@
 
 import math
 import os
+import re
 import sys
-import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import soundfile
 import soxr
 from numpy.typing import NDArray
 
-from tenuto.data import mp3
-from tenuto.data.headers import last_ogg_page_samples, length_problem
+from tenuto.data.compressed import TRUNCATED, DecodingError, decoded
 from tenuto.data.limiter import Limiter
 from tenuto.runtime import limits
 from tenuto.runtime.files import atomic
-from tenuto.runtime.messages import TenutoError, warn
+from tenuto.runtime.messages import TenutoError
 
 Wave = NDArray[np.float32]
-Span = tuple[int, int]  # a part of a recording: its first sample and the one after its last, at the file's own rate
 
-FORMATS = {".wav": "WAV", ".flac": "FLAC", ".mp3": "MP3", ".ogg": "OGG"}
-SUFFIXES = {*FORMATS, ".oga", ".opus"}
-VIDEO = {".avi", ".mkv", ".mov", ".mp4", ".webm"}
-OTHER_AUDIO = {".aac", ".aif", ".aiff", ".m4a", ".sph", ".wma", *VIDEO}  # named, so that none is overlooked
-CONVERT = "convert it to WAV, FLAC, MP3 or Ogg, as with `ffmpeg -i IN -vn OUT.flac`"
-ANY_AUDIO = SUFFIXES | OTHER_AUDIO
+FORMATS = {".wav": "WAV", ".flac": "FLAC", ".mp3": "MP3", ".ogg": "OGG"}  # that can be written
+USUAL_SUFFIXES = (".wav", ".opus", ".ogg", ".oga", ".mp3", ".flac")  # in the order in which a list's names try them
+OTHER_SUFFIXES = (".m4a", ".webm", ".aac", ".aif", ".aiff", ".sph", ".wma", ".avi", ".mkv", ".mov", ".mp4")
+SUFFIXES = {*USUAL_SUFFIXES, *OTHER_SUFFIXES}
 CHUNK_SAMPLES = 2**16  # samples read at a time
 RESAMPLER_MARGIN = 256  # samples, at the lower of the two sample rates, that the resampler needs on each side of a crop
-MP3_WARM_UP = 12 * 1152  # an MP3 frame uses bits of earlier frames, so the first few after a seek decode wrongly
 CANCELLED = 0.05  # the mix has less than this fraction of the energy that unrelated channels would give
-FAR_INTO_MP3 = 30  # seconds, from which a seek goes by an index of the frames
-_STDERR_LOCK = threading.Lock()
+UNKNOWN_WAV_SIZE = 0x7FFF0000  # a WAV that was written to a pipe states at least this size
+SPARE_BYTES = 6144  # of a WAV, which may follow its audio without being a chunk or a tag
+
+
+class Span(NamedTuple):
+    """A part of a recording, in samples at the file's own rate."""
+
+    start: int
+    end: int
+    channel: int | None = None  # None is the mean of all channels
+
+
+class Edit(NamedTuple):
+    """The parts of a clip that are joined, in samples from its start at the file's own rate, and their gain."""
+
+    parts: list[tuple[int, int]]
+    gain: float
 
 
 class AudioError(TenutoError):
@@ -43,12 +54,6 @@ class AudioError(TenutoError):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path}: {reason}")
         self.reason = reason
-
-
-class _Reader(soundfile.SoundFile):  # type: ignore[misc]
-    def seekable(self) -> bool:
-        """Stop soundfile from seeking after every read. In an MP3, each seek leaves a gap in the audio."""
-        return False
 
 
 def _os_path(path: Path) -> str | bytes:
@@ -66,6 +71,13 @@ def why_no_file(path: Path) -> str:
     return "it is not a file, but a folder, a pipe or a device"
 
 
+def _is_wav_or_flac(path: Path) -> bool:
+    """By its content, since browser recorders write WebM under any name. A FLAC must also state its length."""
+    with path.open("rb", buffering=0) as file:
+        header = file.read(26)
+    return header[8:12] == b"WAVE" or (header[:4] == b"fLaC" and any(header[22:]))
+
+
 @contextmanager
 def open_audio(path: Path, known_file: bool = False) -> Iterator[soundfile.SoundFile]:
     """Open a recording and check its header. libsndfile's errors inside the block become AudioError."""
@@ -73,64 +85,47 @@ def open_audio(path: Path, known_file: bool = False) -> Iterator[soundfile.Sound
     if not known_file and not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a long name)
         raise AudioError(path, why_no_file(path))
     try:
-        with _Reader(_os_path(path)) as file:
+        source = path if _is_wav_or_flac(path) else decoded(path)
+    except DecodingError as error:
+        raise AudioError(path, str(error)) from None
+    except OSError as error:
+        raise AudioError(path, f"it cannot be read ({error.strerror})") from None
+    try:
+        with soundfile.SoundFile(_os_path(source) if isinstance(source, Path) else source) as file:
             if file.frames <= 0:
                 raise AudioError(path, "its header states no samples")
             if file.samplerate not in limits.SAMPLE_RATES or file.channels > limits.CHANNELS:
                 raise AudioError(path, f"its header states {file.channels} channels at {file.samplerate:,} Hz")
+            if file.frames > limits.HOURS * 3600 * file.samplerate:
+                raise AudioError(path, f"it lasts over {limits.HOURS} hours; split it")
             yield file
     except soundfile.LibsndfileError as error:
-        if os.access(path, os.F_OK) and not os.access(path, os.R_OK):
-            raise AudioError(path, "you have no permission to read it") from None
         reason = error.error_string.rstrip(".")
-        raise AudioError(path, f"it cannot be decoded ({reason}); {CONVERT}") from None
+        raise AudioError(path, f"it cannot be decoded ({reason}); convert it with `ffmpeg -i IN OUT.flac`") from None
 
 
-@contextmanager
-def _stderr_hidden() -> Iterator[None]:
-    """Hide what C libraries print to stderr."""
-    with _STDERR_LOCK, Path(os.devnull).open("wb") as null:
-        saved = os.dup(2)
-        try:
-            os.dup2(null.fileno(), 2)
-            yield
-        finally:
-            os.dup2(saved, 2)
-            os.close(saved)
-
-
-def _seek(file: soundfile.SoundFile, path: Path, start: int, end: int) -> soundfile.SoundFile:
-    """A decoder that stands exactly at `start`. Where its own seek is inexact, it decodes from an earlier sample."""
-    if not start:
-        return file
-    target = start
-    if file.format == "MP3":
-        target = max(start - MP3_WARM_UP, 0)
-    elif file.subtype == "VORBIS":  # libsndfile lands on the wrong sample within the last page
-        target = min(start, max(file.frames - last_ogg_page_samples(path) - 1, 0))
-    with _stderr_hidden() if file.format == "MP3" else nullcontext():  # the decoder complains about each warm-up frame
-        skipped = 0
-        is_far = file.format == "MP3" and start > FAR_INTO_MP3 * file.samplerate
-        if is_far and (found := mp3.excerpt(path, file.samplerate, target, end)):
-            file, skipped = _Reader(found[0]), found[1]
-        file.seek(target - skipped)
-        file.read(start - target, dtype="float32")
-    return file
-
-
-def _to_mono(wave: Wave, path: Path) -> Wave:
-    wave = wave.mean(axis=1) if wave.ndim > 1 else wave
+def _to_mono(channels: Wave, path: Path, span: Span | None) -> Wave:
+    """(T, channels) -> (T,)"""
+    if span and span.channel is not None:
+        if span.channel >= channels.shape[1]:
+            raise AudioError(path, f"it has no channel {span.channel}, counting from 0")
+        channels = channels[:, span.channel : span.channel + 1]
+    wave: Wave = channels.mean(axis=1) if channels.shape[1] > 1 else np.ascontiguousarray(channels[:, 0])
     if not np.isfinite(wave).all():
         raise AudioError(path, "it holds samples that are NaN or infinite")
     return wave
 
 
-def _read(file: soundfile.SoundFile, path: Path, start: int, count: int) -> Wave:
-    return _to_mono(_seek(file, path, start, start + count).read(count, dtype="float32"), path)
+def _read(file: soundfile.SoundFile, path: Path, start: int, count: int, span: Span | None) -> Wave:
+    file.seek(start)
+    wave = _to_mono(file.read(count, dtype="float32", always_2d=True), path, span)
+    if len(wave) < count:
+        raise AudioError(path, TRUNCATED)
+    return wave
 
 
 def probe(path: Path) -> tuple[int, int]:
-    """Return the number of samples and the sample rate, according to the header."""
+    """Return the number of samples and the sample rate."""
     with open_audio(path) as file:
         return file.frames, file.samplerate
 
@@ -144,20 +139,15 @@ def read_crop(
     starts. A clip that is shorter than the crop is padded with zeros.
     """
     with open_audio(path) as file:
-        first, end = span or (0, file.frames)
+        first, end, _ = span or Span(0, file.frames)
         length = end - first
         ratio = file.samplerate / sample_rate
         needed = math.ceil(samples * ratio)
         offset = int(position * (max(length - needed, 0) + 1)) if start is None else round(start * ratio)
         margin = 0 if ratio == 1 else math.ceil(RESAMPLER_MARGIN * max(ratio, 1))
         before = min(margin, offset)
-        wave = _read(file, path, first + offset - before, before + min(needed + margin, max(length - offset, 0)))
-        if len(wave) < before + min(needed, length - offset):
-            estimated = file.format == "MP3" and not span  # the length of an MP3 may be an overestimate
-            if estimated and offset and start is None:
-                return read_crop(path, sample_rate, samples, position / 2)
-            if not (estimated and (offset or len(wave))):
-                raise AudioError(path, "it ends before its header says it does")
+        count = before + min(needed + margin, max(length - offset, 0))
+        wave = _read(file, path, first + offset - before, count, span)
         if ratio != 1:
             wave = soxr.resample(wave, file.samplerate, sample_rate)
     wave = wave[round(before / ratio) :][:samples]
@@ -165,32 +155,46 @@ def read_crop(
 
 
 def read_pieces(path: Path, sample_rate: int, span: Span | None = None) -> Iterator[Wave]:
-    """Decode a file, or a span of it, in consecutive chunks. Warns if the file has more or less than it states."""
+    """Decode a file, or a span of it, in consecutive chunks."""
     with open_audio(path) as file:
-        problems: list[str] = []
-        yield from resampled(decode_pieces(file, path, span, problems), file.samplerate, sample_rate)
-    for problem in problems:
-        warn(f"{path}: {problem}.")
+        yield from resampled(decode_pieces(file, path, span), file.samplerate, sample_rate)
 
 
-def decode_pieces(file: soundfile.SoundFile, path: Path, span: Span | None, problems: list[str]) -> Iterator[Wave]:
-    """Decode chunks at the file's own sample rate. What shows only at the end is added to `problems`."""
-    position, end = span or (0, file.frames)
+def decode_pieces(file: soundfile.SoundFile, path: Path, span: Span | None) -> Iterator[Wave]:
+    """Decode chunks at the file's own sample rate. Some faults show, and are raised, only at the end."""
+    position, end, channel = span or Span(0, file.frames)
+    if not span and file.format.startswith("WAV"):
+        _check_wav_length(file, path)
     energy = channel_energy = 0.0
-    file = _seek(file, path, position, end)
-    while position < end and len(channels := file.read(min(CHUNK_SAMPLES, end - position), dtype="float32")):
-        wave = _to_mono(channels, path)
+    file.seek(position)
+    while position < end:
+        channels = file.read(min(CHUNK_SAMPLES, end - position), dtype="float32", always_2d=True)
+        if not len(channels):
+            raise AudioError(path, TRUNCATED)
+        wave = _to_mono(channels, path, span)
         position += len(wave)
-        if file.channels > 1:
+        if file.channels > 1 and channel is None:
             energy += float(np.square(wave).sum())
             channel_energy += float(np.square(channels).sum()) / file.channels**2
         yield wave
-    if span and position < end:
-        raise AudioError(path, f"the recording ends before {end / file.samplerate:,.2f} s")
-    if not span and (problem := length_problem(file, path, position)):
-        problems.append(problem)
     if energy < CANCELLED * channel_energy:
-        problems.append("its channels are in opposite phase and cancel when mixed; keep only one of them")
+        raise AudioError(path, "its channels are in opposite phase and cancel when mixed; keep only one of them")
+
+
+def _check_wav_length(file: soundfile.SoundFile, path: Path) -> None:
+    """libsndfile notes a wrong length only in its log. FFmpeg does not notice it at all."""
+    size = re.search(r"^\s*data\s*: (\d+)(?: \(should be (\d+)\))?", file.extra_info, re.MULTILINE)
+    file_size = re.search(r"Length : (\d+)", file.extra_info)
+    if size and size[2] and int(size[2]) + 2 < int(size[1]) < UNKNOWN_WAV_SIZE:
+        raise AudioError(path, f"{TRUNCATED}; to use what it has, convert it with `ffmpeg -i IN OUT.flac`")
+    if size and file_size and int(file_size[1]) > int(size[1]) + SPARE_BYTES:
+        with path.open("rb", buffering=0) as raw, soundfile.SoundFile(os.dup(raw.fileno())) as again:
+            again.seek(again.frames)
+            rest = raw.read(2**20).strip(b"\0")
+        if len(rest) > SPARE_BYTES and not re.match(rb"ID3|(?!RIFF)[\w ]{4}...\0", rest, re.DOTALL):
+            raise AudioError(
+                path, "it has more audio than its header states; convert it with `ffmpeg -ignore_length 1`"
+            )
 
 
 def resampled(pieces: Iterable[Wave], sample_rate: int, new_sample_rate: int) -> Iterator[Wave]:
@@ -214,14 +218,18 @@ def in_blocks(pieces: Iterable[Wave], size: int) -> Iterator[Wave]:
         yield pending
 
 
-def read_whole(path: Path, sample_rate: int, max_seconds: float = math.inf, span: Span | None = None) -> Wave:
-    """Decode a file, or a span of it, into one array. Stops after `max_seconds`."""
+def read_whole(
+    path: Path, sample_rate: int, max_seconds: float = math.inf, span: Span | None = None, edit: Edit | None = None
+) -> Wave:
+    """Decode a file, or a span of it, into one array. Stops after `max_seconds`, or where the `edit` ends."""
     with open_audio(path) as file:
-        first, end = span or (0, file.frames)
-        wanted = int(min(end - first, max_seconds * file.samplerate))
-        wave = _read(file, path, first, wanted)
-        if len(wave) < wanted and (span or file.format != "MP3"):  # the length of an MP3 may be an overestimate
-            raise AudioError(path, "it ends before its header says it does")
+        first, end, _ = span or Span(0, file.frames)
+        if edit:
+            wave = edit.gain * np.concatenate(
+                [_read(file, path, first + start, stop - start, span) for start, stop in edit.parts]
+            )
+        else:
+            wave = _read(file, path, first, int(min(end - first, max_seconds * file.samplerate)), span)
         return wave if file.samplerate == sample_rate else soxr.resample(wave, file.samplerate, sample_rate)
 
 
@@ -252,6 +260,6 @@ def write_pieces(path: Path, pieces: Iterable[Wave], sample_rate: int) -> tuple[
 
 
 def _count_samples(path: Path) -> int:
-    with suppress(AudioError), open_audio(path) as file:
-        return sum(map(len, decode_pieces(file, path, None, [])))
+    with suppress(soundfile.LibsndfileError), soundfile.SoundFile(_os_path(path)) as file:
+        return sum(map(len, file.blocks(CHUNK_SAMPLES, dtype="float32")))
     return 0

@@ -10,6 +10,10 @@ from typing import Self
 from tenuto.runtime.messages import warn
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tenuto")
+
+
 class Cache:
     """Maps text keys to text values. A key must include everything that its value depends on.
 
@@ -18,7 +22,7 @@ class Cache:
 
     def __init__(self, name: str, save_every: int = 5000) -> None:
         self._save_every = save_every
-        self.path = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tenuto", f"{name}.sqlite")
+        self.path = cache_folder() / f"{name}.sqlite"
         self._new: dict[bytes, str] = {}
 
     def __enter__(self) -> Self:

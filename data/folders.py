@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from tenuto.data.audio import ANY_AUDIO, CONVERT, OTHER_AUDIO, AudioError, why_no_file
+from tenuto.data.audio import OTHER_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, AudioError, why_no_file
 from tenuto.runtime.messages import TenutoError, plural, warn
 
 
@@ -20,9 +20,20 @@ def walk_folders(root: Path) -> Iterator[tuple[Path, list[str], list[str]]]:
         subfolders.sort()
         with os.scandir(folder) as entries:
             for link in (Path(entry) for entry in entries if entry.is_symlink()):
-                if link.suffix.lower() not in ANY_AUDIO and not os.path.exists(link):  # noqa: PTH110
+                if link.suffix.lower() not in SUFFIXES and not os.path.exists(link):  # noqa: PTH110
                     warn(f"left out {link}: {why_no_file(link)}.")
-        yield folder, subfolders, sorted(files)
+        yield folder, subfolders, _without_originals(folder, sorted(files))
+
+
+def _without_originals(folder: Path, names: list[str]) -> list[str]:
+    """talk.mp4 beside talk.flac is the file that it was converted from. Using both would repeat its speech."""
+    others = [name for name in names if name.lower().endswith(OTHER_SUFFIXES)]
+    stems = {name.rpartition(".")[0] for name in names if others and name.lower().endswith(USUAL_SUFFIXES)}
+    originals = {name for name in others if name.rpartition(".")[0] in stems}
+    if originals:
+        files = plural(len(originals), "file")
+        warn(f"left out {files} like {folder / min(originals)}, since a converted copy has the same name.")
+    return [name for name in names if name not in originals]
 
 
 def _warn_of_folder(error: OSError) -> None:
@@ -36,11 +47,9 @@ def files_in(source: Path, suffixes: set[str]) -> list[Path]:
     paths: list[Path] = []
     for folder, _, names in walk_folders(source):
         paths += [folder / name for name in names]
-    if others := [path for path in paths if path.suffix.lower() in OTHER_AUDIO - suffixes]:
-        warn(f"left out {plural(len(others), 'file')} like {others[0]}. For each, {CONVERT}.")
     if found := [path for path in paths if path.suffix.lower() in suffixes]:
         return found
-    raise TenutoError(f"{source} holds no file that ends in {', '.join(sorted(suffixes - OTHER_AUDIO))}.")
+    raise TenutoError(f"{source} holds no file that ends in {', '.join(sorted(suffixes))}.")
 
 
 def output_paths(sources: Sequence[Path], suffixes: set[str], output: Path, new_suffix: str) -> dict[Path, Path]:

@@ -152,7 +152,7 @@ def test_an_exported_voice_is_rebuilt_and_fine_tuned(voice_run, voices, tmp_path
 
 
 def test_vits_finetune_goes_through_all_its_stages(voice_run, voices, tmp_path):
-    names = [stage.name for stage in load_recipe("vits_finetune", gpu=True).schedule]
+    names = [stage.name for stage in load_recipe("vits_finetune_long").schedule]
     small = ["data.segment=1024", "discriminators.mpd={periods: [2], width: 0.02}", "discriminators.log_stft.width=0.1"]
     options = [*(f"stages.{name}.steps=1" for name in names), *small, "model.posterior_layers=1", "train.mos=false"]
     final = tenuto.train(

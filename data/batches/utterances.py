@@ -9,7 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from tenuto.data.audio import AudioError, Span, Wave, read_whole
+from tenuto.data.audio import AudioError, Edit, Span, Wave, read_whole
 from tenuto.data.batches.buckets import GROUP_COST, Buckets, Group, Shape, shard
 from tenuto.data.batches.loader import EVERY_ROW, Batch, DataConfig, load_batches
 from tenuto.data.clips.corpus import Clip, Corpus
@@ -39,6 +39,7 @@ class Utterance(NamedTuple):
     language: int
     position: float
     span: Span | None = None
+    edit: Edit | None = None
 
 
 BatchSpec = list[tuple[Shape, list[Utterance]]]
@@ -46,7 +47,7 @@ BatchSpec = list[tuple[Shape, list[Utterance]]]
 
 def count_frames(clip: Clip, sample_rate: int, hop: int) -> int:
     """The clip's length in frames, rounded up. The last hop is padded with zeros."""
-    return -(-clip.samples * sample_rate // (clip.sample_rate * hop))
+    return -(-clip.kept_samples * sample_rate // (clip.sample_rate * hop))
 
 
 class UtteranceLoader:
@@ -90,7 +91,9 @@ class UtteranceLoader:
             clip = self.corpus[index]
             speaker = self._speakers[clip.speaker]
             language = self.vocabulary.languages.index(clip.language)
-            yield Utterance(clip.path, self.vocabulary.ids(clip.symbols), speaker, language, position, clip.span)
+            yield Utterance(
+                clip.path, self.vocabulary.ids(clip.symbols), speaker, language, position, clip.span, clip.edit
+            )
 
     def batches(self, first_epoch: int, first_batch: int, workers: int) -> Generator[Batch]:
         return load_batches(self._read, self.plans(first_epoch, first_batch), workers)
@@ -151,7 +154,9 @@ def read_utterances(plan: BatchSpec, sample_rate: int, hop: int, segment: int) -
 
 def _read(utterance: Utterance, sample_rate: int, hop: int, max_frames: int) -> Wave:
     max_samples = max_frames * hop
-    wave = read_whole(utterance.path, sample_rate, max_samples / sample_rate + 1, utterance.span)[:max_samples]
+    wave = read_whole(utterance.path, sample_rate, max_samples / sample_rate + 1, utterance.span, utterance.edit)[
+        :max_samples
+    ]
     if not wave.any():
         raise AudioError(utterance.path, "it is silent")
     frames = math.ceil(len(wave) / hop)

@@ -1,6 +1,7 @@
 """The index of usable clips, and its split into training and validation sets."""
 
 import hashlib
+import json
 import os
 from array import array
 from collections import defaultdict
@@ -10,7 +11,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tenuto.data.audio import AudioError, Span, Wave, read_crop, read_pieces
+from tenuto.data.audio import AudioError, Edit, Span, Wave, read_pieces, read_whole
 from tenuto.data.clips.entries import Entry
 from tenuto.data.clips.inspection import AudioStats, inspect_all
 from tenuto.data.clips.sources import Source, find_clips
@@ -33,10 +34,16 @@ class Clip(NamedTuple):
     symbols: str = ""
     offset: int | None = None  # the first sample, if the clip is a span of its recording
     digest: int = 0  # a hash of the decoded samples
+    channel: int | None = None  # of a span, if it is not the mean of all
+    edit: Edit | None = None  # what a voice keeps of the clip, and at what gain
 
     @property
     def seconds(self) -> float:
         return self.samples / self.sample_rate
+
+    @property
+    def kept_samples(self) -> int:
+        return sum(end - start for start, end in self.edit.parts) if self.edit else self.samples
 
     @property
     def start(self) -> float:
@@ -45,7 +52,7 @@ class Clip(NamedTuple):
 
     @property
     def span(self) -> Span | None:
-        return None if self.offset is None else (self.offset, self.offset + self.samples)
+        return None if self.offset is None else Span(self.offset, self.offset + self.samples, self.channel)
 
     @property
     def label(self) -> str:
@@ -54,13 +61,19 @@ class Clip(NamedTuple):
         return f"{self.path}{times}"
 
     def read_pieces(self, sample_rate: int) -> Iterator[Wave]:
+        if self.edit:
+            return iter([read_whole(self.path, sample_rate, span=self.span, edit=self.edit)])
         return read_pieces(self.path, sample_rate, self.span)
 
-    def read_start(self, sample_rate: int, samples: int) -> Wave:
-        return read_crop(self.path, sample_rate, samples, 0, span=self.span)
+    def read_start(self, sample_rate: int, seconds: float) -> Wave:
+        """At most that many seconds."""
+        if self.edit:
+            return next(self.read_pieces(sample_rate))[: round(seconds * sample_rate)]
+        return read_whole(self.path, sample_rate, seconds, self.span)
 
 
 Accept = Callable[[Clip], Clip]  # may add to a clip, or reject it by raising AudioError
+Screen = Callable[["Corpus"], list[tuple[int, str]]]  # gives the indices of the clips to leave out, each with a reason
 
 
 class Corpus:
@@ -79,13 +92,14 @@ class Corpus:
         self.digests = array("Q")
         digest = hashlib.sha256()
         for clip in clips:
-            self._text += _pack(clip.path, clip.name, clip.text, clip.speaker, clip.language, clip.symbols)
+            rare = json.dumps([clip.channel, clip.edit]) if clip.channel is not None or clip.edit else ""
+            self._text += _pack(clip.path, clip.name, clip.text, clip.speaker, clip.language, clip.symbols, rare)
             self._ends.append(len(self._text))
             self.samples.append(clip.samples)
             self.sample_rates.append(clip.sample_rate)
             self.offsets.append(-1 if clip.offset is None else clip.offset)
             self.digests.append(clip.digest)
-            digest.update(_pack(clip.name, clip.samples, clip.speaker, clip.language, clip.symbols, ""))
+            digest.update(_pack(clip.name, clip.kept_samples, clip.speaker, clip.language, clip.symbols, ""))
         self.fingerprint = digest.hexdigest()
         self.audio_fingerprint = hashlib.sha256(self.digests).hexdigest()
 
@@ -98,10 +112,11 @@ class Corpus:
     def _unpack(self, index: int, path_type: Callable[[str], Any]) -> Clip:
         """Building a Path takes most of the time, so callers that do not need one pass `str`."""
         packed = self._text[self._ends[index] : self._ends[index + 1]]
-        path, name, text, speaker, language, symbols = packed.decode(errors="surrogatepass").split("\0")
+        path, name, text, speaker, language, symbols, rare = packed.decode(errors="surrogatepass").split("\0")
         offset = self.offsets[index] if self.offsets[index] >= 0 else None
         fields = path_type(path), name, self.samples[index], self.sample_rates[index], text, speaker, language, symbols
-        return Clip(*fields, offset, self.digests[index])
+        channel, edit = json.loads(rare) if rare else (None, None)
+        return Clip(*fields, offset, self.digests[index], channel, edit and Edit(*edit))
 
     def names(self) -> Iterator[str]:
         return (self._unpack(index, str).name for index in range(len(self)))
@@ -151,7 +166,7 @@ class Skipped(NamedTuple):
 
 def clip_of(entry: Entry, stats: AudioStats) -> Clip:
     fields = entry.path, entry.name, stats.samples, stats.sample_rate, entry.text, entry.speaker, entry.language
-    return Clip(*fields, offset=stats.offset, digest=int(stats.digest, 16))
+    return Clip(*fields, offset=stats.offset, digest=int(stats.digest, 16), channel=entry.times and entry.times.channel)
 
 
 def scan_clips(
@@ -225,6 +240,7 @@ class Split(NamedTuple):
     training: Corpus
     validation: Corpus
     held_out: list[str]  # the names of the validation clips; empty if they came from --validation
+    left_out: Sequence[str] = ()  # a line for each clip that the screen rejected, worst first
 
 
 def load_split(
@@ -234,6 +250,7 @@ def load_split(
     previous: Sequence[str] = (),
     run_folder: Path | None = None,
     accept: Accept | None = None,
+    screen: Screen | None = None,
 ) -> Split:
     """Scan the sources and split them. A resumed run keeps its `previous` validation clips, given by name."""
     exclude = [run_folder] if run_folder else []
@@ -243,10 +260,12 @@ def load_split(
         training = scan(sources, [*exclude, *whole_files], accept)
         if not training:
             raise TenutoError(f"--validation {validation.source} takes every clip of --data. Leave some to train on.")
-        return Split(_without_audio_of(validation_clips, training), validation_clips, [])
+        training, left_out = _screened(training, screen)
+        return Split(_without_audio_of(validation_clips, training), validation_clips, [], left_out)
     corpus = scan(sources, exclude, accept)
     if not corpus:
         raise TenutoError(f"--data lies inside --out {run_folder}. Give the run a folder of its own.")
+    corpus, left_out = _screened(corpus, screen)
     names = set(previous).intersection(corpus.names() if previous else ())
     drawn = choose_held_out(corpus, fraction)
     for name in sorted(set(previous) - names):
@@ -262,8 +281,18 @@ def load_split(
     validation_clips = corpus.select(held_out)
     if not training:
         warn("there are too few clips to hold one out, so val/mel is measured on training audio. See --validation.")
-        return Split(corpus, validation_clips, sorted(names))
-    return Split(_without_audio_of(validation_clips, training), validation_clips, sorted(names))
+        return Split(corpus, validation_clips, sorted(names), left_out)
+    return Split(_without_audio_of(validation_clips, training), validation_clips, sorted(names), left_out)
+
+
+def _screened(corpus: Corpus, screen: Screen | None) -> tuple[Corpus, list[str]]:
+    reasons = dict(screen(corpus)) if screen else {}
+    if not reasons:
+        return corpus, []
+    lines = [
+        f"{corpus[index].label}: {reason}. Its text: {corpus[index].text[:200]!r}" for index, reason in reasons.items()
+    ]
+    return corpus.select(index not in reasons for index in range(len(corpus))), lines
 
 
 def _without_audio_of(validation: Corpus, training: Corpus) -> Corpus:
@@ -279,6 +308,7 @@ def _without_audio_of(validation: Corpus, training: Corpus) -> Corpus:
         return any(
             min(clip.start + clip.seconds, other.start + other.seconds) - max(clip.start, other.start) > MAX_OVERLAP
             for other in spans.get(real_path(clip.path), ())
+            if None in (clip.channel, other.channel) or clip.channel == other.channel
         )
 
     leaks = [digest in digests or bool(spans and overlaps(training[i])) for i, digest in enumerate(training.digests)]

@@ -10,12 +10,19 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tenuto.data.audio import CONVERT, OTHER_AUDIO, SUFFIXES, AudioError, probe
+from tenuto.data.audio import OTHER_SUFFIXES, USUAL_SUFFIXES, AudioError, probe
 from tenuto.data.clips.tables import Record
 from tenuto.runtime.units import timestamp
 
 AUDIO_FOLDERS = ("wavs", "wav", "audio", "clips", "kss")  # where recordings are looked for, next to a list
-Times = tuple[float, float]  # a span's start and end in seconds. The end is infinite if it is the recording's
+
+
+class Times(NamedTuple):
+    """A span in seconds."""
+
+    start: float
+    end: float  # infinite if it is the recording's
+    channel: int | None = None
 
 
 class Entry(NamedTuple):
@@ -31,8 +38,7 @@ class Entry(NamedTuple):
 
 def entry_of(path: Path, root: Path, origin: tuple[Path, int] | None = None) -> Entry:
     name = unicodedata.normalize("NFC", path.as_posix().removeprefix(root.as_posix().rstrip("/") + "/"))
-    problem = f"its format is not supported; {CONVERT}"
-    return Entry(path, name, origin, problem if path.suffix.lower() in OTHER_AUDIO else "")
+    return Entry(path, name, origin)
 
 
 def annotated(entry: Entry, record: Record) -> Entry:
@@ -43,7 +49,10 @@ def annotated(entry: Entry, record: Record) -> Entry:
         times = _times(record)
     except ValueError as error:
         return entry._replace(problem=entry.problem or str(error))
-    return entry._replace(name=f"{entry.name}@{times[0]:.3f}", times=times) if times else entry
+    if not times:
+        return entry
+    channel = "" if times.channel is None else f"#{times.channel}"
+    return entry._replace(name=f"{entry.name}@{times.start:.3f}{channel}", times=times)
 
 
 def _times(record: Record) -> Times | None:
@@ -56,7 +65,7 @@ def _times(record: Record) -> Times | None:
     end = timestamp(record["end"]) if record.get("end") else start + length
     if end <= start:
         raise ValueError(f"its span starts at {start:g} s and ends at {end:g} s")
-    return start, end
+    return Times(start, end, int(record["channel"]) if "channel" in record else None)
 
 
 class Finder:
@@ -67,7 +76,7 @@ class Finder:
         self.root = source.parent.resolve()
         folders = (self.root, *(self.root / folder for folder in AUDIO_FOLDERS), Path.cwd(), *more_folders)
         self._folders = [str(folder) for folder in folders if folder.is_dir()]
-        self._suffixes = ("", *sorted(SUFFIXES, reverse=True), *sorted(suffix.upper() for suffix in SUFFIXES))
+        self._suffixes = ("", *USUAL_SUFFIXES, *OTHER_SUFFIXES)  # `_in_any_case` finds those in capitals
         self._files_in = cache(_by_folded_name)
 
     def from_record(self, number: int, record: Record) -> Entry:
@@ -76,7 +85,7 @@ class Finder:
         return annotated(self.locate(number, [record["audio"]]), record)
 
     def seconds(self, name: str) -> float:
-        """The length of a recording according to its header, or 0 if it cannot be opened."""
+        """The length of a recording, or 0 if it cannot be opened."""
         with suppress(AudioError):
             samples, sample_rate = probe(self.locate(0, [name]).path)
             return samples / sample_rate

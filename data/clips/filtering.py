@@ -10,6 +10,7 @@ from tenuto.data.batches.utterances import count_frames
 from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Accept, Clip, Corpus, Split
 from tenuto.data.clips.entries import Entry
+from tenuto.data.clips.measuring import edited
 from tenuto.data.clips.sources import BY_FOLDER, Source, find_clips
 from tenuto.data.text.cleaners import clean
 from tenuto.data.text.phonemes import PIPER_ROWS, espeak_voice, piper_table, remembering
@@ -34,11 +35,12 @@ class ClipFilter:
     sample_rate: int
     hop: int
     known: Vocabulary | None = None  # the vocabulary of the resumed run or of the pretrained model
+    edits: bool = True  # whether to cut the silence and set the level. Runs of format 4 or earlier go on without
 
     @contextmanager
     def transcribing(self) -> Iterator[Accept]:
         """Yield a function that fills in a clip's symbols, or raises AudioError if the clip is unusable."""
-        with Cache("phonemes") if self.config.symbols == "espeak" else nullcontext() as stored:
+        with Cache("phonemes") if self.config.symbols == "espeak" else nullcontext() as stored, Cache("takes") as takes:
             table = piper_table() if stored else {}
             phonemise = remembering(stored) if stored else None
 
@@ -51,7 +53,8 @@ class ClipFilter:
                 if stored and (unknown := set(symbols) - table.keys() - {"\n"}):
                     warn(f"{clip.label}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
                     symbols = "".join(symbol for symbol in symbols if symbol not in unknown)
-                return self._check_alignable(clip._replace(symbols=symbols))
+                clip = clip._replace(symbols=symbols)
+                return self._check_alignable(edited(clip, takes) if self.edits else clip)
 
             yield accept
 
@@ -68,6 +71,13 @@ class ClipFilter:
                 "smaller audio.hop or a higher audio.sample_rate",
             )
         return clip
+
+    def edited_like_training(self, clips: Corpus) -> Corpus:
+        """Edit the clips of --validation too. One that is too long to train on stays as it is."""
+        with Cache("takes") as takes:
+            return Corpus(
+                clip if clip.edit or clip.seconds > self.max_seconds else edited(clip, takes) for clip in clips
+            )
 
     def entries(self, source: Source) -> Iterator[Entry]:
         accent_of = cache(self._known_accent)

@@ -18,10 +18,8 @@ import numpy as np
 from tenuto.data.audio import AudioError, Span, decode_pieces, open_audio, why_no_file
 from tenuto.data.cache import Cache
 from tenuto.data.clips.entries import Entry, Times
-from tenuto.data.headers import UNKNOWN_LENGTH
-from tenuto.runtime import limits
 
-VERSION = 2  # part of the cache key: increase it whenever `inspect` would give different results
+VERSION = 3  # part of the cache key: increase it whenever `inspect` would give different results
 SILENCE = 1e-4  # a recording that peaks below this holds at most dither
 FULL_SCALE = 0.999
 MAX_OVERSHOOT = 0.5  # a span that ends at most this many seconds after its recording is shortened, as in Kaldi
@@ -47,40 +45,33 @@ def inspect(path: Path, times: Times | None = None) -> AudioStats:
     samples = clipped = 0
     peak = energy = 0.0
     digest = hashlib.sha1(usedforsecurity=False)
-    problems: list[str] = []
     try:
         with open_audio(path, known_file=True) as file:
-            if file.frames >= UNKNOWN_LENGTH and file.format == "FLAC":
-                return AudioStats("its header states no length, as when it is written to a pipe; convert it with flac")
             span = _span(path, times, file.frames, file.samplerate) if times else None
-            for wave in decode_pieces(file, path, span, problems):
+            for wave in decode_pieces(file, path, span):
                 samples += len(wave)
-                if samples > limits.HOURS * 3600 * file.samplerate:
-                    return AudioStats(f"it lasts over {limits.HOURS} hours; split it")
                 level = np.abs(wave)
                 peak = max(peak, float(level.max()))
                 energy += float(np.square(wave).sum())
                 if peak >= FULL_SCALE:
                     clipped += int(((level[1:] >= FULL_SCALE) & (level[:-1] >= FULL_SCALE)).sum())
                 digest.update(wave.data)
-            if problems:
-                return AudioStats(problems[0])
             if peak < SILENCE:
                 return AudioStats("it is silent" if samples else "it holds no samples")
             levels = peak, (energy / samples) ** 0.5, clipped
-            offset = span[0] if span else None
+            offset = span.start if span else None
             return AudioStats("", samples, file.samplerate, file.channels, *levels, digest.hexdigest()[:16], offset)
     except AudioError as error:
         return AudioStats(error.reason)
 
 
 def _span(path: Path, times: Times, samples: int, sample_rate: int) -> Span:
-    start, end = times
+    start, end, channel = times
     seconds = samples / sample_rate
     if start >= seconds or seconds + MAX_OVERSHOOT < end < math.inf:
         remedy = "times must be in seconds, and a file that is already cut needs none"
         raise AudioError(path, f"the span lies beyond the recording's {seconds:,.2f} s; {remedy}")
-    return round(start * sample_rate), round(min(end, seconds) * sample_rate)
+    return Span(round(start * sample_rate), round(min(end, seconds) * sample_rate), channel)
 
 
 def inspect_all(entries: Iterable[Entry]) -> Iterator[tuple[Entry, AudioStats]]:
@@ -90,9 +81,7 @@ def inspect_all(entries: Iterable[Entry]) -> Iterator[tuple[Entry, AudioStats]]:
         while batch := [_look_up(entry, cache) for entry in islice(waiting, BATCH)]:
             paths = [entry.path for entry, _, known in batch if not known]
             times = [entry.times for entry, _, known in batch if not known]
-            # Seeking in an MP3 hides stderr for a moment. It is done in this thread, so that no message is lost.
-            seeks_in_mp3 = any(times) and any(path.suffix.lower() == ".mp3" for path in paths)
-            results = map(inspect, paths, times) if seeks_in_mp3 else pool.map(inspect, paths, times)
+            results = pool.map(inspect, paths, times)
             for entry, key, known in batch:
                 stats = known or next(results)
                 if key and not known and not stats.problem:  # a read error may be temporary

@@ -10,6 +10,7 @@ from tenuto.runtime.messages import TenutoError, plural, warn
 
 RECORDINGS = "wav.scp"
 ANNOTATIONS = {"text": "text", "speaker": "utt2spk", "language": "utt2lang"}
+CHANNELS = {"A": "0", "B": "1"}  # as NIST's corpora name them
 
 
 def kaldi_folder(source: Path) -> Path | None:
@@ -37,8 +38,6 @@ def read_kaldi(folder: Path, reader: TextReader) -> Iterator[Entry]:
     if unknown := sorted(annotations["text"].keys() - (segments or recordings).keys()):
         lines = plural(len(unknown), "line")
         warn(f"left out {lines} of {folder / 'text'} that {listing.name} lacks, such as {unknown[0]}.")
-    if number := next((number for number, value in segments.values() if len(value.split()) > 3), None):
-        warn(f"{listing}:{number} names a channel, but all channels are mixed. If they differ, save each as a file.")
     finder = Finder(listing, folder.resolve().parents)  # a recipe's paths start at a folder above its data
     for utterance, (number, value) in (segments or recordings).items():
         record = _segment(value.split(), recordings) if segments else {"audio": value}
@@ -51,5 +50,8 @@ def read_kaldi(folder: Path, reader: TextReader) -> Iterator[Entry]:
 def _segment(fields: list[str], recordings: dict[str, tuple[int, str]]) -> Record:
     if len(fields) < 3 or fields[0] not in recordings:
         return {"problem": f"a segment needs an id, a recording that is in {RECORDINGS}, a start and an end"}
-    recording, start, end = fields[:3]
-    return {"audio": recordings[recording][1], "start": start, "end": "" if end in ("-1", "-1.0") else end}
+    recording, start, end, *channel = fields
+    record = {"audio": recordings[recording][1], "start": start, "end": "" if end in ("-1", "-1.0") else end}
+    if channel and not (number := CHANNELS.get(channel[0], channel[0])).isdecimal():
+        return {"problem": f"{channel[0]!r} is not a channel; write 0 for the left one and 1 for the right"}
+    return record | {"channel": number} if channel else record

@@ -7,32 +7,49 @@ from contextlib import nullcontext
 from itertools import chain
 from typing import Any
 
-import numpy as np
-
-from tenuto.data.clips.corpus import Clip, Skipped, scan_clips
+from tenuto.data.cache import Cache
+from tenuto.data.clips.corpus import Clip, Corpus, Screen, Skipped, scan_clips
 from tenuto.data.clips.filtering import ClipFilter
 from tenuto.data.clips.inspection import AudioStats
+from tenuto.data.clips.measuring import take_of
 from tenuto.data.clips.sources import Source, find_clips
+from tenuto.data.takes import Take
 from tenuto.data.text.doubts import check_languages, describe_misreadings, misreadings
+from tenuto.runtime.messages import counted
 
-SPEED_RATIO = 2.5  # a clip is suspect if its symbols per second differ from the median by this factor
-SPEED_SLACK = 10  # a tolerance in symbols, so that a clip of one or two words is never suspect
 QUIET_DB = -45
+MIN_BAND = 0.75  # of the frequencies that both the file and the model can hold
 CLIPPED_FRACTION = 1e-3
 Item = dict[str, Any]
 Clips = list[tuple[Clip, Item]]
 
 
 def build_report(
-    sources: Sequence[Source], voice: ClipFilter | None, listen: Callable[[Clips], list[tuple[Clip, str]]] | None = None
+    sources: Sequence[Source],
+    voice: ClipFilter | None,
+    sample_rate: float = math.inf,
+    screen: Screen | None = None,
+    listen: Callable[[Clips], list[tuple[Clip, str]]] | None = None,
 ) -> dict[str, list[Item]]:
-    """Describe the clips of a voice, or else of a vocoder. `listen` finds those that do not match their text."""
+    """Describe the clips of a voice, or else of a vocoder, for a model of this sample rate.
+
+    `screen` finds the clips that training leaves out for their text, and `listen` has Whisper check the others.
+    """
     entries = chain.from_iterable(map(voice.entries if voice else find_clips, sources))
     skipped: list[Skipped] = []
     with voice.transcribing() if voice else nullcontext() as accept:
-        clips = [(clip, _item(clip, stats)) for clip, stats in scan_clips(entries, accept, skipped, set(), [])]
+        scanned = list(scan_clips(entries, accept, skipped, set(), []))
+    reasons = dict(screen(Corpus(clip for clip, _ in scanned))) if screen and scanned else {}
+    for index, reason in reasons.items():
+        clip = scanned[index][0]
+        skipped.append(Skipped(str(clip.path), None, None, f"at {clip.start:.2f} s, {reason}" if clip.span else reason))
+    clips = []
+    with Cache("takes") as cache:
+        for index, (clip, stats) in enumerate(counted(scanned, "Measuring")):
+            if index not in reasons:
+                clips.append((clip, _item(clip, stats, take_of(clip, cache))))
     doubts = listen(clips) if listen else []
-    doubts += _doubts(clips, reads_characters=voice is not None and voice.config.symbols == "characters")
+    doubts += _doubts(clips, sample_rate, reads_characters=voice is not None and voice.config.symbols == "characters")
     if voice and voice.config.symbols != "phonemes":
         check_languages((clip for clip, _ in clips), None)
     for clip, _ in clips if voice and voice.config.symbols == "espeak" else ():
@@ -53,7 +70,7 @@ def build_report(
     }
 
 
-def _item(clip: Clip, stats: AudioStats) -> Item:
+def _item(clip: Clip, stats: AudioStats, take: Take) -> Item:
     return {
         "path": str(clip.path),
         "start": clip.start,
@@ -65,15 +82,18 @@ def _item(clip: Clip, stats: AudioStats) -> Item:
         "sample_rate": clip.sample_rate,
         "channels": stats.channels,
         "loudness_db": round(20 * math.log10(stats.rms), 2),
+        "kept_seconds": clip.kept_samples / clip.sample_rate,
+        "snr_db": round(take.snr, 1),
+        "bandwidth_hz": round(take.bandwidth),
+        "pitch_hz": take.pitch and round(take.pitch),
         "peak": round(stats.peak, 4),
         "clipped": stats.clipped / clip.samples,
         "digest": stats.digest,
     }
 
 
-def _doubts(clips: Clips, reads_characters: bool) -> Iterator[tuple[Clip, str]]:
+def _doubts(clips: Clips, sample_rate: float, reads_characters: bool) -> Iterator[tuple[Clip, str]]:
     """Find clips that look wrong but will still be trained on."""
-    speed = float(np.median([len(item["symbols"]) / clip.seconds for clip, item in clips if item["symbols"]] or [0]))
     first_with: dict[int, Clip] = {}
     for clip, item in clips:
         if first_with.setdefault(clip.digest, clip) is not clip:
@@ -83,10 +103,7 @@ def _doubts(clips: Clips, reads_characters: bool) -> Iterator[tuple[Clip, str]]:
             yield clip, f"its transcript has digits ({numbers}); write them as words, or use text.symbols=espeak"
         if item["clipped"] > CLIPPED_FRACTION:
             yield clip, f"clipped: {item['clipped']:.1%} of its samples are at full scale"
-        if item["loudness_db"] < QUIET_DB:
+        if item["loudness_db"] < QUIET_DB and not clip.edit:
             yield clip, f"very quiet: {item['loudness_db']:.0f} dB"
-        symbols = len(item["symbols"] or "")
-        usual = speed * clip.seconds
-        if not usual / SPEED_RATIO - SPEED_SLACK <= symbols <= usual * SPEED_RATIO + SPEED_SLACK:
-            detail = f"{symbols:,} symbols in {clip.seconds:.1f} s, where {usual:,.0f} are usual"
-            yield clip, f"its transcript looks too {'long' if symbols > usual else 'short'}: {detail}"
+        if item["bandwidth_hz"] < MIN_BAND * min(sample_rate, clip.sample_rate) / 2:
+            yield clip, f"it has nothing above {item['bandwidth_hz']:,} Hz, so it was upsampled or compressed"

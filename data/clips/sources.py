@@ -10,7 +10,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from tenuto.data.audio import ANY_AUDIO
+from tenuto.data.audio import SUFFIXES
 from tenuto.data.clips.columns import guess_columns
 from tenuto.data.clips.entries import AUDIO_FOLDERS, Entry, Finder, annotated, entry_of
 from tenuto.data.clips.kaldi import kaldi_folder, read_kaldi, read_keyed
@@ -64,7 +64,7 @@ def find_clips(source: Source, column: Column = None) -> Iterator[Entry]:
             entry = entry._replace(speaker=speaker or entry.speaker, language=source.language or entry.language)
         yield entry
     if entry is None:
-        raise TenutoError(f"{source.path} holds no WAV, FLAC, MP3 or Ogg recording.")
+        raise TenutoError(f"{source.path} holds no recording, such as a WAV, FLAC, MP3, M4A or WebM file.")
 
 
 def has_transcripts(source: Source) -> bool:
@@ -90,11 +90,11 @@ class _Reader:
             return self._read_folder(path)
         if _is_list(path):
             return self._read_list(path)
-        if path.suffix.lower() in ANY_AUDIO or not path.is_file():
+        if path.suffix.lower() in SUFFIXES or not path.is_file():
             return self._read_recording(entry_of(path, path.parent))
         for recording in sorted(path.parent.iterdir()):
             files = self.sidecars(path.parent).get(recording.stem, {})
-            if recording.suffix.lower() in ANY_AUDIO and path in map(Path, files.values()):
+            if recording.suffix.lower() in SUFFIXES and path in map(Path, files.values()):
                 return self._read_timed(entry_of(recording, path.parent), path)
         raise TenutoError(f"{path} has no recording next to it. Give them the same name, as in talk.wav and talk.srt.")
 
@@ -110,7 +110,7 @@ class _Reader:
             if lists:
                 subfolders.clear()
             below = Path(unicodedata.normalize("NFC", str(folder.relative_to(root))))
-            recordings = (folder / name for name in files if name[name.rfind(".") :].lower() in ANY_AUDIO)
+            recordings = (folder / name for name in files if name[name.rfind(".") :].lower() in SUFFIXES)
             for path in lists or recordings:
                 for entry in self._read_list(path) if lists else self._read_recording(entry_of(path, root)):
                     if below.parts and not entry.speaker:
@@ -123,7 +123,7 @@ class _Reader:
 
     def _lists_in(self, folder: Path, files: list[str]) -> list[Path]:
         """A voice follows the folder's one list. A vocoder takes every recording, unless lists give spans."""
-        names = [name for name in files if name[-4:].lower() not in ANY_AUDIO and LIST_NAME.fullmatch(name)]
+        names = [name for name in files if name[-4:].lower() not in SUFFIXES and LIST_NAME.fullmatch(name)]
         found = [folder / name for name in names if self.column and name.lower() in METADATA]
         others = [folder / name for name in names if folder / name not in found and self._is_wanted(folder / name)]
         for other in others if found else ():
@@ -218,7 +218,7 @@ class _Reader:
 
 
 def _is_list(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() not in (*ANY_AUDIO, *SUBTITLE_SUFFIXES) and not is_labels(path)
+    return path.is_file() and path.suffix.lower() not in (*SUFFIXES, *SUBTITLE_SUFFIXES) and not is_labels(path)
 
 
 def _vctk_text(recording: Path) -> Path:

@@ -1,7 +1,12 @@
-"""Timed transcripts of a long recording: SubRip (.srt), WebVTT (.vtt) and Audacity's labels (.txt)."""
+"""Timed transcripts of a long recording: SubRip (.srt), WebVTT (.vtt) and Audacity's labels (.txt).
+
+pysubs2 is not used. It puts a cue's name, a NOTE or a cue with broken times into the text before it, drops a last line
+that is a number, and gives no line numbers.
+"""
 
 import html
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby, pairwise
@@ -9,7 +14,8 @@ from pathlib import Path
 
 from tenuto.data.clips.tables import Record, Table, numbered_lines
 from tenuto.runtime.files import TextReader
-from tenuto.runtime.messages import shorten, warn
+from tenuto.runtime.messages import note, plural, shorten, warn
+from tenuto.runtime.units import timestamp
 
 SUBTITLE_SUFFIXES = (".srt", ".vtt")
 SECONDS = r"\d+(?:[.,]\d+(?:[eE][-+]?\d+)?|[eE][-+]\d+)"  # 0.5, 5.0e-01 or 5e-01; a whole number may be a clip's id
@@ -18,8 +24,14 @@ TIMING = re.compile(r"((?:\d+:)?\d+:\d+[.,]\d+|\d+:\d+:\d+)\s*--?>\s*(\S+)")
 BREAK = re.compile(r"(?i)<br ?/?>|\\[nh]")
 MARKUP = re.compile(r"<r[tp]>[^<>]*|</?\w[^<>]*>|\{\\[^{}]*\}")  # the first is a ruby annotation, with its text
 VOICE_TAG = re.compile(r"<v(?:\.[^\s<>]+)? ++([^<>]+)>")
-SOUND = re.compile(r"(?<!\[)\[[^\[\]]+\]|\([^()]+\)|[♪♫]")  # such as [Music] and (laughs)
+BRACKETS = ("()", "[]", "（）", "［］", "【】", "〔〕", "〖〗", "﴾﴿", "༼༽")  # noqa: RUF001 (「」 and 《》 quote speech)
+ENCLOSED = (rf"\{pair[0]}[^\{pair[0]}\{pair[1]}]+\{pair[1]}" for pair in BRACKETS)
+SOUND = re.compile(rf"(?<!\[)(?:{'|'.join(ENCLOSED)})|[♪♫]")  # such as [Music] and (laughs), but not [[phonemes]]
+DASH = re.compile(r"^[-\u2010-\u2015]\s*(?=\D)")
+DASHED_ANSWER = re.compile(r"[.?!…。？！]\s*[-\u2010-\u2015]\s*\D")  # noqa: RUF001
+NAME = re.compile(r"([^\W\d_][\w.'\u2019-]*(?: [\w.'\u2019-]+){0,3})(?:: +|：)")  # noqa: RUF001
 NEW_SPEAKER = ">>"
+MAX_OVERLAP = 0.25  # seconds by which the times of consecutive cues may be off
 
 
 def is_labels(path: Path) -> bool:
@@ -45,28 +57,84 @@ def _read_labels(table: Table) -> Iterator[tuple[int, Record]]:
             yield number, {"start": start, "end": end, "text": table.delimiter.join(cells[2:]).strip()}
 
 
-def _read_subtitles(path: Path, text: str) -> Iterator[tuple[int, Record]]:
-    cues = list(_cues(text))
+def _read_subtitles(path: Path, text: str) -> list[tuple[int, Record]]:
+    cues = list(_cues(text.replace("\r\r\n", "\n")))  # Windows doubles the CR if a script writes CR LF as text
     texts = [[html.unescape(MARKUP.sub("", BREAK.sub(" ", line))).strip() for line in lines] for _, _, lines in cues]
     # YouTube's automatic captions roll: each cue begins with the last line of the one before.
     repeats = sum(len(lines) > 1 and lines[:1] == previous[-1:] for previous, lines in pairwise(texts))
-    is_rolling = "><c>" in text or 4 * repeats > len(cues)
-    sounds: dict[str, None] = {}
-    for (number, timing, marked_up), (previous, lines) in zip(cues, pairwise([[], *texts]), strict=True):
-        written = " ".join(lines[1:] if is_rolling and lines[:1] == previous[-1:] else lines)
-        words = " ".join(SOUND.sub(" ", written).split()).removeprefix(NEW_SPEAKER).lstrip("> ")
-        speakers = set(VOICE_TAG.findall(" ".join(marked_up)))
-        if not (times := TIMING.match(timing)):
-            yield number, {"problem": "the cue has no times such as 00:01:02,500 --> 00:01:04,000"}
-        elif len(speakers) > 1 or NEW_SPEAKER in words:
-            yield number, {"problem": "the cue has several speakers"}
-        elif written and not words:
-            yield number, {"problem": f"the cue has no speech, only {written}"}
-        elif written or not is_rolling:
-            sounds |= dict.fromkeys(SOUND.findall(written))
-            yield number, {"start": times[1], "end": times[2], "text": words, "speaker": "".join(speakers)}
-    if sounds:
+    if is_rolling := "><c>" in text or 4 * repeats > len(cues):
+        texts = [lines[1:] if lines[:1] == previous[-1:] else lines for previous, lines in pairwise([[], *texts])]
+    if sounds := dict.fromkeys(SOUND.findall(" ".join(line for lines in texts for line in lines))):
         warn(f"{path}: took {shorten(list(sounds), 5)} out of the texts. If they are spoken, drop their brackets.")
+    spoken = [[words for line in lines if (words := " ".join(SOUND.sub(" ", line).split()))] for lines in texts]
+    names = _speakers_names(spoken)
+
+    records, speaker = [], ""
+    for (number, timing, marked_up), written, lines in zip(cues, texts, spoken, strict=True):
+        record = _speech_of(lines, names, VOICE_TAG.findall(" ".join(marked_up)))
+        speaker = record.get("speaker") or speaker * bool(names)  # a name holds until the next one
+        if not (times := TIMING.match(timing)):
+            records.append((number, {"problem": "the cue has no times such as 00:01:02,500 --> 00:01:04,000"}))
+        elif any(written) and record.get("text") == "":
+            records.append((number, {"problem": f"the cue has no speech, only {' '.join(written)}"}))
+        elif any(written) or not is_rolling:
+            records.append((number, record | {"start": times[1], "end": times[2], "speaker": speaker}))
+    _separate(path, [record for _, record in records if "start" in record])
+    return records
+
+
+def _speakers_names(cues: list[list[str]]) -> set[str]:
+    """Words before a colon name a speaker if they are in capitals or recur, or if most cues begin in that way."""
+    starts = Counter(found[1] for lines in cues for line in lines if (found := NAME.match(_without_marks(line))))
+    names = {name for name in starts if not any(word.islower() for word in (name.split()[0], name.split()[-1]))}
+    is_usual = 2 * sum(starts[name] for name in names) > len(cues) > 1
+    return set(starts) if is_usual else {name for name in names if name.isupper() or starts[name] > 2}
+
+
+def _without_marks(line: str) -> str:
+    """A dash or >> before a line marks a change of speaker, and is not spoken."""
+    return DASH.sub("", line.removeprefix(NEW_SPEAKER).lstrip("> "))
+
+
+def _speech_of(lines: list[str], names: set[str], tagged: list[str]) -> Record:
+    """The text and the speaker of a cue, or else the problem that it has several speakers."""
+    speakers, words = set(tagged), []
+    changes = any(DASH.match(line) for line in lines[1:])
+    for index, line in enumerate(lines):
+        changes |= bool(DASH.match(line) and DASHED_ANSWER.search(line))
+        line = line if index else _without_marks(line)
+        if (found := NAME.match(line)) and found[1] in names:
+            changes |= index > 0 and not speakers
+            speakers.add(found[1])
+            line = line[found.end() :]
+        words.append(line)
+    text = " ".join(words)
+    if changes or len(speakers) > 1 or NEW_SPEAKER in text:
+        return {"problem": "the cue has several speakers"}
+    return {"text": text, "speaker": "".join(speakers)}
+
+
+def _separate(path: Path, records: list[Record]) -> None:
+    """Give each stretch of speech to one cue.
+
+    YouTube keeps each cue on the screen while the next is spoken, so there a cue ends where the next begins. Where
+    only a few cues overlap, two people speak at once.
+    """
+    overlapping = []
+    for record, following in pairwise(records):
+        with suppress(ValueError):  # a wrong time is reported with its line later
+            start, end, next_start = map(timestamp, (record["start"], record["end"], following["start"]))
+            if start <= next_start < end:
+                overlapping.append((record, following, end - next_start))
+    lingers = 2 * len(overlapping) >= len(records) > 2
+    for record, following, seconds in overlapping:
+        is_one_speaker = record["speaker"] == following["speaker"]
+        if (lingers and is_one_speaker) or seconds <= MAX_OVERLAP:
+            record["end"] = following["start"]
+        else:
+            record["problem"] = following["problem"] = f"the cue overlaps another by {seconds:.1f} s"
+    if lingers:
+        note(f"{path}: {plural(len(overlapping), 'cue')} overlap the next, so each ends where that begins.")
 
 
 def _cues(text: str) -> Iterator[tuple[int, str, list[str]]]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from tenuto.cli import arguments
-from tenuto.data.clips.corpus import Skipped
+from tenuto.data.clips.corpus import Screen, Skipped
 from tenuto.data.clips.filtering import ClipFilter
 from tenuto.data.clips.report import Item, build_report
 from tenuto.data.clips.sources import Source, has_transcripts
@@ -43,29 +43,36 @@ def _run(args: argparse.Namespace) -> None:
     if not args.json:
         print_report(report)
     if not report["items"]:
-        raise TenutoError(f"There is no usable WAV, FLAC, MP3 or Ogg recording in {', '.join(paths)}.")
+        raise TenutoError(f"There is no usable recording in {', '.join(paths)}.")
 
 
 def check(
     paths: list[str], recipe: str | None, overrides: list[str], whisper: str | None = None, device: str | None = None
 ) -> dict[str, list[Item]]:
     sources = [Source.parse(path) for path in paths]
-    voice = None
+    voice, sample_rate = None, math.inf
     if recipe:
         from tenuto.config.recipes import load_recipe  # imports torch
 
         config = load_recipe(recipe, overrides)
+        sample_rate = config.audio.sample_rate
         if config.is_voice:
             voice = ClipFilter(config.text, config.data.max_seconds, config.audio.sample_rate, config.audio.hop)
     elif any(map(has_transcripts, sources)):
         voice = ClipFilter(TextConfig(), math.inf, 48_000, 1)  # these settings reject no clip for its length
     if whisper and (not voice or voice.config.symbols == "phonemes"):
         raise TenutoError("--whisper compares clips with their text, and these are not read with any text.")
+    screen: Screen | None = None
+    listen = None
+    if voice:
+        from tenuto.training.screening import mismatches  # imports torch
+
+        screen = mismatches
     if transcriber := arguments.transcriber(whisper, device):
         from tenuto.evaluation.preparation import find_mismatches
 
-        return build_report(sources, voice, partial(find_mismatches, transcriber))
-    return build_report(sources, voice)
+        listen = partial(find_mismatches, transcriber)
+    return build_report(sources, voice, sample_rate, screen, listen)
 
 
 def print_report(report: dict[str, list[Item]]) -> None:
@@ -82,15 +89,16 @@ def print_report(report: dict[str, list[Item]]) -> None:
         for index in range(counts.nonzero()[0][0], counts.nonzero()[0][-1] + 1):
             span = f"{BINS[index]} to {BINS[index + 1]} s" if index < len(BINS) - 2 else f"over {BINS[index]} s"
             row("", f"{span:>10} {counts[index]:7,} {'#' * math.ceil(BAR_WIDTH * counts[index] / counts.max())}")
-        low, middle, high = np.quantile([item["loudness_db"] for item in items], (0, 0.5, 1))
+        low, high, middle = _spread(items, "loudness_db")
         row("loudness", f"RMS {low:.0f} to {high:.0f} dB below full scale, median {middle:.0f}".replace("-", ""))
+        row("noise", "{:.0f} to {:.0f} dB below the speech, median {:.0f}".format(*_spread(items, "snr_db")))
+        row("bandwidth", "{:,.0f} to {:,.0f} Hz, median {:,.0f}".format(*_spread(items, "bandwidth_hz")))
         clipped = sum(item["clipped"] > 0 for item in items)
         row("clipping", f"in {plural(clipped, 'clip')}; the highest peak is {max(item['peak'] for item in items):.2f}")
     if symbols := Counter(symbol for item in items for symbol in item["symbols"] or ""):
-        from tenuto.training.advice import speakers_pitches  # imports torch
-
+        row("silence", f"{duration(sum(item['seconds'] - item['kept_seconds'] for item in items))} will be cut")
         row("speakers", _breakdown(items, "speaker"))
-        row("pitch", speakers_pitches(items))
+        row("pitch", _pitches(items))
         row("languages", _breakdown(items, "language"))
         row("symbols", f"{len(symbols):,}: {''.join(sorted(symbols))[:300]}")
         row("rare", list_symbols(symbol for symbol, count in symbols.items() if count < RARE_COUNT) or "none")
@@ -101,6 +109,21 @@ def print_report(report: dict[str, list[Item]]) -> None:
     row("skipped", f"{len(report['skipped']) or 'none'}")
     for each in report["skipped"]:
         row("", str(Skipped(**each)))
+
+
+def _spread(items: list[Item], key: str) -> list[float]:
+    """The lowest value, the highest and the median."""
+    return [float(each) for each in np.quantile([item[key] for item in items], (0, 1, 0.5))]
+
+
+def _pitches(items: list[Item]) -> str:
+    """Each speaker's median pitch, by which to choose a base."""
+    by_speaker = defaultdict(list)
+    for item in items:
+        if item["pitch_hz"]:
+            by_speaker[item["speaker"]].append(item["pitch_hz"])
+    medians = [f"{np.median(each):.0f} Hz" + (f" for {name}" if name else "") for name, each in by_speaker.items()]
+    return shorten(medians, 8) or "no clip is voiced"
 
 
 def _breakdown(items: list[Item], key: str, style: str = "{}") -> str:

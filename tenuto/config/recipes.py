@@ -1,5 +1,6 @@
 """Reading a recipe and `key=value` overrides into a Config. Errors name the file and the line."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import is_dataclass, replace
 from difflib import get_close_matches
@@ -20,6 +21,7 @@ from tenuto.configs import BUILT_IN
 from tenuto.dsp import AudioSpec
 from tenuto.gan.stages import StageConfig
 from tenuto.models import ModelConfig
+from tenuto.models.discriminators.spectral import LogSTFTConfig
 from tenuto.models.generators import GeneratorConfig
 from tenuto.runtime import limits
 from tenuto.runtime.files import read_text
@@ -28,6 +30,8 @@ from tenuto.runtime.messages import TenutoError, nearest, warn
 Inherit = Callable[[dict[str, Any]], dict[str, Any]]  # maps a recipe, not yet validated, to the keys that it inherits
 # Other trainers' names for keys, where the spelling would suggest a wrong one.
 MEANT = {"sr": "sample_rate", "upsample_rates": "strides", "filter_length": "n_fft", "grad_clip": "clip_norm"}
+FOLLOW_THE_RATE = ("vocoder_quick", "vits_quick")
+TIED_TO_THE_HOP = ("hifigan", "bigvgan", "rndvoc")  # generators whose own sizes depend on the hop or the FFT size
 
 
 class Layer(NamedTuple):
@@ -48,7 +52,29 @@ def load_recipe(
     if inherit:
         inherited = inherit(reduce(merge, (layer.values for layer in layers)))
         layers.insert(sum(bool(layer.built_in) for layer in layers), Layer(inherited, {}))
-    return to_config(layers, str(recipe))
+    return to_config(_following_the_rate(layers), str(recipe))
+
+
+def _following_the_rate(layers: list[Layer]) -> list[Layer]:
+    """At another sample rate, our own recipes' sizes in samples keep about their durations, unless the user sets them.
+
+    They change by a power of two, so that a window lasts from 43 to 85 ms.
+    """
+    built_in = [layer for layer in layers if layer.built_in]
+    if not any(layer.built_in in FOLLOW_THE_RATE for layer in built_in):
+        return layers
+    own, given = (dict(flatten(_merged(part)[0])) for part in (built_in, layers[len(built_in) :]))
+    rate, values = given.get("audio.sample_rate"), own | given
+    kind = values.get("model.decoder.kind", values["model.kind"])
+    if not isinstance(rate, int) or rate not in limits.SAMPLE_RATES or kind in TIED_TO_THE_HOP:
+        return layers
+    factor = 2.0 ** math.ceil(math.log2(rate / 24000))
+    audio = {key: round(factor * getattr(AudioSpec, key)) for key in ("n_fft", "window", "hop")}
+    if given.keys() & {"audio.n_fft", "audio.window"}:
+        audio = {}
+    scaled: dict[str, Any] = {"audio": audio, "data": {"segment": round(factor * own["data.segment"])}}
+    scaled["discriminators"] = {"log_stft": {"windows": [round(factor * size) for size in LogSTFTConfig.windows]}}
+    return [*built_in, Layer(scaled, {}, built_in[-1].built_in), *layers[len(built_in) :]]
 
 
 def read_layers(recipe: str | Path, overrides: Sequence[str], gpu: bool) -> list[Layer]:

@@ -58,7 +58,8 @@ class Transcriber:
         """Transcribe a clip in its language. The result is cached by the clip's audio, so its text may change."""
         key = f"{self.name} {whisper_code(clip.language)} {clip.sample_rate} {clip.digest}"
         if (cached := cache.get(key)) is None:
-            cached = json.dumps(self._transcribe(clip.read_pieces(SAMPLE_RATE), SAMPLE_RATE, clip.language))
+            pieces = clip._replace(edit=None).read_pieces(SAMPLE_RATE)
+            cached = json.dumps(self._transcribe(pieces, SAMPLE_RATE, clip.language))
             cache.put(key, cached)
         return Transcript(*json.loads(cached))
 

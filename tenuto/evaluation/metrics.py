@@ -18,7 +18,7 @@ from filelock import FileLock
 from numpy.typing import NDArray
 
 from tenuto.data.audio import Wave
-from tenuto.data.cache import Cache
+from tenuto.data.cache import cache_folder
 from tenuto.dsp import STFT, AudioSpec, LogMel
 from tenuto.mos import mos_predictor
 from tenuto.runtime.messages import EXTRAS, TenutoError, warn
@@ -191,7 +191,7 @@ def pesq(pair: Pair) -> float:
 def claim_numba_cache() -> FileLock | None:
     """Keep librosa's compiled functions in a folder that no other process has. Sharing one can corrupt it."""
     for number in range(64):
-        folder = Cache("numba").path.with_suffix("") / str(number)
+        folder = cache_folder() / "numba" / str(number)
         lock = FileLock(folder / "lock", timeout=0)
         with suppress(OSError):  # the folder is taken, or cannot be written
             lock.acquire()

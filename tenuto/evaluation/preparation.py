@@ -15,7 +15,7 @@ from pathlib import Path
 from tenuto.data.audio import SUFFIXES, AudioError
 from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Clip, clip_of
-from tenuto.data.clips.entries import Entry
+from tenuto.data.clips.entries import Entry, Times
 from tenuto.data.clips.inspection import inspect
 from tenuto.data.clips.report import Clips
 from tenuto.data.folders import files_in
@@ -86,7 +86,7 @@ def _transcribe(lines: list[Line], transcriber: Transcriber, language: str) -> N
     """Fill in each line's text, and remark on those that look wrong."""
     with Cache("whisper", save_every=1) as cache:
         for line in counted(lines, f"Transcribing {plural(len(lines), 'clip')}"):
-            stats = inspect(line.path, (line.start, line.end))
+            stats = inspect(line.path, Times(line.start, line.end))
             if stats.problem:
                 line.remarks.append(stats.problem)
                 continue
@@ -150,7 +150,8 @@ def _write_list(output: Path, lines: list[Line], language: str) -> None:
 def _row(line: Line, folder: Path, language: str) -> dict[str, object]:
     """Its path is relative, so that the list can move together with the recordings."""
     audio = Path(os.path.relpath(line.path.parent.resolve() / line.path.name, folder.resolve())).as_posix()
-    row: dict[str, object] = {"audio": f"./{audio}" if audio.startswith("#") else audio}
+    # A spreadsheet takes a cell that starts with =, +, - or @ for a formula, and a list takes # for a comment.
+    row: dict[str, object] = {"audio": f"./{audio}" if audio.startswith(tuple("#=+-@")) else audio}
     row |= {"start": round(line.start, 3), "end": round(line.end, 3)}
     row |= {"language": language} if language else {}
-    return row | {"text": " ".join(line.text.replace("|", " ").split())}
+    return row | {"text": " ".join(line.text.replace("|", " ").split()).lstrip("=+-@ ")}

@@ -3,24 +3,22 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tenuto.data.audio import AudioError, read_crop
-from tenuto.data.clips.report import Item
+from tenuto.data.audio import AudioError
 from tenuto.dsp import STFT, AudioSpec
 from tenuto.pitch import PITCH_RANGE, track_pitch
 from tenuto.runtime.messages import row, warn
 from tenuto.training.own_speech import OwnSpeech
 
-SPEAKERS, CLIPS, SECONDS = 8, 16, 10  # how much is measured
+CLIPS, SECONDS = 16, 10  # how much is measured
 SPEECH_DB = 25  # a frame counts as speech if it is within this many dB of the loud frames
 BAND_DB = 55  # the bandwidth ends at the highest frequency that is within this many dB of the strongest
-MAX_SEMITONES, MIN_SNR_DB, MIN_BANDWIDTH, MIN_LEVEL_DB = 6, 25, 0.7, -50  # beyond these there is a warning
+MAX_SEMITONES, MIN_SNR_DB, MIN_BANDWIDTH = 6, 25, 0.7  # beyond these there is a warning
 
 
 class Measures(NamedTuple):
@@ -45,19 +43,6 @@ def measure(waves: Iterable[Tensor], audio: AudioSpec) -> Measures:
     return Measures(torch.cat(pitches).median().item(), level, level - noise, highest * audio.sample_rate / audio.n_fft)
 
 
-def speakers_pitches(items: list[Item]) -> str:
-    """The median pitch of the first few speakers in a report of `tenuto check`, by which to choose a base."""
-    audio, pitches = AudioSpec(), []
-    for speaker in list(dict.fromkeys(item["speaker"] for item in items))[:SPEAKERS]:
-        own, waves = [item for item in items if item["speaker"] == speaker], []
-        for item in own[:: math.ceil(len(own) / CLIPS)]:
-            samples = math.ceil(min(item["seconds"], SECONDS) * audio.sample_rate)
-            start = round(item["start"] * audio.sample_rate)
-            waves.append(torch.from_numpy(read_crop(Path(item["path"]), audio.sample_rate, samples, 0, start)))
-        pitches.append(f"{measure(waves, audio).pitch:.0f} Hz" + (f" for {speaker}" if speaker else ""))
-    return ", ".join(pitches)
-
-
 def advise(own_speech: OwnSpeech) -> float:
     """Print the comparison and any warnings. Return the factor that makes the base as loud as the recordings."""
     audio, recordings, spoken = own_speech.audio, [], []
@@ -65,8 +50,7 @@ def advise(own_speech: OwnSpeech) -> float:
     for index in range(min(CLIPS, own_speech.size)):
         clip = own_speech.clip(index)
         try:
-            samples = min(length, clip.samples * audio.sample_rate // clip.sample_rate)
-            recordings.append(torch.from_numpy(clip.read_start(audio.sample_rate, samples)))
+            recordings.append(torch.from_numpy(clip.read_start(audio.sample_rate, SECONDS)))
         except AudioError as error:
             warn(f"left out of the comparison with the base: {error}.")
         spoken.append(own_speech[index].wave[:length])
@@ -74,7 +58,6 @@ def advise(own_speech: OwnSpeech) -> float:
         return 1.0
     new, base = measure(recordings, audio), measure(spoken, audio)
     row("pitch", f"{new.pitch:.0f} Hz, and the base's is {base.pitch:.0f} Hz; the voice will move towards yours")
-    row("level", f"{new.level:.0f} dBFS, and the base's is {base.level:.0f}; the voice will be as loud as yours")
     row("noise", f"{new.snr:.0f} dB below the speech, and the base's is {base.snr:.0f}; noise is not removed")
     row("bandwidth", f"{new.bandwidth:,.0f} Hz, and the base's is {base.bandwidth:,.0f}; the voice will get no wider")
     for problem in problems(new, base):
@@ -105,6 +88,4 @@ def problems(new: Measures, base: Measures) -> list[str]:
             f"the noise is only {new.snr:.0f} dB below the speech, and the voice will learn some of it. Record in a "
             "quieter room or nearer to the microphone."
         )
-    if new.level < MIN_LEVEL_DB:
-        found.append("the recordings are very quiet, and the voice will be too. Amplify them first.")
     return found

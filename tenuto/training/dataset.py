@@ -16,6 +16,7 @@ from tenuto.data.text.vocabulary import Vocabulary
 from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
 from tenuto.runtime.messages import TenutoError
 from tenuto.training.external_mels import pair
+from tenuto.training.screening import mismatches
 
 
 class TrainingData(NamedTuple):
@@ -42,6 +43,7 @@ def load_data(
     resuming: bool = False,
     ranks: Ranks = SINGLE_PROCESS,
     cuda: bool = False,
+    edits_takes: bool = True,
 ) -> TrainingData:
     """Scan and split the data, and build the loader.
 
@@ -52,7 +54,9 @@ def load_data(
     if batch_size < ranks.world_size:
         raise TenutoError(f"A batch of {batch_size} is too few clips for {ranks.world_size} ranks. Raise --batch-size.")
     share = slice(ranks.rank, None, ranks.world_size)
-    clip_filter = ClipFilter(config.text, config.data.max_seconds, audio.sample_rate, audio.hop, vocabulary)
+    clip_filter = ClipFilter(
+        config.text, config.data.max_seconds, audio.sample_rate, audio.hop, vocabulary, edits_takes
+    )
 
     def listing(argument: str | Path) -> Listing:
         if not config.is_voice:
@@ -69,7 +73,10 @@ def load_data(
         return TrainingData(split, crops, None, mels)
 
     with clip_filter.transcribing() as accept:
-        split = load_split(sources, validation_source, config.data.held_out, held_out, run_folder, accept)
+        screen = mismatches if edits_takes else None
+        split = load_split(sources, validation_source, config.data.held_out, held_out, run_folder, accept, screen)
+    if edits_takes and validation:
+        split = split._replace(validation=clip_filter.edited_like_training(split.validation))
     vocabulary = clip_filter.vocabulary(split.training, resuming)
     group_cost = CUDA_GROUP_COST if cuda else GROUP_COST
     loader = UtteranceLoader(

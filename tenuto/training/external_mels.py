@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from tenuto.data.audio import AudioError, Wave
+from tenuto.data.audio import AudioError, Wave, read_crop
 from tenuto.data.batches.mels import GivenMels, Pairing, open_mel, read_frames
 from tenuto.data.clips.corpus import Clip, Split
 from tenuto.data.clips.matching import MatchedFiles
@@ -64,7 +64,7 @@ def _given_and_computed(clips: list[Clip], mels: MatchedFiles, audio: AudioSpec,
     pairs = []
     for clip in clips:
         given = read_frames(mels.of(clip), audio.bands, 0, FRAMES, frames_first)
-        wave = clip.read_start(audio.sample_rate, given.shape[1] * audio.hop)
+        wave = read_crop(clip.path, audio.sample_rate, given.shape[1] * audio.hop, 0)
         pairs.append(np.stack([given, log_mel(torch.from_numpy(wave)[None])[0, :, : given.shape[1]].numpy()]))
     return np.concatenate(pairs, -1).reshape(2, -1)
 

@@ -32,6 +32,7 @@ from tenuto.training.base_model import BaseModel
 from tenuto.training.dataset import TrainingData, load_data
 from tenuto.training.logs import Logs
 from tenuto.training.monitor import Monitor
+from tenuto.training.pitch_range import fitted_to_speakers
 from tenuto.training.plugin_checks import check_plugin_generator
 from tenuto.training.resume import recipe_keys, resumed_config
 from tenuto.training.run_folder import RunFolder
@@ -90,7 +91,9 @@ class Launch:
         address = None if base is None else str(base if str(base).startswith(HUB) else os.path.realpath(base))
         self.saved = self.run.saved(address)
         self.base = read_model(base, base_config, with_discriminators=True) if base and not self.saved else None
-        self.progress = self.saved.progress if self.saved else Progress(base=address, on_gpu=self.cuda)
+        self.progress = (
+            self.saved.progress if self.saved else Progress(base=address, on_gpu=self.cuda, edits_takes=True)
+        )
         if self.saved:
             self.config = resumed_config(self.run, self.saved, recipe, overrides)
         else:
@@ -113,8 +116,19 @@ class Launch:
         held_out, resuming = self.progress.held_out, bool(self.saved)
         validation = self._validation_source(validation)
         training_data = load_data(
-            self.config, sources, validation, self.run.folder, held_out, vocabulary, resuming, self.ranks, self.cuda
+            self.config,
+            sources,
+            validation,
+            self.run.folder,
+            held_out,
+            vocabulary,
+            resuming,
+            self.ranks,
+            self.cuda,
+            self.progress.edits_takes,
         )
+        if not resuming:
+            self.config = fitted_to_speakers(self.config, training_data.split.training, self.base is not None)
         digests = torch.tensor(np.frombuffer(training_data.split.training.digests, np.int64))
         earlier = [origin.trained_on] if origin and origin.trained_on is not None else []
         self.trained_on = torch.cat([digests, *earlier]).unique()

@@ -12,7 +12,6 @@ import torch
 
 from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import TrainConfig
-from tenuto.gan.mel_voice_task import ALIGNMENT_WEIGHT
 from tenuto.gan.optimizer import Metrics
 from tenuto.gan.state import GAN
 from tenuto.memory.usage import held, memory_metrics
@@ -25,8 +24,6 @@ MAX_UNREAD = 16  # steps that an accelerator may run ahead before the host waits
 MIN_LOSS_SCALE = 2.0**-8  # an overflow at this fp16 loss scale is a divergence, which no smaller scale will cure
 GROWTH_EPOCHS, GROWTH = 3, 1.2  # warn when this many epochs in a row use this multiple of the first epochs' memory
 CHANCE_STEPS, NEAR_CHANCE = 500, 0.6  # warn when no discriminator averages this accuracy over this many steps
-# The cepstra's error is about 0.5 once the alignment is found, and stays near 0.8 with wrong transcripts.
-ALIGNMENT_STEPS, UNALIGNED = 400, 0.7
 REPORT_SECONDS = 10  # the shortest time between two end-of-epoch lines
 SHOWN = {  # the losses on the progress line, and their labels
     "loss/mel": "mel",
@@ -52,8 +49,7 @@ class Monitor:
         self._window: dict[str, list[float]] = defaultdict(list)
         self.last_validation: dict[str, float] = {}
         self._accuracies: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=CHANCE_STEPS))
-        self._warned_of_chance = self._warned_of_alignment = False
-        self._alignment_weight = gan.loss.kl * ALIGNMENT_WEIGHT
+        self._warned_of_chance = False
         self._first_step = progress.step
         self._started = self._window_started = time.monotonic()
         self._reported, self._metric_names = -math.inf, set[str]()
@@ -150,13 +146,6 @@ class Monitor:
         if not self.bar.visible:
             note(f"{self._status(line)}  {line['time/step']:.2f} s/step")
         self._check_accuracies()
-        is_unaligned = line.get("loss/alignment", 0) > UNALIGNED * self._alignment_weight
-        if is_unaligned and self.progress.step >= ALIGNMENT_STEPS and self.logs and not self._warned_of_alignment:
-            self._warned_of_alignment = True
-            warn(
-                "the voice has not learnt to align the text with the speech, and will babble. Check that the "
-                "transcripts belong to these clips, with `tenuto check --whisper`, and that their language is right."
-            )
 
     def _check_accuracies(self) -> None:
         """Warn, once, if no discriminator can tell real audio from generated audio."""

@@ -16,6 +16,7 @@ from tenuto.runtime.files import PARTIAL, atomic, unless_in_use
 from tenuto.runtime.messages import TenutoError, note
 
 HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
+LEFT_OUT = "left_out.txt"
 LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # the user's shell may create a log there before the run starts
 
 
@@ -84,6 +85,9 @@ class RunFolder:
                 del values["train"]["steps"]
             text = yaml.safe_dump(values, sort_keys=False, default_flow_style=False)
             scratch.write_text(HEADER + text, encoding="utf-8")
+        if split.left_out or (self.folder / LEFT_OUT).exists():
+            with atomic(self.folder / LEFT_OUT, skip_if_in_use=True) as scratch:
+                scratch.write_text("".join(f"{line}\n" for line in split.left_out), "utf-8", "backslashreplace")
         (self.folder / "checkpoints").mkdir(exist_ok=True)
         for leftover in (self.folder / "checkpoints").glob(f".*{PARTIAL}"):
             leftover.unlink()

@@ -82,6 +82,6 @@ def _mean_embedding(clips: Corpus, speaker: str) -> Wave:
     total = np.zeros(EMBEDDING_SIZE, np.float32)
     for clip in islice((clip for clip in clips if clip.speaker == speaker), REFERENCE_CLIPS):
         with suppress(MetricError, AudioError):  # the loader reports a clip that cannot be read
-            wave = clip.read_start(clip.sample_rate, min(clip.samples, REFERENCE_SECONDS * clip.sample_rate))
+            wave = clip.read_start(clip.sample_rate, REFERENCE_SECONDS)
             total += speaker_embedding(wave, clip.sample_rate)
     return total / (np.linalg.norm(total) or 1)

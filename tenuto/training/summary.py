@@ -7,12 +7,13 @@ from torch import nn
 
 from tenuto.config.schema import Config
 from tenuto.data.batches.utterances import UtteranceLoader
-from tenuto.data.clips.corpus import Corpus
+from tenuto.data.clips.corpus import Corpus, Split
 from tenuto.gan.state import GAN
 from tenuto.runtime.devices import describe_device
 from tenuto.runtime.messages import duration, plural, row, shorten, warn
 from tenuto.runtime.units import gib
 from tenuto.training.dataset import TrainingData
+from tenuto.training.run_folder import LEFT_OUT
 from tenuto.training.runner import Runner
 
 DISCRIMINATOR_NAMES = {
@@ -38,6 +39,7 @@ def summarise(
     lines = {
         "training data": _describe_clips(data.split.training, config),
         "validation data": _describe_clips(data.split.validation, config),
+        **({"takes": takes} if (takes := _describe_takes(data.split)) else {}),
         **(_describe_voice(loader, config) if isinstance(loader, UtteranceLoader) else {}),
         "audio": f"{audio.sample_rate:,} Hz, {audio.bands} mel bands, a frame every {audio.hop} samples",
         "generator": f"{config.model.kind}, {_size(gan.task.generator)}"
@@ -90,6 +92,20 @@ def _describe_clips(corpus: Corpus, config: Config) -> str:
     if short := sum(samples * sample_rate < config.data.segment * other for samples, other in lengths):
         parts.append(f"{short:,} padded with silence to {config.data.segment:,} samples")
     return ", ".join(parts)
+
+
+def _describe_takes(split: Split) -> str:
+    cut, gains = 0.0, []
+    for clip in split.training:
+        if not clip.edit:
+            return ""
+        cut += (clip.samples - clip.kept_samples) / clip.sample_rate
+        gains.append(20 * math.log10(clip.edit.gain))
+    left_out = f"{plural(len(split.left_out), 'clip')}, which {LEFT_OUT} lists" if split.left_out else "none"
+    return (
+        f"{duration(cut)} of silence is cut; gains of {min(gains):+.0f} to {max(gains):+.0f} dB give one level; "
+        f"left out for a wrong transcript: {left_out}"
+    )
 
 
 def _describe_voice(loader: UtteranceLoader, config: Config) -> dict[str, str]:

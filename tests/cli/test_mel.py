@@ -68,7 +68,7 @@ def test_a_bad_file_costs_only_itself(tmp_path, capsys):
         ("vocos a.wav -o mels --config config.json", "Leave out --config"),
         ("vocos a.wav -o a.npy", "must name a folder"),
         ("vocos a.wav a.flac -o mels", "would both become"),
-        ("vocos empty -o mels", "holds no file that ends in .flac, .mp3"),
+        ("vocos empty -o mels", "holds no file that ends in .aac, .aif"),
     ],
 )
 def test_mel_refuses_and_writes_nothing(tmp_path, monkeypatch, capsys, arguments, message):

@@ -123,4 +123,13 @@ def test_what_a_list_cannot_hold_is_named(heard, tmp_path, capsys):
     assert prepare(tmp_path / "list.csv") == 0
     warnings = capsys.readouterr().err
     assert "its path is not UTF-8" in warnings
-    assert "lecture.mov. For each, convert it to WAV, FLAC, MP3 or Ogg, as with `ffmpeg" in warnings
+    assert "lecture.mov: it cannot be decoded" in warnings
+
+
+def test_no_cell_starts_like_a_formula(heard, tmp_path, monkeypatch):
+    monkeypatch.setitem(WORDS, 1, "- Yes.")
+    (tmp_path / "#1 talk.flac").rename(tmp_path / "+31 talk.flac")
+    assert main(["prepare", str(tmp_path), "-o", str(tmp_path / "list.csv"), "--whisper=any"]) == 0
+    rows = csv.reader((tmp_path / "list.csv").read_text(encoding="utf-8-sig").splitlines())
+    assert not [cell for row in rows for cell in row if cell.startswith(tuple("=+-@"))]
+    assert len(check([tmp_path / "list.csv"], None, [])["items"]) == len(WORDS)

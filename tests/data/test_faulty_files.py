@@ -15,7 +15,7 @@ import soundfile
 from helpers import python
 from tenuto.cli import main
 from tenuto.cli.check import check
-from tenuto.data.audio import read_pieces, write_pieces
+from tenuto.data.audio import AudioError, read_pieces, write_pieces
 from tenuto.data.clips.corpus import load_split, recordings
 from tenuto.data.clips.inspection import inspect
 from tenuto.data.synthetic import babble
@@ -40,22 +40,33 @@ def stating(wav, size):
     return wav[:40] + struct.pack("<I", size) + wav[44:]
 
 
-WRONG_LENGTHS = {
-    "bare.mp3": (without_xing_frame, "more audio"),
-    "joined.mp3": (lambda: 2 * (encoded("MP3") + b"TAG" + bytes(125)), "more audio"),
-    "chained.ogg": (lambda: encoded("OGG") + encoded("OGG"), "chained"),
-    "modest.wav": (lambda: stating(encoded("WAV"), RATE), "more audio"),
-    "cut.wav": (lambda: encoded("WAV")[:RATE], "truncated"),
-}
+def without_length(flac):
+    """As when it is written to a pipe, with no number of samples and no checksum."""
+    return flac[:21] + bytes([flac[21] & 0xF0]) + bytes(20) + flac[42:]
 
 
-@pytest.mark.parametrize("name", WRONG_LENGTHS)
-def test_a_wrong_length_is_reported_by_every_reader(tmp_path, capsys, name):
-    make, cause = WRONG_LENGTHS[name]
-    (tmp_path / name).write_bytes(make())
-    assert cause in inspect(tmp_path / name).problem
-    list(read_pieces(tmp_path / name, RATE))
-    assert cause in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("make", "seconds"),
+    [
+        (without_xing_frame, 3.25),
+        (lambda: 2 * (encoded("MP3") + b"TAG" + bytes(125)), 6),
+        (lambda: encoded("OGG") + encoded("OGG"), 6),
+        (lambda: without_length(encoded("FLAC")), 3),
+    ],
+)
+def test_a_file_that_states_too_little_or_no_length_is_read_whole(tmp_path, make, seconds):
+    (tmp_path / "a").write_bytes(make())
+    assert inspect(tmp_path / "a").samples / RATE == pytest.approx(seconds, abs=0.2)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"), [(lambda wav: stating(wav, RATE), "more audio"), (lambda wav: wav[:RATE], "truncated")]
+)
+def test_a_wav_of_a_wrong_length_is_refused_by_every_reader(tmp_path, make, cause):
+    (tmp_path / "a.wav").write_bytes(make(encoded("WAV")))
+    assert cause in inspect(tmp_path / "a.wav").problem
+    with pytest.raises(AudioError, match=cause):
+        list(read_pieces(tmp_path / "a.wav", RATE))
 
 
 @pytest.mark.parametrize(
@@ -64,14 +75,11 @@ def test_a_wrong_length_is_reported_by_every_reader(tmp_path, capsys, name):
 )
 def test_tags_and_padding_after_the_audio_are_no_problem(tmp_path, kind, tail):
     (path := tmp_path / f"a.{kind}").write_bytes(encoded(kind) + (tail + b"x" * 9000 if tail else bytes(9000)))
-    assert inspect(path)[:2] == ("", len(WAVE))
+    assert inspect(path)[:2] == ("", pytest.approx(len(WAVE), abs=1152))
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs links and FIFOs")
 def test_odd_entries_get_their_true_reasons_and_cost_only_themselves(tmp_path, capsys, monkeypatch):
-    flac = bytearray(encoded("FLAC"))
-    flac[21], flac[22:42] = flac[21] & 0xF0, bytes(20)  # the number of samples, and the checksum
-    (tmp_path / "piped.flac").write_bytes(flac)
     soundfile.write(tmp_path / "stereo.wav", np.stack([WAVE, -WAVE], 1), RATE)
     soundfile.write(tmp_path / ("n" * 250 + ".wav"), WAVE, RATE)
     soundfile.write(tmp_path / "bytes.wav", WAVE, RATE)
@@ -98,7 +106,6 @@ def test_odd_entries_get_their_true_reasons_and_cost_only_themselves(tmp_path, c
         "circle": "links",
         "fifo": "pipe",
         "gone": "link",
-        "piped": "no length",
         "stereo": "phase",
         "talk": "no talk.txt",
         "unreadable": "denied",
@@ -119,14 +126,14 @@ def test_odd_entries_cost_only_themselves_in_vocode(model, tmp_path, capsys):
     os.mkfifo(source / "mel.npy")
     (source / "circle.wav").symlink_to("circle.wav")
     assert main(["vocode", str(model), str(source), "-o", str(tmp_path / "out")]) == 2
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {"half.wav", long_name, "stereo.wav"}
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {long_name}
     causes = [
         "audio.wav.*pipe",
         "circle.wav.*links",
         "half.wav.*truncated",
         "mel.npy.*pipe",
         "stereo.wav.*phase",
-        "3 of 6",
+        "5 of 6",
     ]
     for line, cause in zip(capsys.readouterr().err.splitlines()[1:], causes, strict=True):
         assert re.search(cause, line)

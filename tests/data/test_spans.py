@@ -10,8 +10,7 @@ import soundfile
 from helpers import TINY_VOICE, scan, tiny
 from tenuto.cli.check import check
 from tenuto.config.recipes import load_recipe
-from tenuto.data import audio, mp3
-from tenuto.data.audio import read_crop, read_pieces, read_whole
+from tenuto.data.audio import Span, probe, read_crop, read_pieces, read_whole
 from tenuto.data.synthetic import babble
 from tenuto.training.dataset import load_data
 
@@ -163,7 +162,7 @@ def test_batches_hold_only_the_training_spans(tmp_path):
     for name, starts in rows.items():
         write(tmp_path, {name: "audio|start|end|text\n" + "".join(f"talk|{s}|{s + 1}|Hi.\n" for s in starts)})
     for config in (tiny(), load_recipe(TINY_VOICE, [])):
-        data = load_data(config, [tmp_path / "train.csv"], tmp_path / "val.csv", None)
+        data = load_data(config, [tmp_path / "train.csv"], tmp_path / "val.csv", None, edits_takes=False)
         arrays = next(data.loader.batches(0, 0, 0)).arrays
         samples = np.concatenate([group.audio.ravel() for group in arrays]) if config.is_voice else arrays
         assert set(np.unique(16 * samples)) - {0} == {2, 4}
@@ -172,30 +171,25 @@ def test_batches_hold_only_the_training_spans(tmp_path):
 @pytest.mark.parametrize("seed", range(20))
 def test_spans_and_crops_equal_the_same_samples_of_the_whole_file(tmp_path, capfd, seed):
     draw = np.random.default_rng(seed)
-    formats = [
-        ("wav", "PCM_24", 0),
-        ("flac", None, 0),
-        ("mp3", None, 1e-5),
-        ("ogg", "VORBIS", 0),
-        ("ogg", "OPUS", 0.01),
-    ]
-    suffix, subtype, tolerance = formats[seed % len(formats)]  # Opus only converges after a seek
+    formats = [("wav", "PCM_24"), ("flac", None), ("mp3", None), ("ogg", "VORBIS"), ("ogg", "OPUS")]
+    suffix, subtype = formats[seed % len(formats)]
     rate = int(draw.choice([8000, 16000, 48000] if subtype == "OPUS" else [8000, 22050, 44100]))
     wave = np.resize(babble(seed, 1, rate), int(draw.uniform(0.3, 5) * rate))
     wave = wave[:, None] + draw.normal(0, 0.01, (len(wave), draw.integers(1, 3)))
     soundfile.write(path := tmp_path / f"a.{suffix}", wave, rate, subtype)
+    rate = probe(path)[1]  # Opus is always decoded at 48 kHz
     whole = read_whole(path, rate)
     for start in [*draw.integers(0, len(whole) - 600, 8).tolist(), len(whole) - 600]:
-        span = start, int(draw.integers(start + 600, len(whole) + 1))
-        expected, position = whole[slice(*span)], draw.random()
+        span = Span(start, int(draw.integers(start + 600, len(whole) + 1)))
+        expected, position = whole[span.start : span.end], draw.random()
         crop = expected[int(position * (len(expected) - 511)) :][:512]
-        np.testing.assert_allclose(read_whole(path, rate, span=span), expected, atol=tolerance)
-        np.testing.assert_allclose(np.concatenate(list(read_pieces(path, rate, span))), expected, atol=tolerance)
-        np.testing.assert_allclose(read_crop(path, rate, 512, position, span=span), crop, atol=tolerance)
-        np.testing.assert_allclose(read_crop(path, rate, 512, 0, start), whole[start : start + 512], atol=tolerance)
+        np.testing.assert_allclose(read_whole(path, rate, span=span), expected)
+        np.testing.assert_allclose(np.concatenate(list(read_pieces(path, rate, span))), expected)
+        np.testing.assert_allclose(read_crop(path, rate, 512, position, span=span), crop)
+        np.testing.assert_allclose(read_crop(path, rate, 512, 0, start), whole[start : start + 512])
     soundfile.write(cut := tmp_path / "cut.wav", whole[100:2000], rate, "FLOAT")  # resampled, it is like a file
     np.testing.assert_allclose(
-        read_crop(path, 24000, 512, 0.5, span=(100, 2000)), read_crop(cut, 24000, 512, 0.5), atol=tolerance + 1e-6
+        read_crop(path, 24000, 512, 0.5, span=Span(100, 2000)), read_crop(cut, 24000, 512, 0.5), atol=1e-6
     )
     assert capfd.readouterr().err == ""
 
@@ -208,26 +202,59 @@ def test_cues_without_one_speakers_words_are_named(tmp_path, talk, capsys):
     assert [item["text"][:20] for item in report["items"]] == ["From 10:30 -> 11:00", texts[-1][:20]]
     reasons = ["the cue has no speech, only [Music]", "the cue has several speakers"]
     assert [each["reason"] for each in report["skipped"]] == reasons
-    assert "took (laughs) out of the texts" in capsys.readouterr().err
+    assert "took [Music], (laughs) out of the texts" in capsys.readouterr().err
 
 
-def test_a_channel_in_kaldis_segments_is_named(tmp_path, talk, capsys):
-    write(tmp_path, {"wav.scp": "rec talk.wav\n", "segments": "a rec 1 2\nb rec 3 4 1\n", "text": "a Yes.\nb No."})
-    assert len(check([tmp_path], None, [])["items"]) == 2
-    assert "segments:2 names a channel" in capsys.readouterr().err
+def test_a_channel_in_kaldis_segments_is_read_alone(tmp_path, talk):
+    soundfile.write(tmp_path / "talk.wav", np.stack([talk, -talk[::-1]], 1), RATE, "FLOAT")
+    write(tmp_path, {"wav.scp": "rec talk.wav\n", "segments": "a rec 1 2 0\nb rec 1 2 B\nc rec 1 2 2\nd rec 1 2 x\n"})
+    left, right = (clip.read_start(RATE, 9) for clip in scan([tmp_path]))
+    np.testing.assert_array_equal([left, right], [talk[RATE : 2 * RATE], -talk[::-1][RATE : 2 * RATE]])
+    assert ["channel" in each["reason"] for each in check([tmp_path], None, [])["skipped"]] == [True, True]
 
 
-@pytest.mark.parametrize(("rate", "mode"), [(22050, "CONSTANT"), (44100, "VARIABLE"), (8000, "AVERAGE")])
-@pytest.mark.parametrize("tag", [b"", b"ID3\3\0\0\0\0\1\2" + bytes(130)])
-def test_a_span_of_a_long_mp3_is_decoded_from_its_own_frames(tmp_path, monkeypatch, capfd, rate, mode, tag):
-    """Otherwise each span would be sought from the file's start, and a list of them would take quadratic time."""
-    path, wave = tmp_path / "talk.mp3", np.tile(babble(0, 2, rate), 10)
-    soundfile.write(path, wave, rate, compression_level=0.5, bitrate_mode=mode)
-    path.write_bytes(tag + path.read_bytes())
-    whole = read_whole(path, rate)
-    monkeypatch.setattr(audio, "FAR_INTO_MP3", 0)
-    for start in (1, 3 * rate + 17, 11 * rate, len(whole) - 5000):
-        span = start, start + 5000
-        np.testing.assert_allclose(np.concatenate([*read_pieces(path, rate, span)]), whole[slice(*span)], atol=1e-5)
-    assert 8 * rate < mp3.excerpt(path, rate, 11 * rate, 12 * rate)[1] <= 11 * rate
-    assert capfd.readouterr().err == ""
+def captioned(folder, cues, newline="\n"):
+    """The start, end, speaker and text of each clip that these cues of (start, end, text) give, and what is left out."""
+    srt = "".join(f"1\n00:00:{start:06.3f} --> 00:00:{end:06.3f}\n{text}\n\n" for start, end, text in cues)
+    (folder / "talk.srt").write_bytes(srt.replace("\n", newline).encode())
+    report = check([folder], "vocoder_quick", [])
+    clips = [
+        (item["start"], item["start"] + item["seconds"], item["speaker"], item["text"]) for item in report["items"]
+    ]
+    return clips, [each["reason"] for each in report["skipped"]]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\r\n"])
+def test_cues_that_linger_end_where_the_next_begins(tmp_path, talk, newline):
+    clips, _ = captioned(tmp_path, [(0, 4, "one"), (2, 6, "two"), (4, 8, "three"), (6, 10, "four")], newline)
+    assert clips == [(0, 2, None, "one"), (2, 4, None, "two"), (4, 6, None, "three"), (6, 10, None, "four")]
+
+
+def test_cues_that_are_spoken_at_once_are_left_out(tmp_path, talk):
+    clips, reasons = captioned(
+        tmp_path, [(0, 3, "a"), (2, 4, "b"), (5, 6.1, "c"), (6, 7, "d"), (8, 9, "e"), (9, 10, "f")]
+    )
+    assert [clip[:2] for clip in clips] == [(5, 6), (6, 7), (8, 9), (9, 10)]
+    assert reasons == ["the cue overlaps another by 1.0 s"] * 2
+
+
+@pytest.mark.parametrize(
+    ("texts", "expected"),
+    [
+        (["Anna Smith: Yes.", "ben: No: never.", "And so on.", "李明：好。"], ["Anna Smith", "ben", "ben", "李明"]),  # noqa: RUF001
+        (["ANNA: Yes.", "No: never.", "And so on.", "好。"], ["ANNA"] * 4),
+    ],
+)
+def test_a_name_before_a_colon_is_the_speaker(tmp_path, talk, texts, expected):
+    texts = [*texts, *["Well."] * (texts[0] == "ANNA: Yes.")]
+    clips, _ = captioned(tmp_path, [(index, index + 1, text) for index, text in enumerate(texts)])
+    assert [clip[2:] for clip in clips[:4]] == list(
+        zip(expected, ["Yes.", "No: never.", "And so on.", "好。"], strict=True)
+    )
+
+
+def test_dashes_and_sounds_in_any_scripts_brackets_are_no_text(tmp_path, talk):
+    texts = ["- Yes?\n- No.", "Yes?\n\u2013No.", "- Yes? - No.", "- Well - maybe.", "（笑）「はい」【音楽】", "-5 now"]  # noqa: RUF001
+    clips, reasons = captioned(tmp_path, [(index, index + 1, text) for index, text in enumerate(texts)])
+    assert [clip[3] for clip in clips] == ["Well - maybe.", "「はい」", "-5 now"]
+    assert reasons == ["the cue has several speakers"] * 3

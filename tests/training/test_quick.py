@@ -12,7 +12,6 @@ from tenuto.data.text.sentences import SynthesisConfig
 from tenuto.dsp import STFT, AudioSpec
 from tenuto.models.vits import mel_latent
 from tenuto.pitch import track_pitch
-from tenuto.training import monitor
 
 RATE = 8000
 LETTERS = {"a": (130, 600), "e": (190, 1500), "i": (260, 2800)}  # each is a tone: its pitch and its formant in Hz
@@ -23,18 +22,18 @@ def train(data, out, *overrides, **options):
     return tenuto.train(TINY_QUICK, data, out, overrides=overrides, device="cpu", **options)
 
 
-def write_tones(folder, is_true):
+def write_tones(folder):
     random, time = np.random.default_rng(0), np.arange(640) / RATE
     lines = []
     for index in range(40):
-        spoken, other = ("".join(random.choice(list(LETTERS), 5)) for _ in range(2))
+        spoken = "".join(random.choice(list(LETTERS), 5))
         tones = [
             sum(np.sin(2 * np.pi * f * time) / (1 + ((f - formant) / 400) ** 2) for f in range(pitch, 3900, pitch))
             for pitch, formant in map(LETTERS.get, spoken)
         ]
         wave = 0.05 * np.concatenate(tones) + 1e-3 * random.normal(size=5 * len(time))
         write_pieces(folder / f"{index}.wav", [wave], RATE)
-        lines.append(f"{index}|{spoken if is_true else other}\n")
+        lines.append(f"{index}|{spoken}\n")
     (folder / "metadata.csv").write_text("".join(lines), encoding="utf-8")
     return folder
 
@@ -48,21 +47,12 @@ def run(tmp_path_factory):
 
 def test_it_learns_the_pitch_of_each_letter(tmp_path):
     options = "train.reconstruction_steps=999", "optimizer.learning_rate=0.01", "model.dropout=0", "train.log_every=50"
-    voice = tenuto.load(train(write_tones(tmp_path / "clips", True), tmp_path / "run", *options, steps=150), "cpu")
+    voice = tenuto.load(train(write_tones(tmp_path / "clips"), tmp_path / "run", *options, steps=150), "cpu")
     wave = torch.from_numpy(voice.say("eiaie"))
     assert len(wave) == pytest.approx(5 * 640, rel=0.3)
     pitch = track_pitch(wave[None], STFT(AudioSpec(RATE, 256, 256, 32, fmax=None)), 100, 300)[0][0]
     found = [part.median().item() for part in pitch.tensor_split(5)]
     assert found == pytest.approx([LETTERS[letter][0] for letter in "eiaie"], rel=0.15)
-
-
-@pytest.mark.parametrize(("limit", "warnings"), [(0.1, 1), (1.1, 0)])
-def test_an_alignment_that_fails_gets_one_warning(tmp_path, capsys, monkeypatch, limit, warnings):
-    """The error starts at 1, the variance of the normalised cepstra."""
-    monkeypatch.setattr(monitor, "ALIGNMENT_STEPS", 2)
-    monkeypatch.setattr(monitor, "UNALIGNED", limit)
-    train(write_tones(tmp_path / "clips", False), tmp_path / "run")
-    assert capsys.readouterr().err.count("has not learnt to align") == warnings
 
 
 def test_a_resumed_run_is_bit_identical(run, tmp_path):

@@ -270,7 +270,6 @@ def test_speech_is_measured_in_hz_and_db():
         ({"snr": 15}, "noise is only 15 dB below"),
         ({"bandwidth": 4000}, "little above 4,000 Hz"),
         ({"bandwidth": 20000}, "it has nothing above 10,000 Hz"),
-        ({"level": -60}, "very quiet"),
     ],
 )
 def test_a_poor_match_gets_one_warning(change, message):
