@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from tenuto.config.recipes import load_recipe
 from tenuto.config.schema import Config
-from tenuto.data.batches.buckets import Shape
+from tenuto.data.batches.shape import Shape
 from tenuto.data.batches.utterances import TTSBatch
 from tenuto.data.clips.corpus import Clip
 from tenuto.data.text.vocabulary import Vocabulary, to_symbols
@@ -31,11 +31,12 @@ from tenuto.losses import feature_matching_loss
 from tenuto.memory.fake_tensors import FakeTensors
 from tenuto.models.bigvgan import Snake
 from tenuto.models.discriminators.waveform import PeriodDiscriminator
-from tenuto.models.vits.model import VITS
-from tenuto.runtime.cpu_conv import Conv1d, ConvTranspose1d, RowConv2d
+from tenuto.models.voice import VoiceModel
 from tenuto.runtime.distributed import joined
 from tenuto.runtime.units import MIB
+from tenuto.speedups.cpu_conv import Conv1d, ConvTranspose1d, RowConv2d
 from tenuto.training.dataset import load_data
+from tenuto.voices.task import VoiceTask
 
 CPU = torch.device("cpu")
 VOCABULARY = Vocabulary({}, 60, [], [""], [""], [])
@@ -189,7 +190,7 @@ def _validate(gan: GAN, clips: list[Clip], config: Config, vocabulary: Vocabular
     if isinstance(task := gan.task, VocoderTask):
         for clip in clips:
             task.mel(task.generator(task.mel(torch.tensor(read_clip(clip, config.audio.sample_rate))[None])))
-    elif vocabulary and gan.ranks.is_main:
+    elif isinstance(task, VoiceTask) and vocabulary and gan.ranks.is_main:
         texts = [to_symbols(text, config.text) for text in config.text.test_sentences]
         waves = [_synthesize(task.generator, _known_ids(text, vocabulary)) for text in texts]
         for figure in [plt.figure(figsize=(16, 10)) for _ in waves]:
@@ -198,11 +199,12 @@ def _validate(gan: GAN, clips: list[Clip], config: Config, vocabulary: Vocabular
             plt.close(figure)
 
 
-def _synthesize(model: VITS, ids: Tensor) -> Tensor:
+def _synthesize(model: VoiceModel, ids: Tensor) -> Tensor:
     embeddings, mask = model.embed(torch.tensor([0]), torch.tensor([0])), torch.ones(1, 1, len(ids))
-    text, frames = model.predict(ids[None], mask, embeddings, torch.randn(1, 2, len(ids)))
-    prior = text.mean.repeat_interleave(frames.flatten().ceil().long(), 2)
-    latent = model.flow.inverse(prior, torch.ones_like(prior[:, :1]), embeddings.speaker)
+    vectors, frames = model.predict(ids[None], mask, embeddings, torch.randn(1, 2, len(ids)))
+    prior = vectors.repeat_interleave(frames.flatten().ceil().long(), 2)
+    noise = torch.randn(1, model.noise_channels, prior.shape[2])
+    latent = model.to_frames(prior, noise, torch.ones_like(prior[:, :1]), embeddings.speaker)
     return model.decode(latent, embeddings.speaker)
 
 

@@ -30,7 +30,8 @@ import psutil
 
 import tenuto
 from tenuto.data.audio import Wave, write_pieces
-from tenuto.data.clips.corpus import Clip, recordings, scan
+from tenuto.data.clips.corpus import Clip
+from tenuto.data.clips.scanning import recordings, scan
 from tenuto.data.clips.sources import Source, find_clips
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -41,6 +42,7 @@ FOLDERS = re.compile(r"(?:(?<![\w:/.])|(?<=\\n))[~.]*/[^\s'\"\\]*/")  # in JSON 
 TARGET = re.compile(r" \((?:at most|at least|[-\d,.]+ to) [-+\de,.]+(?:: \*\*missed\*\*)?\)")  # as `target` writes it
 MISSED, FAILED = "**missed**", "**failed**"
 ADVERSARIAL = "train.reconstruction_steps=0"  # the discriminators train from the first step
+SMALL_VITS = str(ROOT / "benchmarks" / "vits_small.yaml")
 JOHN = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx"
 LJSPEECH = JOHN.replace("john", "ljspeech")
 SENTENCES = (ROOT / "benchmarks" / "sentences.txt").read_text(encoding="utf-8").splitlines()

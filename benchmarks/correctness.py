@@ -20,7 +20,7 @@ import common
 import numpy as np
 import peers
 import torch
-from common import FAILED, Rows, logged, start_tenuto, target
+from common import FAILED, SMALL_VITS, Rows, logged, start_tenuto, target
 
 import tenuto
 from tenuto.checkpoints.reader import read_model
@@ -45,7 +45,7 @@ TEXTS = (
 )
 
 
-def resume(data: Path, recipe: str = "vits_small", steps: int = 130) -> Rows:
+def resume(data: Path, recipe: str = SMALL_VITS, steps: int = 130) -> Rows:
     """Kill a voice's run three times and resume it. It must end bit-identical to a run that was not interrupted."""
     options = ["--data", data, "--steps", steps, "model.durations=stochastic", "train.log_every=1"]
     options += [f"train.reconstruction_steps={int(0.4 * steps)}", f"train.save_every={max(steps // 13, 1)}"]
@@ -68,7 +68,7 @@ def resume(data: Path, recipe: str = "vits_small", steps: int = 130) -> Rows:
         outcome = "bit-identical"
     except AssertionError as error:
         outcome = f"{FAILED}: {error}"
-    row = {"Recipe": f"`{recipe}`", "Steps": steps, "Killed after steps": ", ".join(killed)}
+    row = {"Recipe": f"`{Path(recipe).stem}`", "Steps": steps, "Killed after steps": ", ".join(killed)}
     yield row | {"Weights and optimiser states": outcome}
 
 

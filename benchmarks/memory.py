@@ -20,12 +20,12 @@ from tempfile import TemporaryDirectory, TemporaryFile
 import common
 import numpy as np
 import psutil
-from common import ADVERSARIAL, PeakMemory, Rows, logged, random_sentences, run_tenuto, start_tenuto, target
+from common import ADVERSARIAL, SMALL_VITS, PeakMemory, Rows, logged, random_sentences, run_tenuto, start_tenuto, target
 
 from tenuto.configs import BUILT_IN
 from tenuto.data.audio import probe, write_pieces
-from tenuto.data.batches.buckets import Shape
 from tenuto.data.batches.crops import CropLoader
+from tenuto.data.batches.shape import Shape
 from tenuto.runtime.messages import stdout
 from tenuto.runtime.units import GIB, MIB, size
 
@@ -34,7 +34,7 @@ BUDGETS = {  # --memory, batch size and steps
     "hifigan_v1": ("3.5GiB", 32, 1),
     "vocos": ("2.2GiB", 4, 2),
     "vits_medium": ("2.5GiB", 4, 2),
-    "vits_small": ("1.5GiB", 16, 12),
+    SMALL_VITS: ("1.5GiB", 16, 12),
     "vocoder_quick": ("8GiB", 4, 12),
 }
 VOICE_LIMITS = ["train.micro_batch=16", "train.micro_batch_frames=8192"]
@@ -99,7 +99,7 @@ def budget(data: Path, recipes: tuple[str, ...] = tuple(BUDGETS), device: str = 
             log.seek(0)
             gib, plan = re.findall(r"^memory\D+([\d.]+) GiB.*?[:;] (.*)", log.read(), re.MULTILINE)[0]
         yield {
-            "Recipe": f"`{recipe}`",
+            "Recipe": f"`{Path(recipe).stem}`",
             "Batch": batch_size,
             "Plan": plan,
             "Estimate, MiB": (estimate := 1024 * float(gib)),
@@ -148,7 +148,7 @@ def epochs(data: Path, recipe: str = "vocoder_quick", count: int = 50) -> Rows:
     yield _early_and_late(f"`{recipe}`", _peaks_by_epoch(recipe, data, count), count // 5)
 
 
-def voice_epochs(data: Path, recipe: str = "vits_small", count: int = 20, clips: int = 40) -> Rows:
+def voice_epochs(data: Path, recipe: str = SMALL_VITS, count: int = 20, clips: int = 40) -> Rows:
     """A voice's peak resident memory in early and late epochs, on clips of 1 to 25 s, with 2 and 50 test sentences."""
     highest = []
     with TemporaryDirectory() as folder:
@@ -156,7 +156,7 @@ def voice_epochs(data: Path, recipe: str = "vits_small", count: int = 20, clips:
         for sentences in (2, 50):
             option = f"text.test_sentences={json.dumps(random_sentences(data, sentences))}"
             highest.append(max(peaks := _peaks_by_epoch(recipe, Path(folder), count, option)))
-            yield _early_and_late(f"`{recipe}` with {sentences} test sentences", peaks, count // 4)
+            yield _early_and_late(f"`{Path(recipe).stem}` with {sentences} test sentences", peaks, count // 4)
     yield _growth("2 test sentences, and 50", highest[0], highest[1], 5)
 
 
@@ -216,14 +216,14 @@ def _soak(data: Path, minutes: float, recipe: str) -> common.Row:
             time.sleep(1)
         if process.returncode:
             sys.exit("tenuto train failed.")
-        row = {"Recipe": f"`{recipe}`", "Steps": logged(Path(run), "val/mel")[-1]["step"]}
+        row = {"Recipe": f"`{Path(recipe).stem}`", "Steps": logged(Path(run), "val/mel")[-1]["step"]}
     _, early, *_, late = (np.quantile(sixth, 0.9, axis=0) for sixth in np.array_split(np.array(readings), 6))
     for name, first, last in zip(("MiB", "Open files", "Threads"), early, late, strict=True):
         row[name] = f"{first:,.0f}, then {target(round(last), int(1.03 * first))}"
     return row
 
 
-def soak(data: Path, recipes: tuple[str, ...] = ("vocoder_quick", "vits_small"), minutes: float = 60) -> Rows:
+def soak(data: Path, recipes: tuple[str, ...] = ("vocoder_quick", SMALL_VITS), minutes: float = 60) -> Rows:
     """A long run with two workers, which validates and saves every 40 steps. Its whole process tree must stay level.
 
     Each figure is the 90th percentile of readings taken once a second, in the second and in the last sixth of the run.
@@ -238,7 +238,7 @@ def _load_large_corpus(listing: Path) -> tuple[float, float, list[float]]:
     from tenuto.config.recipes import load_recipe
     from tenuto.training.dataset import load_data
 
-    config, start = load_recipe("vits_small", ["audio.sample_rate=48000"]), time.process_time()
+    config, start = load_recipe(SMALL_VITS, ["audio.sample_rate=48000"]), time.process_time()
     corpus = load_data(config, [listing], None, None).split.training
     seconds, text = time.process_time() - start, len(corpus[0].text) + len(corpus[0].symbols)
     loader, levels = CropLoader(corpus, 256, 0, 8000, 128), []
@@ -287,7 +287,7 @@ def _failure_cases(data: Path, folder: Path) -> list[tuple[str, float, int, list
         return [f"train.batch_size={batch_size}", f"train.steps={steps}", f"train.validate_every={every}", ADVERSARIAL]
 
     def voice(*sources: str) -> list[str]:
-        return ["vits_small", *(f"--data={folder / each}" for each in sources)]
+        return [SMALL_VITS, *(f"--data={folder / each}" for each in sources)]
 
     vocoder = ["hifigan_16k", f"--data={data}", f"--validation={folder / 'long.wav'}", "model.channels=128"]
     vocoder += [f"discriminators.{name}.width=0.25" for name in ("mpd", "msd", "ms_stft", "cqt")]

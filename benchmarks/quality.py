@@ -11,7 +11,7 @@ from common import MISSED, RUNS, Rows, effort, logged, read_clip, run_tenuto, ta
 
 from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import write_pieces
-from tenuto.data.clips.corpus import recordings, scan
+from tenuto.data.clips.scanning import recordings, scan
 from tenuto.evaluation.evaluate import evaluate
 from tenuto.evaluation.metrics import MetricError, Pair, available_metrics
 

@@ -27,9 +27,9 @@ import tenuto
 from tenuto.checkpoints.reader import read_model
 from tenuto.config.recipes import load_recipe
 from tenuto.config.schema import Config
-from tenuto.data.batches.buckets import Shape
 from tenuto.data.batches.crops import CropLoader
-from tenuto.data.clips.corpus import recordings, scan
+from tenuto.data.batches.shape import Shape
+from tenuto.data.clips.scanning import recordings, scan
 from tenuto.memory import budget
 from tenuto.memory.planner import Planner
 from tenuto.memory.usage import resident

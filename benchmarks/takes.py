@@ -12,7 +12,7 @@ from scipy.signal import lfilter
 from voices import DUTCH, HELD_OUT, SAMPLE_RATE, WHISPER, Scorer, training_corpus
 
 from tenuto.data.audio import Wave, write_pieces
-from tenuto.data.clips.corpus import recordings, scan
+from tenuto.data.clips.scanning import recordings, scan
 from tenuto.dsp import STFT, AudioSpec
 from tenuto.pitch import PITCH_RANGE, track_pitch
 

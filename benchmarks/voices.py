@@ -14,13 +14,13 @@ from common import JOHN, LJSPEECH, RUNS, SENTENCES, Row, Rows, effort, read_clip
 
 from tenuto.checkpoints.reader import read_model
 from tenuto.data.audio import Wave
-from tenuto.data.clips.corpus import recordings, scan
+from tenuto.data.clips.scanning import recordings, scan
 from tenuto.dsp import AudioSpec
 from tenuto.evaluation.asr import Transcriber
 from tenuto.evaluation.metrics import speaker_embedding
 from tenuto.export.write import export
 from tenuto.mos import MOSPredictor
-from tenuto.training.advice import measure
+from tenuto.staging.advice import measure
 
 SAMPLE_RATE = 22050
 CLIPS, FIRSTS = 200, (0, 300, 600)  # sets of ten minutes, by their first lines in the list

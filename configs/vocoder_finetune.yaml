@@ -12,7 +12,7 @@ loss:
 
 optimizer:
   learning_rate: 3e-4
-  discriminator_lr_factor: 4
+  discriminator_lr_factor: 4 # new discriminators must catch up with a trained generator
   warmup_steps: 30
   decay: 0.9994
   decay_every: 1

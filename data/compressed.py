@@ -88,7 +88,8 @@ def _frames(path: Path) -> Generator["av.AudioFrame"]:
                     raise DecodingError(f"it lasts over {limits.HOURS} hours; split it")
             stated = float((stream.duration or 0) * (stream.time_base or 0))
             # An MP3's length may be only a guess from its size and its bit rate. Then it says nothing.
-            if container.format.name in ("mp3", "aac") and stated * (stream.bit_rate or 0) / 8 < 1.05 * container.size:
+            size = stated * (stream.bit_rate or 0) / 8
+            if container.format.name in ("mp3", "aac") and size < 1.05 * (container.size or 0):
                 stated = 0
     except (av.FFmpegError, OSError) as error:  # PyAV seeks before the start of an empty file
         raise DecodingError(f"it cannot be decoded ({error.strerror})") from None

@@ -1,4 +1,4 @@
-"""Train HiFi-GAN with tenuto's core alone: `python examples/train_vocoder.py FOLDER OUT.pt STEPS`.
+"""Train HiFi-GAN on WAV files with tenuto's core alone: `python examples/train_vocoder.py FOLDER OUT.pt STEPS`.
 
 It gives the weights of `tenuto train hifigan_v1`. That command adds a memory plan, resuming, logs and checks.
 """
@@ -10,35 +10,40 @@ from statistics import fmean
 import torch
 
 from tenuto.chunking import apply_in_chunks
+from tenuto.data.audio import probe
 from tenuto.data.batches.crops import CropLoader
-from tenuto.data.clips.corpus import Corpus, load_split, recordings
+from tenuto.data.clips.corpus import Clip, Corpus, choose_held_out
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.gan.optimizer import OptimizerConfig
-from tenuto.gan.stages import Phase
-from tenuto.gan.state import GAN, StepConfig
+from tenuto.gan.state import GAN, Phase, StepConfig
 from tenuto.gan.step import train_step
 from tenuto.gan.tasks import VocoderTask
 from tenuto.losses import LossConfig
 from tenuto.models.base import Generator
-from tenuto.models.discriminators import DiscriminatorsConfig
 from tenuto.models.discriminators.waveform import MultiPeriodConfig, MultiScaleConfig
 from tenuto.models.hifigan import HiFiGANConfig
 from tenuto.runtime.devices import pick_device
+from tenuto.speedups.cpu_conv import use_cpu_convolutions
 
 # The defaults of these sections are HiFi-GAN V1's.
 AUDIO, MODEL, LOSS, OPTIMIZER, STEP = AudioSpec(), HiFiGANConfig(), LossConfig(), OptimizerConfig(), StepConfig()
-DISCRIMINATORS = DiscriminatorsConfig(mpd=MultiPeriodConfig(), msd=MultiScaleConfig())
+DISCRIMINATORS = {"mpd": MultiPeriodConfig(), "msd": MultiScaleConfig()}
 BATCH_SIZE, SEGMENT, VALIDATE_EVERY = 16, 8192, 1000
 
 
 def train(folder: Path, out: Path, steps: int, device: torch.device) -> None:
-    split = load_split([recordings(folder)], fraction=0.05)
-    loader = CropLoader(split.training, BATCH_SIZE, STEP.seed, AUDIO.sample_rate, SEGMENT)
+    clips = Corpus(Clip(path, path.name, *probe(path)) for path in sorted(folder.glob("*.wav")))
+    held_out = choose_held_out(clips, fraction=0.05)
+    training = clips.select(name not in held_out for name in clips.names())
+    validation = clips.select(name in held_out for name in clips.names())
+    loader = CropLoader(training, BATCH_SIZE, STEP.seed, AUDIO.sample_rate, SEGMENT)
 
     torch.manual_seed(STEP.seed)
     generator = MODEL.build(AUDIO)
     task = VocoderTask(generator, AUDIO, LOSS)
-    gan = GAN(task, DISCRIMINATORS.build(AUDIO.sample_rate), STEP, LOSS, OPTIMIZER, device)
+    discriminators = {name: config.build(AUDIO.sample_rate) for name, config in DISCRIMINATORS.items()}
+    gan = GAN(task, discriminators, STEP, LOSS, OPTIMIZER, device)
+    use_cpu_convolutions(gan.networks)  # optional
 
     for step, batch in zip(range(steps), loader.batches(), strict=False):
         real = torch.from_numpy(batch.arrays).to(device)
@@ -46,7 +51,7 @@ def train(folder: Path, out: Path, steps: int, device: torch.device) -> None:
         metrics = train_step(gan, gan.prepare(real, step), Phase(), {})
 
         if (step + 1) % VALIDATE_EVERY == 0 or step + 1 == steps:
-            error = validate(generator, task.mel, split.validation, device)
+            error = validate(generator, task.mel, validation, device)
             print(f"step {step + 1}  mel loss {metrics['loss/mel']:.2f}  validation mel error {error:.3f}")
             torch.save(gan.state_dict(), out)
 

@@ -1,6 +1,1 @@
-"""The networks."""
-
-from tenuto.models.generators import GeneratorConfig
-from tenuto.models.vits.model import VITSConfig
-
-ModelConfig = GeneratorConfig | VITSConfig
+"""The networks, in plain PyTorch."""

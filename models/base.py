@@ -1,7 +1,6 @@
 """The interface of a generator, and gradient checkpointing."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -48,12 +47,3 @@ def stored_buffers(network: nn.Module) -> list[str]:
     """The names of the buffers that checkpoints hold, such as batch norm's statistics. The others are constants."""
     stored = network.state_dict()
     return [name for name, _ in network.named_buffers() if name in stored]
-
-
-class Block(CheckpointedBlock):
-    """The earlier name of CheckpointedBlock, for models that define `compute` instead of `_forward`."""
-
-    compute: Callable[..., Tensor]
-
-    def _forward(self, *inputs: Any) -> Tensor:
-        return self.compute(*inputs)

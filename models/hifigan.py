@@ -15,7 +15,6 @@ from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.dsp import AudioSpec
 from tenuto.models.base import CheckpointedBlock, Generator
-from tenuto.runtime.cpu_conv import Conv1d, ConvTranspose1d  # torch.nn's layers, but faster on a CPU
 
 SLOPE = 0.1  # of the leaky ReLUs
 OUTPUT_SLOPE = 0.01  # of the last leaky ReLU, for which the authors' code leaves PyTorch's default
@@ -64,7 +63,7 @@ def check_blocks(kernels: tuple[int, ...], dilations: tuple[tuple[int, ...], ...
 
 def normed_conv(in_channels: int, out_channels: int, kernel: int, dilation: int = 1, bias: bool = True) -> nn.Module:
     """A convolution that keeps the length, with weight normalisation (Salimans and Kingma, 2016; arXiv 1602.07868)."""
-    conv = Conv1d(in_channels, out_channels, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
+    conv = nn.Conv1d(in_channels, out_channels, kernel, dilation=dilation, padding=dilation * (kernel // 2), bias=bias)
     weight_norm(conv)
     return conv
 
@@ -103,7 +102,7 @@ class UpsampleBlock(nn.Module):
         super().__init__()
         channels, kernel = config.channels // 2**index, config.upsample_kernels[index]
         self.stride, self.padding = config.strides[index], (kernel - config.strides[index]) // 2
-        self.upsample = weight_norm(ConvTranspose1d(channels, channels // 2, kernel, self.stride, self.padding))
+        self.upsample = weight_norm(nn.ConvTranspose1d(channels, channels // 2, kernel, self.stride, self.padding))
         sizes = zip(config.block_kernels, config.block_dilations, strict=True)
         blocks = [block(channels // 2, size, dilations) for size, dilations in sizes]
         self.blocks = nn.ModuleList(blocks)
@@ -135,7 +134,7 @@ class HiFiGAN(Generator):
         self.input = nn.Conv1d(in_channels, config.channels, EDGE_KERNEL, padding=EDGE_KERNEL // 2)
         self.stages = nn.ModuleList(stages)
         last = config.channels // 2 ** len(stages)
-        self.output = Conv1d(last, 1, EDGE_KERNEL, padding=EDGE_KERNEL // 2, bias=not plain_ends)
+        self.output = nn.Conv1d(last, 1, EDGE_KERNEL, padding=EDGE_KERNEL // 2, bias=not plain_ends)
         if not plain_ends:
             weight_norm(self.input)
             weight_norm(self.output)

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
 from tenuto.dsp import STFT, AudioSpec, LogMel
-from tenuto.runtime.multi_tensor import mean_absolute_errors
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,8 @@ class WaveformLoss(nn.Module):
 
 def feature_matching_loss(real_features: list[Tensor], fake_features: list[Tensor]) -> Tensor:
     """The L1 distance between a discriminator's activations, summed over its layers (MelGAN; arXiv 1910.06711)."""
-    return mean_absolute_errors(fake_features, real_features).sum()
+    pairs = zip(real_features, fake_features, strict=True)
+    return torch.stack([(fake - real).abs().mean(dtype=torch.float32) for real, fake in pairs]).sum()
 
 
 class MelLoss(nn.Module):

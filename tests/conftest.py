@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("helpers", "upstream")
@@ -8,6 +10,9 @@ from tenuto.data.synthetic import write_corpus  # noqa: E402
 from tenuto.evaluation.metrics import claim_numba_cache  # noqa: E402
 
 claim_numba_cache()  # parallel tests call librosa
+
+if hasattr(signal, "SIGHUP"):  # nohup ignores it, and so would the runs that tests send it to
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture(scope="session", autouse=True)

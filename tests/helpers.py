@@ -9,7 +9,7 @@ import tenuto
 from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import write_pieces
 from tenuto.data.batches.utterances import TTSBatch
-from tenuto.data.clips import corpus
+from tenuto.data.clips import scanning
 from tenuto.data.synthetic import babble
 from tenuto.data.text.vocabulary import Vocabulary
 
@@ -57,7 +57,7 @@ def tiny(*overrides):
 
 
 def scan(paths):
-    return corpus.scan([corpus.recordings(path) for path in paths])
+    return scanning.scan([scanning.recordings(path) for path in paths])
 
 
 def crops(rows=4, samples=512):

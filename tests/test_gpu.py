@@ -30,7 +30,6 @@ from helpers import (
 )
 from tenuto.config.recipes import load_recipe
 from tenuto.export.write import export
-from tenuto.gan import weight_cache
 from tenuto.gan.plan import Plan
 from tenuto.losses import feature_matching_loss
 from tenuto.models.vits.alignment import best_paths
@@ -183,15 +182,13 @@ def assert_same_training(first, second):
 
 @pytest.mark.parametrize("kind", ["hifigan", "apnet centered", "vits"])
 @pytest.mark.parametrize("plan", [Plan(joint_backward=True), Plan(3, None, True)], ids=str)
-def test_cached_casts_and_one_backward_pass_give_autocasts_gradients(monkeypatch, kind, plan):
+def test_one_backward_pass_for_all_discriminators_gives_the_same_gradients(kind, plan):
     gan, batch = build(kind, "train.precision=fp16")
     plain, _ = build(kind, "train.precision=fp16")
     gan.plan, plain.plan = plan, replace(plan, joint_backward=False)
     for each in (gan, plain):
         each.scaler.load_state_dict(each.scaler.state_dict() | {"scale": 4.0})
-    ours = gradients_of(gan, batch)
-    monkeypatch.setattr(weight_cache, "_cast_layers", lambda *_: None)
-    for pair in zip(ours, gradients_of(plain, batch), strict=True):
+    for pair in zip(gradients_of(gan, batch), gradients_of(plain, batch), strict=True):
         assert distance(*pair) < 2e-3
 
 

@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, cycle, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from tenuto.data.audio import AudioError, Span, Wave, read_crop
-from tenuto.data.batches.buckets import Shape
 from tenuto.data.batches.loader import EVERY_ROW, Batch, load_batches
-from tenuto.data.batches.mels import GivenMels, Pairing
+from tenuto.data.batches.shape import Shape
 from tenuto.data.clips.corpus import Corpus
+
+if TYPE_CHECKING:
+    from tenuto.data.batches.mels import GivenMels, Pairing
 
 SECONDS_PER_CROP = 10
 
@@ -38,7 +40,7 @@ class CropLoader:
     seed: int
     sample_rate: int
     segment: int  # a crop's length in samples
-    mels: GivenMels | None = None
+    mels: "GivenMels | None" = None
     shard: slice = field(default_factory=lambda: EVERY_ROW)  # with several processes, this one's part of a batch
 
     def __post_init__(self) -> None:
@@ -72,7 +74,7 @@ class CropLoader:
         yield Batch(np.zeros((size, self.segment), np.float32), [], {})
 
 
-def read_crops(crops: list[Crop], sample_rate: int, segment: int, pairing: Pairing | None = None) -> Batch:
+def read_crops(crops: list[Crop], sample_rate: int, segment: int, pairing: "Pairing | None" = None) -> Batch:
     """Read the crops (B, T) and any mels given for them. An unreadable crop is replaced by another of the batch."""
     good: list[tuple[Path, Sequence[Wave]]] = []
     problems = {}

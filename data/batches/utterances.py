@@ -10,8 +10,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from tenuto.data.audio import AudioError, Edit, Span, Wave, read_whole
-from tenuto.data.batches.buckets import GROUP_COST, Buckets, Group, Shape, shard
+from tenuto.data.batches.buckets import GROUP_COST, Buckets, Group, shard
 from tenuto.data.batches.loader import EVERY_ROW, Batch, DataConfig, load_batches
+from tenuto.data.batches.shape import Shape
 from tenuto.data.clips.corpus import Clip, Corpus
 from tenuto.data.text.vocabulary import Vocabulary, count_tokens
 
@@ -72,7 +73,7 @@ class UtteranceLoader:
         self._read = partial(read_utterances, sample_rate=sample_rate, hop=hop, segment=data.segment // hop)
         self._speakers = {name: row for row, name in enumerate(vocabulary.speakers)}
         frames = np.array([max(count_frames(clip, sample_rate, hop), data.segment // hop) for clip in corpus])
-        tokens = np.array([count_tokens(clip.symbols, vocabulary.frame) for clip in corpus])
+        tokens = np.array([count_tokens(clip.symbols, vocabulary.special_tokens) for clip in corpus])
         self.buckets = Buckets(frames, tokens, np.array(_weights(corpus, data.balance)), batch_size, group_cost)
         self.steps_per_epoch = self.buckets.steps_per_epoch
         self.shapes: list[Shape] = []

@@ -8,9 +8,10 @@ from functools import cache
 from tenuto.data.audio import AudioError
 from tenuto.data.batches.utterances import count_frames
 from tenuto.data.cache import Cache
-from tenuto.data.clips.corpus import Accept, Clip, Corpus, Split
+from tenuto.data.clips.corpus import Clip, Corpus
 from tenuto.data.clips.entries import Entry
 from tenuto.data.clips.measuring import edited
+from tenuto.data.clips.scanning import Accept, Split
 from tenuto.data.clips.sources import BY_FOLDER, Source, find_clips
 from tenuto.data.text.cleaners import clean
 from tenuto.data.text.phonemes import PIPER_ROWS, espeak_voice, piper_table, remembering
@@ -62,7 +63,7 @@ class ClipFilter:
         """Monotonic alignment search needs at least one frame for each token."""
         if not any(map(str.isalnum, clip.symbols)):
             raise AudioError(clip.path, "its transcript has no words")
-        tokens = count_tokens(clip.symbols, self.known.frame if self.known else PIPER_SPECIAL_TOKENS)
+        tokens = count_tokens(clip.symbols, self.known.special_tokens if self.known else PIPER_SPECIAL_TOKENS)
         frames = count_frames(clip, self.sample_rate, self.hop)
         if tokens > frames:
             raise AudioError(

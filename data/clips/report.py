@@ -8,13 +8,14 @@ from itertools import chain
 from typing import Any
 
 from tenuto.data.cache import Cache
-from tenuto.data.clips.corpus import Clip, Corpus, Screen, Skipped, scan_clips
+from tenuto.data.clips.corpus import Clip, Corpus
 from tenuto.data.clips.filtering import ClipFilter
 from tenuto.data.clips.inspection import AudioStats
 from tenuto.data.clips.measuring import take_of
+from tenuto.data.clips.scanning import Screen, Skipped, scan_clips
 from tenuto.data.clips.sources import Source, find_clips
 from tenuto.data.takes import Take
-from tenuto.data.text.doubts import check_languages, describe_misreadings, misreadings
+from tenuto.data.text.warnings import check_languages, describe_misreadings, misreadings
 from tenuto.runtime.messages import counted
 
 QUIET_DB = -45

@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tenuto.data.text.cleaners import clean
-from tenuto.data.text.doubts import describe_misreadings, lines_without_a_mark, misreadings
 from tenuto.data.text.phonemes import phonemise, spelt_out
 from tenuto.data.text.vocabulary import (
     TextConfig,
@@ -19,6 +18,7 @@ from tenuto.data.text.vocabulary import (
     tidy,
     to_symbols,
 )
+from tenuto.data.text.warnings import describe_misreadings, lines_without_a_mark, misreadings
 from tenuto.runtime.messages import TenutoError, nearest, shorten, warn
 
 MAX_SYMBOLS = 254  # 511 tokens, or about 15 s of speech. Attention's memory grows with the square of this

@@ -76,14 +76,14 @@ def to_symbols(text: str, config: TextConfig) -> str:
     return unicodedata.normalize("NFC" if config.composed else "NFD", text)
 
 
-def count_tokens(symbols: str, frame: SpecialTokens = PIPER_SPECIAL_TOKENS) -> int:
-    bos, blank, eos = map(len, frame)
-    return sum(bos + blank + len(sentence) * (1 + blank) + eos for sentence in _sentences(symbols, frame))
+def count_tokens(symbols: str, special: SpecialTokens = PIPER_SPECIAL_TOKENS) -> int:
+    bos, blank, eos = map(len, special)
+    return sum(bos + blank + len(sentence) * (1 + blank) + eos for sentence in _sentences(symbols, special))
 
 
-def _sentences(symbols: str, frame: SpecialTokens) -> list[str]:
+def _sentences(symbols: str, special: SpecialTokens) -> list[str]:
     """Split at line breaks. A voice without BOS and EOS was trained with a space between sentences instead."""
-    return symbols.split("\n") if frame[0] or frame[2] else [symbols.replace("\n", " ")]
+    return symbols.split("\n") if special[0] or special[2] else [symbols.replace("\n", " ")]
 
 
 def script_of(letter: str) -> str:
@@ -108,15 +108,19 @@ class Vocabulary:
     speakers: list[str]
     languages: list[str]
     usual_languages: list[str]  # each speaker's most frequent
-    frame: SpecialTokens = PIPER_SPECIAL_TOKENS  # BOS, blank and EOS
+    special_tokens: SpecialTokens = PIPER_SPECIAL_TOKENS  # BOS, blank and EOS
     dotless_i: list[str] = field(default_factory=list)  # the languages in which training gave I no dot
     cleaners: list[str] = field(default_factory=list)  # of an imported voice, by their names in cleaners.py
     default_speaker: str | None = None
     base_languages: list[str] = field(default_factory=list)  # no clip was in these, but the base spoke them
 
     def __post_init__(self) -> None:
-        ids = [*self.symbols.values(), *(id for ids in self.frame for id in ids)]
-        if len(self.frame) != 3 or max(map(len, self.frame)) > 1 or not all(0 <= id < self.rows for id in ids):
+        ids = [*self.symbols.values(), *(id for ids in self.special_tokens for id in ids)]
+        if (
+            len(self.special_tokens) != 3
+            or max(map(len, self.special_tokens)) > 1
+            or not all(0 <= id < self.rows for id in ids)
+        ):
             raise ValueError("its symbols and special tokens do not fit its embedding")
 
     @staticmethod
@@ -148,21 +152,21 @@ class Vocabulary:
         return language in self.dotless_i if language in self.languages else has_dotless_i(language)
 
     def ids(self, symbols: str) -> list[int]:
-        (bos, blank, eos), ids = self.frame, []
-        for sentence in _sentences(symbols, self.frame):
+        (bos, blank, eos), ids = self.special_tokens, []
+        for sentence in _sentences(symbols, self.special_tokens):
             ids += [*bos, *blank, *(id for symbol in sentence for id in (self.symbols[symbol], *blank)), *eos]
         return ids
 
     def upon(self, base: "Vocabulary") -> "Vocabulary":
         """This vocabulary, extended for fine-tuning: the base's symbols keep their ids, and new ones get unused ids."""
-        symbols, used = dict(base.symbols), {*base.symbols.values(), *(id for ids in base.frame for id in ids)}
+        symbols, used = dict(base.symbols), {*base.symbols.values(), *(id for ids in base.special_tokens for id in ids)}
         for symbol, own in self.symbols.items():
             if symbol not in symbols:
                 symbols[symbol] = max(used) + 1 if own in used else own
                 used.add(symbols[symbol])
         scripts = sorted({*self.scripts, *base.scripts})
         rows, dotless_i = max(base.rows, max(used) + 1), list(filter(base.has_dotless_i, self.languages))
-        merged = replace(self, symbols=symbols, rows=rows, scripts=scripts, frame=base.frame)
+        merged = replace(self, symbols=symbols, rows=rows, scripts=scripts, special_tokens=base.special_tokens)
         inherited = [*base.languages, *base.base_languages] if len(base.languages) == 1 else []
         base_languages = [code for code in inherited if code and code not in self.languages]
         return replace(merged, dotless_i=dotless_i, cleaners=base.cleaners, base_languages=base_languages)

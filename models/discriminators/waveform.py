@@ -12,7 +12,17 @@ from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from tenuto.models.discriminators.base import Discriminator, DiscriminatorConfig, DiscriminatorOutput, scale_channels
-from tenuto.runtime.cpu_conv import Conv1d, RowConv2d
+
+
+class RowConv2d(nn.Conv2d):
+    """Convolves each row of (B, C, period, T). HiFi-GAN's code convolves columns, which is slower; its weights fit."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+        super().__init__(inputs, outputs, (kernel, 1), (stride, 1), (kernel // 2, 0))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight.squeeze(3)[:, :, None]
+        return functional.conv2d(x, weight, self.bias, self.stride[::-1], (0, weight.shape[3] // 2))
 
 
 class PeriodDiscriminator(Discriminator):
@@ -64,7 +74,7 @@ class ScaleDiscriminator(Discriminator):
         inputs = 1
         for channels, kernel, stride, groups in self.LAYERS:
             outputs = scale_channels(channels, width, multiple=16)  # so that the groups divide it
-            layers.append(normed(Conv1d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
+            layers.append(normed(nn.Conv1d(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
             inputs = outputs
         super().__init__(layers, normed(nn.Conv1d(inputs, 1, 3, padding=1)))
         self.halvings = halvings
@@ -91,8 +101,8 @@ class LightScaleDiscriminator(Discriminator):
         sizes = [scale_channels(channels, width, multiple=4) for channels in (16, 64, 256, 1024, 1024)]
         convs = [nn.Conv1d(1, sizes[0], 15, padding=7)]
         for inputs, outputs in pairwise(sizes):
-            convs.append(Conv1d(inputs, outputs, 41, 4, 20, groups=math.gcd(inputs // 4, outputs)))
-        convs.append(Conv1d(sizes[-1], sizes[-1], 5, padding=2))
+            convs.append(nn.Conv1d(inputs, outputs, 41, 4, 20, groups=math.gcd(inputs // 4, outputs)))
+        convs.append(nn.Conv1d(sizes[-1], sizes[-1], 5, padding=2))
         super().__init__([weight_norm(conv) for conv in convs], weight_norm(nn.Conv1d(sizes[-1], 1, 3, padding=1)))
 
     def preprocess(self, wave: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, logsigmoid
 
 from tenuto.models.base import CheckpointedBlock
-from tenuto.models.vits.layers import ChannelNorm, PointwiseConv, zero_conv
+from tenuto.models.vits.layers import ChannelNorm, zero_conv
 from tenuto.models.vits.spline import BINS, spline
 
 KERNEL = 3
@@ -66,7 +66,7 @@ class SeparableLayer(nn.Module):
         super().__init__()
         self.depthwise = nn.Conv1d(channels, channels, KERNEL, padding=dilation, dilation=dilation, groups=channels)
         self.depthwise_norm = ChannelNorm(channels)
-        self.pointwise = PointwiseConv(channels, channels)
+        self.pointwise = nn.Conv1d(channels, channels, 1)
         self.pointwise_norm = ChannelNorm(channels)
         self.dropout = nn.Dropout(dropout)
 

@@ -14,7 +14,7 @@ class PosteriorEncoder(nn.Module):
         self.input = nn.Conv1d(bins, channels, 1)
         self.stack = stack
         self.output = nn.Conv1d(channels, 2 * latent, 1)
-        self.logarithmic, self.context = logarithmic, stack.context
+        self.logarithmic = logarithmic
 
     def forward(self, spectrogram: Tensor, mask: Tensor, speaker: Tensor | None) -> tuple[Tensor, Tensor]:
         if self.logarithmic:
@@ -22,12 +22,6 @@ class PosteriorEncoder(nn.Module):
         x = self.stack(self.input(spectrogram), mask, speaker)
         mean, log_scale = (self.output(x).float() * mask).chunk(2, 1)
         return mean, log_scale
-
-
-def latent_nll(latent: Tensor, mean: Tensor, log_scale: Tensor, mask: Tensor) -> Tensor:
-    """The Gaussian negative log-likelihood of known latents, averaged over the channels and summed over the frames."""
-    error = ((latent - mean) * (-log_scale).exp()).square() / 2 + log_scale
-    return (error * mask).mean(1).sum()
 
 
 class ShiftCoupling(nn.Module):

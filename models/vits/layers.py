@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from tenuto.models.base import CheckpointedBlock
-from tenuto.runtime.cpu_conv import Conv1d
 
 WAVENET_KERNEL = 5
 
@@ -29,22 +28,10 @@ class ChannelNorm(nn.LayerNorm):
         return super().forward(x.transpose(1, 2)).transpose(1, 2)
 
 
-class PointwiseConv(nn.Conv1d):
-    """A 1x1 convolution. ChannelNorm leaves the channels last, which on CUDA a matrix product reads without a copy."""
-
-    def __init__(self, in_channels: int, out_channels: int) -> None:
-        super().__init__(in_channels, out_channels, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.is_cuda and x.stride(1) == 1:
-            return nn.functional.linear(x.mT, self.weight.squeeze(2), self.bias).mT
-        return super().forward(x)
-
-
 class GatedLayer(CheckpointedBlock):
     def __init__(self, channels: int, outputs: int) -> None:
         super().__init__()
-        self.input = weight_norm(Conv1d(channels, 2 * channels, WAVENET_KERNEL, padding=WAVENET_KERNEL // 2))
+        self.input = weight_norm(nn.Conv1d(channels, 2 * channels, WAVENET_KERNEL, padding=WAVENET_KERNEL // 2))
         self.output = weight_norm(nn.Conv1d(channels, outputs, 1))
 
     def _forward(self, x: Tensor, speaker: Tensor | None) -> Tensor:

@@ -1,22 +1,15 @@
 """The text encoder (VITS, section 2.5.2): a transformer that gives each token a Gaussian prior."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from einops import rearrange
 from torch import Tensor, nn
 
 from tenuto.models.base import CheckpointedBlock
-from tenuto.models.vits.layers import ChannelNorm, PointwiseConv
+from tenuto.models.vits.layers import ChannelNorm
 
 RELATIVE_WINDOW = 4  # tokens further apart than this get no relative position embedding
-
-
-class Encoded(NamedTuple):
-    state: Tensor  # (B, C, L): the last hidden state, which the duration predictor reads
-    mean: Tensor  # (B, latent, L)
-    log_scale: Tensor  # (B, latent, L): the log standard deviation
 
 
 class Attention(nn.Module):
@@ -25,7 +18,7 @@ class Attention(nn.Module):
     def __init__(self, channels: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads, width = heads, channels // heads
-        self.query, self.key, self.value, self.output = (PointwiseConv(channels, channels) for _ in range(4))
+        self.query, self.key, self.value, self.output = (nn.Conv1d(channels, channels, 1) for _ in range(4))
         for conv in (self.query, self.key, self.value):
             nn.init.xavier_uniform_(conv.weight)
         self.relative_keys = nn.Parameter(torch.randn(1, 2 * RELATIVE_WINDOW + 1, width) / math.sqrt(width))
@@ -72,18 +65,29 @@ class EncoderLayer(CheckpointedBlock):
 class TextEncoder(nn.Module):
     """As in YourTTS (Casanova et al., 2021; arXiv 2112.02418), a language embedding is concatenated to each token."""
 
-    def __init__(self, symbols: int, channels: int, layers: list[EncoderLayer], width: int, latent: int) -> None:
+    def __init__(self, symbols: int, channels: int, layers: list[EncoderLayer]) -> None:
         super().__init__()
         self.embedding = nn.Embedding(symbols, channels)
         nn.init.normal_(self.embedding.weight, std=channels**-0.5)
         self.layers = nn.ModuleList(layers)
-        self.output: nn.Module = nn.Conv1d(width, 2 * latent, 1)
 
-    def forward(self, ids: Tensor, mask: Tensor, language: Tensor | None) -> Encoded:
-        x = self.embedding(ids).transpose(1, 2) * math.sqrt(self.embedding.embedding_dim)
+    def forward(self, ids: Tensor, mask: Tensor, language: Tensor | None) -> Tensor:
+        """Token ids (B, L) -> the last hidden state (B, C, L)."""
+        x: Tensor = self.embedding(ids).transpose(1, 2) * math.sqrt(self.embedding.embedding_dim)
         if language is not None:
             x = torch.cat([x, language.expand(-1, -1, x.shape[-1])], 1)
         x = x * mask
         for layer in self.layers:
             x = layer(x, mask)
-        return Encoded(x, *(self.output(x).float() * mask).chunk(2, 1))
+        return x
+
+
+class PriorEncoder(TextEncoder):
+    def __init__(self, symbols: int, channels: int, layers: list[EncoderLayer], width: int, latent: int) -> None:
+        super().__init__(symbols, channels, layers)
+        self.output = nn.Conv1d(width, 2 * latent, 1)
+
+    def project(self, state: Tensor, mask: Tensor) -> Tensor:
+        """The mean and the log standard deviation of each token's prior, (B, 2 x latent, L)."""
+        prior: Tensor = self.output(state).float() * mask
+        return prior

@@ -36,8 +36,8 @@ def lead_of_best(run: Path, progress: Progress, is_voice: bool) -> str | None:
         return f"the validation at step {last['step']:,} was not finite"
     # A voice's val/mos is that of copy synthesis, which says little of how it speaks.
     has_mos = name in last and (name == "val/score" or not is_voice)
-    if progress.best_mos is not None and has_mos and max(progress.best_mos, last[name]) > MOS_FLOOR:
-        best, is_clear = progress.best_mos, progress.best_mos > last[name] + MARGINS[name]
+    if progress.best_score is not None and has_mos and max(progress.best_score, last[name]) > MOS_FLOOR:
+        best, is_clear = progress.best_score, progress.best_score > last[name] + MARGINS[name]
     else:
         name = "val/mel"
         best, is_clear = progress.best, last[name] > MEL_MARGIN * progress.best

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from tenuto.checkpoints.progress import Progress
 from tenuto.checkpoints.safe_load import UnreadableError, read_tensors
 from tenuto.config import plugins
-from tenuto.config.migration import migrate
+from tenuto.config.migration import migrate, renamed
 from tenuto.config.schema import Config
 from tenuto.data.text.vocabulary import Vocabulary
 from tenuto.runtime.files import atomic, unless_in_use
@@ -88,7 +88,7 @@ def parse(path: Path, content: dict[str, Any]) -> Checkpoint:
     with suppress(ValueError, LookupError, TypeError, AttributeError):
         if content["format"] == FORMAT:
             config, vocabulary = _config_and_vocabulary(path, content)
-            progress, state = PROGRESS.validate_python(content["progress"]), content["state"]
+            progress, state = PROGRESS.validate_python(renamed(content["progress"])), content["state"]
             trained_on = content.get("trained_on")
             has_weights = all(isinstance(each, torch.Tensor) for each in dict(state["generator"]).values())
             if has_weights and isinstance(trained_on, torch.Tensor | None):
@@ -118,7 +118,7 @@ def _config_and_vocabulary(path: Path, content: dict[str, Any]) -> tuple[Config,
             f"{path} was trained with another version of its plug-in, which differs in the keys {keys}. Give that "
             "version, or train in a new folder."
         ) from None
-    return config, VOCABULARY.validate_python(content["vocabulary"]) if config.is_voice else None
+    return config, VOCABULARY.validate_python(renamed(content["vocabulary"])) if config.is_voice else None
 
 
 def numbered(run_folder: Path) -> dict[int, Path]:

@@ -13,7 +13,7 @@ from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import Config
 from tenuto.data.text.vocabulary import Vocabulary
 from tenuto.models.base import Generator
-from tenuto.models.vits.model import VITS
+from tenuto.models.voice import VoiceModel
 from tenuto.runtime import limits
 from tenuto.runtime.devices import is_out_of_memory
 from tenuto.runtime.messages import TenutoError, shorten
@@ -38,18 +38,19 @@ class Pretrained:
     base: State = field(default_factory=dict)  # the weights before fine-tuning, if the run had stages
     trained_on: Tensor | None = None  # the digests of its training clips, if its checkpoint records them
 
-    def network(self) -> tuple[Generator | VITS, list[str]]:
+    def network(self) -> tuple[Generator | VoiceModel, list[str]]:
         """Build the generator for inference. Also return the names of the training-only tensors that the file lacks."""
         with torch.random.fork_rng([]), self._size_limit():
             network = self.config.build_task(self.vocabulary).generator
         missing, unexpected = load_matching(network.state_dict(), self.generator, self.name)
-        needed = [name for name in missing if not name.startswith(VITS.TRAINING_ONLY)]
+        needed = [name for name in missing if not name.startswith(VoiceModel.TRAINING_ONLY)]
         if needed or unexpected:
             problem = "lacks" if needed else "has unexpected tensors:"
             raise TenutoError(
                 f"{self.name} does not match its config: it {problem} {summarise_names(needed or unexpected)}. "
                 "Give the right one with --config. A fork's changes to the network cannot be imported."
             )
+        assert isinstance(network, Generator | VoiceModel)
         if network.context > limits.CONTEXT:
             raise TenutoError(
                 f"{self.name} has a receptive field of over {limits.CONTEXT:,} frames to each side. "

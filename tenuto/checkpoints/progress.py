@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tenuto.config.schedule import schedule
 from tenuto.config.schema import Config
+from tenuto.config.stages import Stage
 from tenuto.gan.plan import Plan
-from tenuto.gan.stages import Stage
 from tenuto.runtime.messages import note
 
 
@@ -23,7 +22,7 @@ class Progress:
     batch: int = 0  # completed batches of the current epoch
     validated: int | None = None  # the step of the last validation
     best: float | None = None  # the val/mel of best.pt. None if that is missing, or has to be scored again
-    best_mos: float | None = None  # its val/mos or val/score, if that chose it
+    best_score: float | None = None  # its val/mos or val/score, if that chose it
     best_by: str = "val/mel"  # the metric that best.pt follows
     held_out: list[str] = field(default_factory=list)  # the names of the validation split
     training_data: str = ""  # fingerprints of the clips, to notice a change on resume
@@ -44,7 +43,7 @@ class Progress:
     memory: dict[str, float] = field(default_factory=dict)  # --memory, by the type of the device
 
     def schedule(self, config: Config) -> list[Stage]:
-        return schedule(config, self.new_weights, self.warm_up)
+        return config.schedule_from(self.new_weights, self.warm_up)
 
     def advance(self, steps_per_epoch: int) -> None:
         self.step += 1
@@ -58,7 +57,7 @@ class Progress:
 
     def forget_scores(self) -> None:
         """Validation has changed. The next one comes at once, and first scores best.pt again."""
-        self.best = self.best_mos = self.validated = None
+        self.best = self.best_score = self.validated = None
 
     @property
     def epoch_of_step(self) -> int:

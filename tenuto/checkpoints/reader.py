@@ -13,8 +13,8 @@ from tenuto.checkpoints.pretrained import Pretrained, State
 from tenuto.checkpoints.safe_load import read_tensors
 from tenuto.checkpoints.upstream.piper_onnx import constants
 from tenuto.checkpoints.upstream.source import ModelSource, under
-from tenuto.gan.stages import Phase
-from tenuto.models.vits.model import VITS
+from tenuto.gan.state import Phase
+from tenuto.models.voice import VoiceModel
 from tenuto.runtime.messages import TenutoError, extra, warn
 
 
@@ -43,7 +43,7 @@ def _blended(tuned: Pretrained, blend: float) -> Pretrained:
             "recipe with stages, such as vits_finetune, does."
         )
     weights = {  # the base's own values of the layers that only training uses may be random
-        name: weight if name.startswith(VITS.TRAINING_ONLY) else tuned.base[name].lerp(weight, blend)
+        name: weight if name.startswith(VoiceModel.TRAINING_ONLY) else tuned.base[name].lerp(weight, blend)
         for name, weight in tuned.generator.items()
     }
     return replace(tuned, generator=weights)
@@ -95,7 +95,7 @@ def _untrained_layers(saved: checkpoint.Checkpoint) -> list[str]:
     They count as missing, so that a fine-tune from this checkpoint reports them as new and trains them first.
     """
     prefix = "durations." if saved.progress.step >= 0 else ""
-    layers = tuple(each for each in VITS.TRAINING_ONLY if each.startswith(prefix))
+    layers = tuple(each for each in VoiceModel.TRAINING_ONLY if each.startswith(prefix))
     new = [name for name in saved.progress.new_weights if name.startswith(layers)]
     return [] if _has_trained(saved, "duration") else new
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from tenuto.cli import arguments
-from tenuto.data.clips.corpus import Screen, Skipped
 from tenuto.data.clips.filtering import ClipFilter
 from tenuto.data.clips.report import Item, build_report
+from tenuto.data.clips.scanning import Screen, Skipped
 from tenuto.data.clips.sources import Source, has_transcripts
 from tenuto.data.text.vocabulary import TextConfig, list_symbols
 from tenuto.runtime.messages import TenutoError, duration, plural, row, shorten
@@ -65,11 +65,11 @@ def check(
     screen: Screen | None = None
     listen = None
     if voice:
-        from tenuto.training.screening import mismatches  # imports torch
+        from tenuto.preparation.screening import mismatches  # imports torch
 
         screen = mismatches
     if transcriber := arguments.transcriber(whisper, device):
-        from tenuto.evaluation.preparation import find_mismatches
+        from tenuto.preparation.lists import find_mismatches
 
         listen = partial(find_mismatches, transcriber)
     return build_report(sources, voice, sample_rate, screen, listen)

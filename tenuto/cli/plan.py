@@ -40,7 +40,7 @@ def plan(
     import torch
 
     from tenuto.config.recipes import load_recipe
-    from tenuto.data.batches.buckets import Shape
+    from tenuto.data.batches.shape import Shape
     from tenuto.data.text.vocabulary import Vocabulary
     from tenuto.memory import budget
     from tenuto.memory.planner import Planner

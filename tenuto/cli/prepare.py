@@ -16,6 +16,6 @@ def add_commands(commands: arguments.Commands) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    from tenuto.evaluation.preparation import prepare  # imports torch
+    from tenuto.preparation.lists import prepare  # imports torch
 
     prepare(args.recordings, args.output, arguments.transcriber(args.whisper, args.device), args.language)

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_type_hints
 
 from tenuto.losses import LossConfig, WaveformLossConfig
-from tenuto.models import ModelConfig
-from tenuto.models.discriminators import DiscriminatorsConfig
 from tenuto.models.discriminators.base import DiscriminatorConfig
+from tenuto.models.discriminators.config import DiscriminatorsConfig
+from tenuto.models.voice import ModelConfig
 from tenuto.runtime.messages import TenutoError
 
 PluginFiles = str | Path | Sequence[str | Path] | None

@@ -17,12 +17,12 @@ from pydantic_core import ErrorDetails
 from tenuto.config import plugins
 from tenuto.config.migration import migrate
 from tenuto.config.schema import ALIASES, AliasError, Config, config_class, flatten, without_aliases
+from tenuto.config.stages import StageConfig
 from tenuto.configs import BUILT_IN
 from tenuto.dsp import AudioSpec
-from tenuto.gan.stages import StageConfig
-from tenuto.models import ModelConfig
 from tenuto.models.discriminators.spectral import LogSTFTConfig
 from tenuto.models.generators import GeneratorConfig
+from tenuto.models.voice import ModelConfig
 from tenuto.runtime import limits
 from tenuto.runtime.files import read_text
 from tenuto.runtime.messages import TenutoError, nearest, warn
@@ -43,7 +43,7 @@ class Layer(NamedTuple):
 def load_recipe(
     recipe: str | Path, overrides: Sequence[str] = (), inherit: Inherit | None = None, gpu: bool = False
 ) -> Config:
-    """`recipe` is a built-in name or a YAML file. Later layers win: its bases, itself, then the overrides.
+    """`recipe` is a built-in name or a YAML file. Later layers win: its parents, itself, then the overrides.
 
     The keys that `inherit` returns, those of a pretrained model, win over built-in recipes but not over the user's.
     With `gpu`, the keys in a file's `gpu` section win over the same keys elsewhere in that file.
@@ -78,7 +78,7 @@ def _following_the_rate(layers: list[Layer]) -> list[Layer]:
 
 
 def read_layers(recipe: str | Path, overrides: Sequence[str], gpu: bool) -> list[Layer]:
-    """A layer for each of the recipe's bases, for the recipe, and for each override."""
+    """A layer for each of the recipe's parents, for the recipe, and for each override."""
     written = [*_read_recipe(_find(str(recipe), Path())), *_read_overrides(overrides)]
     if not gpu and any("gpu" in layer.values for layer in written):
         _check_gpu_sections(written, str(recipe))
@@ -181,9 +181,9 @@ def _find(recipe: str, folder: Path, origin: str = "") -> Path:
 
 def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
     if path.resolve() in extended_by:
-        raise TenutoError(f"{path} is its own base. Remove one `base:` line from the cycle.")
+        raise TenutoError(f"{path} extends itself. Remove one `base:` line from the cycle.")
     if len(extended_by) > limits.DEPTH:
-        raise TenutoError(f"{extended_by[0]} has over {limits.DEPTH} bases in a chain. Merge some of them.")
+        raise TenutoError(f"{extended_by[0]} has over {limits.DEPTH} parent recipes in a chain. Merge some of them.")
     text = read_text(path, limits.RECIPE)
     try:
         limits.check_yaml(text)

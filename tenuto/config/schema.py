@@ -2,35 +2,36 @@
 
 import json
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from functools import lru_cache, reduce
 from typing import Annotated, Any
 
 import torch
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt, TypeAdapter, with_config
+from pydantic import ConfigDict, Field, TypeAdapter, with_config
 
 from tenuto.config import plugins
-from tenuto.config.schedule import check_written_stages, schedule
+from tenuto.config.schedule import check_written_stages, replaces_posterior, schedule
+from tenuto.config.stages import Loss, Stage, StageConfig
+from tenuto.config.train import TrainConfig
 from tenuto.data.batches.loader import DataConfig
 from tenuto.data.text.sentences import SynthesisConfig
 from tenuto.data.text.vocabulary import TextConfig, Vocabulary
 from tenuto.dsp import AudioSpec
-from tenuto.gan.mel_voice_task import MelVoiceTask
 from tenuto.gan.optimizer import Optimizer, OptimizerConfig
-from tenuto.gan.stages import Stage, StageConfig
-from tenuto.gan.state import GAN, StepConfig
-from tenuto.gan.tasks import VocoderTask
-from tenuto.gan.voice_task import Task, VoiceTask
+from tenuto.gan.tasks import Task, VocoderTask
 from tenuto.losses import LossConfig
-from tenuto.models import ModelConfig
-from tenuto.models.discriminators import DiscriminatorsConfig
+from tenuto.models.discriminators.config import DiscriminatorsConfig
 from tenuto.models.generators import GeneratorConfig
 from tenuto.models.hifigan import HiFiGANConfig
-from tenuto.models.vits.mel_latent import MelVITS
-from tenuto.models.vits.model import BY_KIND, VITS, VITSConfig
+from tenuto.models.mel_voice import MelVoice
+from tenuto.models.vits.model import VITS
+from tenuto.models.voice import BY_KIND, ModelConfig, VoiceConfig
 from tenuto.runtime import limits
 from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
+from tenuto.speedups.gan import FastGAN
+from tenuto.voices.mel_task import MelVoiceTask
+from tenuto.voices.vits_task import VITSTask
 
 VOICE_KEYS = (
     "text.",
@@ -52,27 +53,7 @@ ALIASES = {  # other spellings of a key
     "optimizer.lr": "optimizer.learning_rate",
     "delivery.noise_scale": "delivery.noise",
     "delivery.noise_scale_w": "delivery.duration_noise",
-    "train.critic_warmup_steps": "train.discriminator_warmup_steps",  # its name in format version 1
 }
-
-
-@dataclass(frozen=True)
-class TrainConfig(StepConfig):
-    steps: PositiveInt = 2_500_000
-    batch_size: PositiveInt = 16
-    log_every: PositiveInt = 100
-    validate_every: PositiveInt = 1000
-    save_every: PositiveInt = 5000
-    keep_checkpoints: PositiveInt = 3
-    max_skipped_steps: PositiveInt = 20
-    reconstruction_steps: NonNegativeInt = 0  # schedule.py turns this and the next two into stages
-    discriminator_warmup_steps: NonNegativeInt = 500
-    rebuild_steps: PositiveInt = 1000
-    estimate_memory: bool = True
-    mos: bool | None = None
-    score_sentences: bool = False
-    whisper: str | None = None
-    keep_discriminators: bool = False
 
 
 @with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
@@ -115,7 +96,7 @@ class Config:
                 if is_set and (key in VOICE_KEYS or f"{name}." in VOICE_KEYS):
                     raise ValueError(f"{key} is for voices, and a vocoder would ignore it. Leave it out")
         if self.written_stages:
-            check_written_stages(self)
+            check_written_stages(self.written_stages, self.train, self.model, bool(self.discriminators.enabled))
 
     @property
     def written_stages(self) -> dict[str, StageConfig]:
@@ -124,16 +105,22 @@ class Config:
     @property
     def schedule(self) -> list[Stage]:
         """The stages of a run whose base, if it has one, lacks nothing."""
-        return schedule(self)
+        return self.schedule_from((), warm_up=False)
+
+    def schedule_from(self, new_weights: Sequence[str], warm_up: bool) -> list[Stage]:
+        """`new_weights` are those that the pretrained model lacks. With `warm_up` it lacks discriminators too."""
+        losses: tuple[Loss, ...] = ("mel", "kl", "duration") if self.is_voice else ("mel",)
+        return schedule(
+            self.written_stages, self.train, losses, bool(self.discriminators.enabled), new_weights, warm_up
+        )
 
     @property
     def replaces_posterior(self) -> bool:
-        """A stage with the posterior loss trains a new posterior encoder, of the size that the recipe gives."""
-        return any("posterior" in stage.losses for stage in self.written_stages.values())
+        return replaces_posterior(self.written_stages)
 
     @property
     def is_voice(self) -> bool:
-        return isinstance(self.model, VITSConfig)
+        return isinstance(self.model, VoiceConfig)
 
     @staticmethod
     def from_dict(values: Mapping[str, Any]) -> "Config":
@@ -155,12 +142,12 @@ class Config:
         return {key: f"{json.dumps(old.get(key))} -> {json.dumps(new.get(key))}" for key in changed}
 
     def build_task(self, vocabulary: Vocabulary | None = None) -> Task:
-        if not isinstance(self.model, VITSConfig):
+        if not isinstance(self.model, VoiceConfig):
             return VocoderTask(self.model.build(self.audio), self.audio, self.loss)
         assert vocabulary, "the vocabulary sets the size of a voice's embeddings"
-        network, task = (MelVITS, MelVoiceTask) if self.model.latent == "mel" else (VITS, VoiceTask)
+        network, task = (MelVoice, MelVoiceTask) if self.model.latent == "mel" else (VITS, VITSTask)
         model = network(self.model, self.audio, vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages))
-        return task(model, self.audio, self.loss, self.data.segment, self.delivery)
+        return task(model, self.audio, self.loss, self.data.segment)
 
     def build_step(
         self,
@@ -168,12 +155,14 @@ class Config:
         vocabulary: Vocabulary | None = None,
         ranks: Ranks = SINGLE_PROCESS,
         optimizer_class: type[Optimizer] = Optimizer,
-    ) -> GAN:
+    ) -> FastGAN:
         """New networks and their optimisers. The initial weights depend only on the seed."""
         torch.manual_seed(self.train.seed)
         task = self.build_task(vocabulary)
         discriminators = self.discriminators.build(self.audio.sample_rate, averaged=self.loss.reduction == "mean")
-        return GAN(task, discriminators, self.train, self.loss, self.optimizer, device, ranks, optimizer_class)
+        gan = FastGAN(task, discriminators, self.train, self.loss, self.optimizer, device, ranks, optimizer_class)
+        gan.speed_up()
+        return gan
 
 
 _adapter: Any = lru_cache(16)(TypeAdapter)
@@ -193,7 +182,7 @@ def _extended(parts: tuple[tuple[plugins.Part, Any], ...]) -> type[Config]:
 
     generators = reduce(operator.or_, [config for (where, _), config in parts if where == "model"], GeneratorConfig)
     decoder = "decoder", Annotated[generators, *BY_KIND], field(default_factory=HiFiGANConfig)
-    voice = make_dataclass("VITSConfig", [decoder], bases=(VITSConfig,), frozen=True)
+    voice = make_dataclass("VoiceConfig", [decoder], bases=(VoiceConfig,), frozen=True)
     model = "model", Annotated[generators | voice, Field(discriminator="kind")]
     sections = section("discriminators", DiscriminatorsConfig), section("loss", LossConfig)
     return make_dataclass("Config", [model, *sections], bases=(Config,), frozen=True)

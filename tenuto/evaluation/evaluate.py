@@ -14,11 +14,11 @@ import numpy as np
 
 from tenuto.data.audio import Wave, in_blocks, read_pieces, resampled
 from tenuto.data.batches.mels import open_mel
-from tenuto.data.clips.corpus import Clip, Corpus, Listing, recordings, scan
+from tenuto.data.clips.corpus import Clip, Corpus
 from tenuto.data.clips.matching import MatchedFiles
+from tenuto.data.clips.scanning import Listing, recordings, scan
 from tenuto.data.clips.sources import Source, find_clips, has_transcripts
 from tenuto.evaluation.asr import Transcriber
-from tenuto.evaluation.entrants import LENGTH_TOLERANCE, match_audio, rows_of, without_training_clips
 from tenuto.evaluation.metrics import (
     REFERENCE_FREE,
     UNALIGNED,
@@ -30,6 +30,7 @@ from tenuto.evaluation.metrics import (
     measuring_spec,
 )
 from tenuto.evaluation.results import GRIFFIN_LIM, RECORDINGS, Results, Row
+from tenuto.evaluation.systems import LENGTH_TOLERANCE, match_audio, rows_of, without_training_clips
 from tenuto.inference.load import load
 from tenuto.inference.vocoder import Vocoder, vocode_file
 from tenuto.inference.voice import Voice
@@ -161,7 +162,7 @@ class Evaluator:
                 return model.stream(pieces)
             return model.convert_stream(pieces, _choose(clip.speaker, model.speakers, "speaker"))
 
-        if isinstance(model, Voice) and not model.converts:
+        if isinstance(model, Voice) and not model.resynthesises:
             warn(f"{row.name} only speaks: its file lacks the posterior encoder, so copy synthesis is not scored.")
         else:
             with LiveTensors() as tensors:  # 300 frames fill a chunk. This also warms up the device

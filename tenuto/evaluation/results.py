@@ -142,7 +142,7 @@ class Results(NamedTuple):
         return {"name": name, "clear": True}
 
     def to_json(self) -> dict[str, Any]:
-        """What --json prints. Programs rely on `models` beginning with the recordings only when Whisper has run."""
+        """What --json prints."""
         recordings, *models = (row.to_dict() for row in self.rows if row.outcomes)
         return {
             "clips": len(self.clips),
@@ -150,7 +150,7 @@ class Results(NamedTuple):
             "sample_rate": self.sample_rate,
             "device": self.device,
             "whisper": self.whisper,
-            "models": [recordings, *models] if self.whisper else models,
+            "models": models,
             "winners": {metric: winner for metric in METRICS if (winner := self.winner(metric))},
             "recordings": recordings,
         }

@@ -18,8 +18,7 @@ from tenuto.export.parity import TOLERANCE, compare, examples
 from tenuto.models.base import Generator
 from tenuto.models.source_filter import Oscillator
 from tenuto.models.vits.layers import length_mask
-from tenuto.models.vits.model import VITS
-from tenuto.runtime import cpu_conv
+from tenuto.models.voice import VoiceModel
 from tenuto.runtime.messages import RunError, extra, note
 
 OPSET = 18  # the lowest that PyTorch's current exporter writes
@@ -92,7 +91,7 @@ class VocoderGraph(nn.Module):
 class PiperGraph(nn.Module):
     """A voice with its language fixed, and with the inputs and output that Piper expects."""
 
-    def __init__(self, network: VITS, language: int, max_frames: float) -> None:
+    def __init__(self, network: VoiceModel, language: int, max_frames: float) -> None:
         super().__init__()
         self.network, self.language, self.max_frames = network, language, max_frames
 
@@ -100,14 +99,14 @@ class PiperGraph(nn.Module):
         model, first = self.network, torch.zeros_like(lengths)
         embeddings = model.embed(first if speaker is None else speaker, first + self.language)
         mask = length_mask(lengths, ids.shape[1])
-        text, frames = model.predict(ids, mask, embeddings, scales[2] * torch.randn_like(torch.cat([mask, mask], 1)))
+        vectors, frames = model.predict(ids, mask, embeddings, scales[2] * torch.randn_like(torch.cat([mask, mask], 1)))
         frames = (frames.clamp(max=self.max_frames) * scales[1]).ceil().clamp(min=1) * mask
         ends = frames.cumsum(2)
         time = torch.arange(ends.max().long())[None, :, None]  # type: ignore[call-overload]
         path = ((time < ends) & (time >= ends - frames)).float().transpose(1, 2)  # (B, L, F)
-        frame_mask, mean, log_scale = path.sum(1, keepdim=True), text.mean @ path, text.log_scale @ path
-        sampled = (mean + scales[0] * torch.randn_like(mean) * log_scale.exp()) * frame_mask
-        latent = model.to_latent(sampled, frame_mask, embeddings.speaker) * frame_mask
+        frame_mask = path.sum(1, keepdim=True)
+        noise = scales[0] * torch.randn_like(frame_mask.expand(-1, model.noise_channels, -1))
+        latent = model.to_frames(vectors @ path, noise, frame_mask, embeddings.speaker) * frame_mask
         return model.decode(latent, embeddings.speaker)[:, None, None]
 
 
@@ -144,8 +143,6 @@ def _export(graph: nn.Module, inputs: dict[str, Tensor]) -> Any:
         if isinstance(module, nn.LayerNorm) and module.bias is None:  # without one, onnxruntime 1.14.1 crashes
             del module.bias
             module.register_buffer("bias", torch.zeros(module.normalized_shape), persistent=False)
-        if isinstance(module, cpu_conv.Conv1d | cpu_conv.ConvTranspose1d):  # their fast paths branch on the length
-            module.__class__ = nn.Conv1d if isinstance(module, nn.Conv1d) else nn.ConvTranspose1d  # type: ignore[assignment]
     output = "audio" if "mel" in inputs else "output"
     options = {"input_names": list(inputs), "output_names": [output], "opset_version": OPSET, "verbose": False}
     with warnings.catch_warnings(action="ignore"), torch.no_grad():

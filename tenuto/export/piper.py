@@ -13,18 +13,18 @@ from tenuto.data.text.phonemes import espeak_voice
 from tenuto.data.text.vocabulary import TextConfig, TextError, Vocabulary, list_symbols, standard_code, tidy, to_symbols
 from tenuto.export.onnx_graphs import PiperGraph, verified_onnx
 from tenuto.inference.voice import max_token_frames
-from tenuto.models.vits.model import VITS, VITSConfig
+from tenuto.models.voice import VoiceConfig, VoiceModel
 from tenuto.runtime.messages import warn
 
 COMMON_CHARACTERS = (*range(0x2070), *range(0xAC00, 0xD7A4))  # the alphabets, punctuation and Hangul syllables
 Table = dict[str, list[int]]  # the ids for each character
 
 
-def piper_files(pretrained: Pretrained, network: VITS, output: Path) -> Iterator[tuple[Path, bytes]]:
+def piper_files(pretrained: Pretrained, network: VoiceModel, output: Path) -> Iterator[tuple[Path, bytes]]:
     config, vocabulary = pretrained.config, pretrained.vocabulary
     assert vocabulary
     warn_of_cleaners(vocabulary)
-    special = {mark: list(ids) for mark, ids in zip("^_$", vocabulary.frame, strict=True)}
+    special = {mark: list(ids) for mark, ids in zip("^_$", vocabulary.special_tokens, strict=True)}
     for row, language in enumerate(vocabulary.languages):
         name = "".join(letter if letter.isalnum() else "-" for letter in language)
         path = output.with_suffix(f".{name}.onnx") if len(vocabulary.languages) > 1 else output
@@ -65,7 +65,7 @@ def _table(vocabulary: Vocabulary, text: TextConfig, language: str) -> Table:
     for runtime, reading in (("Piper", _in_piper), ("sherpa-onnx", _in_sherpa)):
         if wrong := [each for each, symbols in wanted.items() if reading(each, wanted) != symbols]:
             warn(f"{runtime} will misread {list_symbols(wrong)}. Where you can, give it what `say --phonemes` prints.")
-    blank = vocabulary.frame[1]
+    blank = vocabulary.special_tokens[1]
     return {
         each: [id for symbol in symbols for id in (*blank, vocabulary.symbols[symbol])][len(blank) :]
         for each, symbols in wanted.items()
@@ -85,7 +85,7 @@ def _in_sherpa(character: str, table: dict[str, str]) -> str:
 
 
 def _piper_settings(config: Config, vocabulary: Vocabulary, language: str, name: str) -> dict[str, Any]:
-    assert isinstance(config.model, VITSConfig)
+    assert isinstance(config.model, VoiceConfig)
     delivery, speakers, espeak = config.delivery, vocabulary.speakers, config.text.symbols == "espeak"
     voice = (espeak_voice(language) if espeak else language) or "en-us"  # Piper requires one even for characters
     if voice == "ar" and "arabic_vowels" not in vocabulary.cleaners:
@@ -116,8 +116,8 @@ def _piper_settings(config: Config, vocabulary: Vocabulary, language: str, name:
 
 def _sherpa_metadata(settings: dict[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
     """sherpa-onnx chooses the graph's inputs, and an espeak voice's special tokens, by the comment."""
-    espeak, (bos, blank, _) = settings["phoneme_type"] == "espeak", vocabulary.frame
-    if like_coqui := espeak and not all(vocabulary.frame):
+    espeak, (bos, blank, _) = settings["phoneme_type"] == "espeak", vocabulary.special_tokens
+    if like_coqui := espeak and not all(vocabulary.special_tokens):
         warn("sherpa-onnx will add a comma to each sentence, as it does for every espeak voice without BOS and EOS.")
     return {
         "model_type": "vits",
@@ -127,6 +127,10 @@ def _sherpa_metadata(settings: dict[str, Any], vocabulary: Vocabulary) -> dict[s
         "n_speakers": settings["num_speakers"],
         "add_blank": len(blank),
         "use_eos_bos": len(bos),
-        **{key: ids[0] for key, ids in zip(("bos_id", "blank_id", "eos_id"), vocabulary.frame, strict=True) if ids},
+        **{
+            key: ids[0]
+            for key, ids in zip(("bos_id", "blank_id", "eos_id"), vocabulary.special_tokens, strict=True)
+            if ids
+        },
         **({"voice": settings["espeak"]["voice"], "has_espeak": 1} if espeak else {"frontend": "characters"}),
     }

@@ -19,7 +19,7 @@ from tenuto.data.text.vocabulary import TextConfig, Vocabulary
 from tenuto.export.parity import compare, examples, refuse_if
 from tenuto.export.piper import readings, warn_of_cleaners
 from tenuto.models.hifigan import HiFiGANConfig
-from tenuto.models.vits.model import VITSConfig
+from tenuto.models.voice import VoiceConfig
 from tenuto.runtime.messages import RunError, TenutoError, extra, warn
 
 SIZES = {
@@ -37,7 +37,7 @@ SIZES = {
 
 def transformers_files(pretrained: Pretrained) -> dict[str, bytes]:
     config, model, vocabulary = pretrained.config, pretrained.config.model, pretrained.vocabulary
-    if not isinstance(model, VITSConfig) or not vocabulary:
+    if not isinstance(model, VoiceConfig) or not vocabulary:
         raise TenutoError(f"The transformers format is for voices, and {pretrained.name} is a vocoder. Try hifigan.")
     if model.latent != "learnt" or not isinstance(model.decoder, HiFiGANConfig):
         raise TenutoError(
@@ -98,9 +98,9 @@ def _tokenizer(library: Any, vocabulary: Vocabulary, text: TextConfig) -> Any:
     tokenizers = extra("tokenizers", "transformers")
     steps, regex = tokenizers.normalizers, tokenizers.Regex
     # Each special token is written as a private-use character, unless its id is also a letter's.
-    by_id = {id: chr(0xE000 + id) for ids in vocabulary.frame for id in ids}
+    by_id = {id: chr(0xE000 + id) for ids in vocabulary.special_tokens for id in ids}
     by_id |= {id: symbol for symbol, id in vocabulary.symbols.items()}
-    bos, blank, eos = ("".join(by_id[id] for id in ids) for ids in vocabulary.frame)
+    bos, blank, eos = ("".join(by_id[id] for id in ids) for ids in vocabulary.special_tokens)
     form: Any = "NFC" if text.composed else "NFD"
     changed = readings(vocabulary, text, vocabulary.languages[0]).items()
     normalizers = [steps.NFC(), steps.Replace(regex(r"\s+"), " ")]

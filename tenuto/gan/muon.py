@@ -1,6 +1,7 @@
 """Muon (Jordan et al., 2024; kellerjordan.github.io/posts/muon) for the weight matrices, and AdamW for the rest.
 
 torch.optim.Muon is not used. It needs PyTorch 2.9, takes no convolutions, and works in bf16, which most CPUs lack.
+Unlike the authors' advice, output layers and 2-D gains take Muon too. Giving those to AdamW made no clear difference.
 """
 
 from typing import Any

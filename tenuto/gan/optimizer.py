@@ -59,14 +59,15 @@ class Optimizer:
         """`name` labels its metrics. The gradients of each of the `networks` are clipped by their own norm."""
         self.name, self.clip_norm, self.scaler, self._lr_factor = name, config.clip_norm, scaler, lr_factor
         self.networks = [list(network.parameters()) for network in networks]
-        self.parameters = [weight for network in self.networks for weight in network]
+        self.named = {name: weight for network in networks for name, weight in network.named_parameters()}
+        self.parameters = list(self.named.values())
         self.enabled = True  # false in the dry run, a trial step that checks whether a batch fits in memory
         self.is_updating = False  # true after an error from within `update`
         self.updated: list[Tensor] = []  # the weights that had a gradient in the last update
         self.device = self.parameters[0].device
         self.fused = self.device.type in ("cpu", "cuda")
         by_decay: dict[float, list[Tensor]] = {}
-        for key, weight in nn.ModuleList(networks).named_parameters():
+        for key, weight in self.named.items():
             is_bias_or_gain = weight.ndim == 1 or key.endswith("original0")  # original0 is weight norm's gain
             decay = config.weight_decay if config.weight_decay_on_biases or not is_bias_or_gain else 0.0
             by_decay.setdefault(decay, []).append(weight)
@@ -114,15 +115,14 @@ class Optimizer:
         if self.fused or condition:
             self.adamw.step()
 
-    def state_dict(self) -> dict[int, Any]:
-        """Only Adam's moments, by the position of their parameter. The settings always come from the config."""
-        state = self.adamw.state
-        return {position: state[weight] for position, weight in enumerate(self.parameters) if weight in state}
+    def state_dict(self) -> dict[str, Any]:
+        """Only Adam's moments, by the name of their parameter. The settings always come from the config."""
+        return {name: self.adamw.state[weight] for name, weight in self.named.items() if weight in self.adamw.state}
 
-    def load_state_dict(self, moments: dict[int, Any]) -> None:
+    def load_state_dict(self, moments: dict[str, Any]) -> None:
         grouped = (weight for group in self.adamw.param_groups for weight in group["params"])
         indices = {weight: index for index, weight in enumerate(grouped)}
-        state = {indices[self.parameters[position]]: values for position, values in moments.items()}
+        state = {indices[self.named[name]]: values for name, values in moments.items()}
         self.adamw.load_state_dict({**self.adamw.state_dict(), "state": state})
 
 

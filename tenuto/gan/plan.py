@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tenuto.chunking import WINDOW
-from tenuto.data.batches.buckets import Shape
+from tenuto.data.batches.shape import Shape
 from tenuto.runtime.messages import plural
 
 

@@ -1,30 +1,26 @@
 """Everything that a step changes: the networks, their optimisers, the fp16 loss scale and the generator's EMA."""
 
 import copy
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from tenuto.gan.cuda_graphs import Graphs
-from tenuto.gan.optimizer import Fraction, Metrics, Optimizer, OptimizerConfig
+from tenuto.gan.optimizer import Fraction, Optimizer, OptimizerConfig
 from tenuto.gan.plan import Plan
-from tenuto.gan.recovery import step_with_retries
-from tenuto.gan.stages import Phase, StageConfig, weights_within
-from tenuto.gan.step import StepInput
-from tenuto.gan.voice_task import Task
-from tenuto.gan.weight_cache import cached_weights
+from tenuto.gan.tasks import Task
 from tenuto.losses import LossConfig
-from tenuto.models.base import Generator, stored_buffers
+from tenuto.models.base import stored_buffers
 from tenuto.models.discriminators.base import Discriminator, Discriminators
-from tenuto.models.vits.model import VITS
-from tenuto.runtime.devices import HALVES, Precision, check_compiler, pick_precision
+from tenuto.runtime.devices import HALVES, Precision, pick_precision
 from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
-from tenuto.runtime.messages import TenutoError, warn
+from tenuto.runtime.messages import TenutoError, nearest
+
+EVERYTHING = "all"  # listed among the parts to train, it stands for the whole generator
 
 
 @dataclass(frozen=True)
@@ -47,6 +43,21 @@ class StepConfig:
         return Plan(self.micro_batch, self.micro_batch_frames, bool(self.checkpointing))
 
 
+class Phase(NamedTuple):
+    """What a step does with the discriminators."""
+
+    train_discriminators: bool = True
+    adversarial_losses: bool = True  # whether the generator learns from them
+
+
+class StepInput(NamedTuple):
+    """A batch, as `GAN.prepare` returns it."""
+
+    batch: Any
+    denominators: Tensor  # what the losses are averaged over, such as the number of clips in all processes
+    reseed: Callable[[int], object]  # is called with a micro-batch's index before each of its forward passes
+
+
 class GAN:
     def __init__(
         self,
@@ -61,7 +72,7 @@ class GAN:
     ) -> None:
         """`discriminators` maps a name, such as "mpd", to its sub-discriminators. A rank is one process of torchrun."""
         self.task, self.config, self.loss, self.device, self.ranks = task, config, loss, device, ranks
-        named = {f"{name}{index}": each for name, subs in discriminators.items() for index, each in enumerate(subs)}
+        named = {key: each for name, subs in discriminators.items() for key, each in _numbered(name, subs).items()}
         self.discriminators = Discriminators(named)
         self.networks = nn.ModuleList([task, self.discriminators])
         if device.type != "cpu":
@@ -71,12 +82,11 @@ class GAN:
         self._averaged_buffers = stored_buffers(task.generator)
 
         self.plan, self.precision = config.plan, pick_precision(config.precision, device)
-        self.cached_dtype = HALVES.get(self.precision) if device.type == "cuda" and not config.compile else None
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
         self.generator_optimizer = optimizer_class("generator", [task.generator], optimizer, self.scaler)
         self.discriminator_optimizer = None
         if discriminators:
-            networks = [nn.ModuleList(each) for each in discriminators.values()]
+            networks = [nn.ModuleDict(_numbered(name, each)) for name, each in discriminators.items()]
             without_muon, factor = replace(optimizer, muon=False), optimizer.discriminator_lr_factor
             self.discriminator_optimizer = optimizer_class("discriminator", networks, without_muon, self.scaler, factor)
         self.optimizers = [each for each in (self.generator_optimizer, self.discriminator_optimizer) if each]
@@ -85,24 +95,6 @@ class GAN:
         self._trainable = {name for name, weight in task.generator.named_parameters() if weight.requires_grad}
         if not self._train_only(self._trainable, config.freeze):
             raise TenutoError("train.freeze leaves nothing of the generator to train. Take a part out of it.")
-
-        self.graphs = None
-        if config.cuda_graphs and device.type == "cuda" and ranks.world_size == 1:
-            self.graphs = Graphs(self)
-        elif config.cuda_graphs:
-            warn("train.cuda_graphs is ignored, since it needs one process on one CUDA GPU.")
-        if config.compile:
-            check_compiler(device)
-            task.compile_networks()
-            for discriminator in self.discriminators.values():
-                discriminator.compile()
-
-    def __call__(self, batch: Any, step: int, lr: float) -> Metrics:
-        """`train_step`, with a learning rate, the EMA, and either a CUDA graph or retries if memory runs out."""
-        self.set_lr(lr)
-        metrics = (self.graphs and self.graphs.step(batch, step)) or step_with_retries(self, batch, step)
-        self.update_ema(step)
-        return metrics
 
     def set_lr(self, lr: float) -> None:
         for optimizer in self.optimizers:
@@ -121,13 +113,11 @@ class GAN:
         """
         return hash((self.config.seed, step, micro_batch * self.ranks.world_size + self.ranks.rank)) % 2**63
 
-    def select(self, stage: StageConfig, frozen: tuple[str, ...] = ()) -> None:
-        """From now on, train only this stage's parts, and only on its losses."""
-        if self.graphs:
-            self.graphs.forget()
-        self.phase = stage.phase
-        self.task.select(stage.losses)
-        self._train_only(weights_within(self.task.generator, stage.parts, "parts"), frozen)
+    def select(self, parts: Collection[str], losses: Collection[str], phase: Phase, frozen: tuple[str, ...]) -> None:
+        """From now on, train only these parts of the generator, and only on these losses."""
+        self.phase = phase
+        self.task.select(losses)
+        self._train_only(weights_within(self.task.generator, parts, "parts"), frozen)
 
     def _train_only(self, names: set[str], frozen: tuple[str, ...]) -> set[str]:
         trained = (names & self._trainable) - weights_within(self.task.generator, frozen, "train.freeze")
@@ -135,21 +125,9 @@ class GAN:
             weight.requires_grad_(name in trained)
         return trained
 
-    def release_graphs(self) -> None:
-        """Free the memory that CUDA graphs hold. They are captured again when they are next needed."""
-        if self.graphs:
-            self.graphs.release()
-
     def autocast(self) -> torch.autocast:
         """Mixed precision (Micikevicius et al., 2018; arXiv 1710.03740). It does nothing in fp32."""
         return torch.autocast(self.device.type, HALVES.get(self.precision), enabled=self.precision in HALVES)
-
-    def cached_weights(self, network: nn.Module) -> AbstractContextManager[None]:
-        """Within the `with` block, weight norm is computed once for all passes through `network`.
-
-        Gradients reach the parameters at the end of the block. On CUDA, autocast's casts are also made only once.
-        """
-        return cached_weights(network, self.cached_dtype)
 
     def update_ema(self, step: int) -> None:
         """Average the generator's weights over time (Yazici et al., 2019; arXiv 1806.04498)."""
@@ -162,7 +140,7 @@ class GAN:
             self.ema_generator.get_buffer(name).copy_(self.task.generator.get_buffer(name))
 
     @property
-    def eval_generator(self) -> Generator | VITS:
+    def eval_generator(self) -> nn.Module:
         """The generator that is validated and exported: the EMA, if there is one."""
         return self.ema_generator or self.task.generator
 
@@ -181,8 +159,26 @@ class GAN:
         return {name: part.state_dict() for name, part in self._stateful().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.release_graphs()  # they point at the optimisers' old moments
         # A resumed run may turn on the EMA or fp16. The EMA then starts from the generator, and the loss scale afresh.
         state = {"average": state["generator"], "scaler": self.scaler.state_dict(), **state}
         for name, part in self._stateful().items():
             part.load_state_dict(state[name])
+
+
+def _numbered(name: str, subs: list[Discriminator]) -> dict[str, Discriminator]:
+    return {f"{name}{index}": each for index, each in enumerate(subs)}
+
+
+def weights_within(generator: nn.Module, parts: Collection[str], key: str) -> set[str]:
+    """The names of the weights within these parts, which the config lists under `key`."""
+    weights = [name for name, _ in generator.named_parameters()]
+    modules = [name for name, module in generator.named_modules() if name and list(module.parameters())]
+    known = {EVERYTHING, *modules, *generator.state_dict()}
+    for part in parts:
+        if part not in known:
+            raise TenutoError(
+                f"{key}: there is no part {part}. Did you mean {nearest(part, modules)}? The main ones are "
+                f"{', '.join(name for name in modules if '.' not in name)}."
+            )
+    prefixes = tuple(f"{part}." for part in parts)
+    return {name for name in weights if EVERYTHING in parts or f"{name}.".startswith(prefixes)}

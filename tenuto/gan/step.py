@@ -12,32 +12,22 @@ parameter gets its gradient only when the `cached_weights` block around its back
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from tenuto.gan.optimizer import Metrics, all_finite
-from tenuto.gan.stages import Phase
+from tenuto.gan.state import GAN, Phase, StepInput
 from tenuto.gan.tasks import ForwardPass, Output
+from tenuto.gan.weight_cache import cached_weights
 from tenuto.losses import feature_matching_loss
 from tenuto.models.base import set_checkpointing
 from tenuto.models.discriminators.base import Discriminator
 from tenuto.runtime.devices import training_settings
 
-if TYPE_CHECKING:
-    from tenuto.gan.state import GAN
 
-
-class StepInput(NamedTuple):
-    """A batch, as `GAN.prepare` returns it."""
-
-    batch: Any
-    denominators: Tensor  # what the losses are averaged over, such as the number of clips in all processes
-    reseed: Callable[[int], object]  # is called with a micro-batch's index before each of its forward passes
-
-
-def train_step(gan: "GAN", inputs: StepInput, phase: Phase, metrics: Metrics) -> Metrics:
+def train_step(gan: GAN, inputs: StepInput, phase: Phase, metrics: Metrics) -> Metrics:
     """Train on one batch.
 
     Each update adds its losses and its gradient norm to `metrics`. It is skipped if any of them is not finite.
@@ -47,7 +37,7 @@ def train_step(gan: "GAN", inputs: StepInput, phase: Phase, metrics: Metrics) ->
     forward_passes = [partial(_seeded, each, inputs.reseed, index) for index, each in enumerate(micro_batches)]
 
     with training_settings(gan.precision, gan.device, gan.config.compile):
-        with gan.cached_weights(gan.task):
+        with cached_weights(gan.task):
             outputs = generate(gan, forward_passes) if phase.train_discriminators or phase.adversarial_losses else []
 
             if phase.train_discriminators:
@@ -70,7 +60,7 @@ def _seeded(forward: ForwardPass, reseed: Callable[[int], object], index: int, w
     return forward(with_losses=with_losses)
 
 
-def generate(gan: "GAN", forward_passes: Sequence[ForwardPass]) -> list[Output]:
+def generate(gan: GAN, forward_passes: Sequence[ForwardPass]) -> list[Output]:
     """Return the real and the generated waveforms of each micro-batch.
 
     A single micro-batch keeps its autograd graph for the generator's update. The graphs of several would not fit in
@@ -81,18 +71,18 @@ def generate(gan: "GAN", forward_passes: Sequence[ForwardPass]) -> list[Output]:
         return [forward(with_losses=keep_graph) for forward in forward_passes]
 
 
-def discriminator_backward(gan: "GAN", outputs: list[Output]) -> Metrics:
+def discriminator_backward(gan: GAN, outputs: list[Output]) -> Metrics:
     """Backpropagate each sub-discriminator's loss for telling real waveforms from generated ones."""
     sums: Metrics = {}
     for group in gan.discriminators.groups(gan.plan.joint_backward):
-        with gan.cached_weights(group):
+        with cached_weights(group):
             for output in outputs:
                 _backward(gan, [_discriminator_loss(gan, name, each, output, sums) for name, each in group.items()])
     return sums
 
 
 def generator_backward(
-    gan: "GAN", forward_passes: Sequence[ForwardPass], outputs: list[Output], adversarial: bool
+    gan: GAN, forward_passes: Sequence[ForwardPass], outputs: list[Output], adversarial: bool
 ) -> Metrics:
     """Backpropagate the task's own losses, such as the mel loss, and the adversarial ones through the generator."""
     sums: Metrics = {}
@@ -111,7 +101,7 @@ def generator_backward(
     return sums
 
 
-def _adversarial_gradients(gan: "GAN", outputs: list[Output], sums: Metrics) -> list[Tensor]:
+def _adversarial_gradients(gan: GAN, outputs: list[Output], sums: Metrics) -> list[Tensor]:
     """The gradient of the adversarial and feature matching losses with respect to each generated waveform.
 
     Each sub-discriminator's loss is backpropagated only as far as a detached copy of the waveform, where the gradients
@@ -119,13 +109,13 @@ def _adversarial_gradients(gan: "GAN", outputs: list[Output], sums: Metrics) -> 
     """
     detached = [output._replace(fake=output.fake.detach().requires_grad_()) for output in outputs]
     for group in gan.discriminators.groups(gan.plan.joint_backward):
-        with gan.cached_weights(group):
+        with cached_weights(group):
             for output in detached:
                 _backward(gan, [_adversarial_loss(gan, each, output, sums) for each in group.values()])
     return [cast(Tensor, output.fake.grad) for output in detached]
 
 
-def _discriminator_loss(gan: "GAN", name: str, discriminator: Discriminator, output: Output, sums: Metrics) -> Tensor:
+def _discriminator_loss(gan: GAN, name: str, discriminator: Discriminator, output: Output, sums: Metrics) -> Tensor:
     with gan.autocast():
         real_logits, fake_logits = discriminator(torch.cat([output.real, output.fake.detach()])).logits.chunk(2)
     _accumulate(sums, f"accuracy/{name}", output.batch_fraction * gan.loss.accuracy(real_logits, fake_logits))
@@ -133,7 +123,7 @@ def _discriminator_loss(gan: "GAN", name: str, discriminator: Discriminator, out
     return _logged_sum({"discriminator": weight * gan.loss.discriminator_loss(real_logits, fake_logits)}, sums)
 
 
-def _adversarial_loss(gan: "GAN", discriminator: Discriminator, output: Output, sums: Metrics) -> Tensor:
+def _adversarial_loss(gan: GAN, discriminator: Discriminator, output: Output, sums: Metrics) -> Tensor:
     with gan.autocast():  # the discriminator is frozen, so only the second pass builds a graph
         real, fake = discriminator(output.real), discriminator(output.fake)
     matching = feature_matching_loss(real.features, fake.features)
@@ -145,7 +135,7 @@ def _adversarial_loss(gan: "GAN", discriminator: Discriminator, output: Output, 
     return _logged_sum(losses, sums)
 
 
-def _backward(gan: "GAN", losses: list[Tensor]) -> None:
+def _backward(gan: GAN, losses: list[Tensor]) -> None:
     """Under fp16, the scaler multiplies the losses so that small gradients do not underflow."""
     torch.autograd.backward(gan.scaler.scale(losses))
 

@@ -1,11 +1,11 @@
-"""How a batch becomes waveforms and losses for a vocoder. voice_task.py has the same for a text-to-speech model.
+"""How a batch becomes waveforms and losses for a vocoder. tenuto/voices has the same for text-to-speech models.
 
 A task gives the step one function per micro-batch, so the step needs to know nothing about the model.
 """
 
 from collections.abc import Collection, Iterator
 from functools import partial
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,7 +34,29 @@ class ForwardPass(Protocol):
     def __call__(self, with_losses: bool) -> Output: ...
 
 
-class VocoderTask(nn.Module):
+class Task(nn.Module):
+    generator: nn.Module
+
+    def split(self, batch: Any, plan: Plan, denominators: Tensor) -> Iterator[ForwardPass]:
+        """Divide the batch into micro-batches, as the memory plan says."""
+        raise NotImplementedError
+
+    def denominators(self, batch: Any) -> Tensor:
+        """What the losses are averaged over, such as the number of clips. The caller sums it over the ranks."""
+        raise NotImplementedError
+
+    def batch_size(self, batch: Any) -> int:
+        raise NotImplementedError
+
+    def select(self, losses: Collection[str]) -> None:
+        """From now on, compute only the losses of these names."""
+        raise NotImplementedError
+
+    def compile_networks(self) -> None:
+        raise NotImplementedError
+
+
+class VocoderTask(Task):
     """Reconstruct each crop from its log-mel spectrogram.
 
     A batch is the crops (B, T). When fine-tuning on an acoustic model's mels, it is [crops, mels].
@@ -42,7 +64,8 @@ class VocoderTask(nn.Module):
 
     def __init__(self, generator: Generator, audio: AudioSpec, loss: LossConfig) -> None:
         super().__init__()
-        self.generator = generator
+        self.generator: Generator = generator
+        self._forward_with_losses = generator.forward_with_losses
         self.mel = LogMel(audio)
         losses = loss.waveform_losses(audio)
         if loss.mel or not losses:  # the step needs at least one loss, even if its weight is zero
@@ -50,20 +73,18 @@ class VocoderTask(nn.Module):
         self.losses, self._mel_weight = nn.ModuleDict(losses), loss.mel
 
     def select(self, losses: Collection[str]) -> None:
-        """A stage may leave out the mel loss."""
         if "mel" in self.losses:
             cast(WaveformLoss, self.losses["mel"]).weight = self._mel_weight * ("mel" in losses)
 
     def compile_networks(self) -> None:
         self.generator.compile()
         # Module.compile covers only `forward`, which an overriding forward_with_losses may never call.
-        vars(self.generator)["forward_with_losses"] = torch.compile(self.generator.forward_with_losses)
+        self._forward_with_losses = torch.compile(self.generator.forward_with_losses)
 
     def batch_size(self, batch: Tensor | list[Tensor]) -> int:
         return len(batch if isinstance(batch, Tensor) else batch[0])
 
     def denominators(self, batch: Tensor | list[Tensor]) -> Tensor:
-        """What the losses are averaged over: the number of clips. The caller sums it over the ranks."""
         return batch[0].new_full((), self.batch_size(batch))
 
     def split(self, batch: Tensor | list[Tensor], plan: Plan, total_clips: Tensor) -> Iterator[ForwardPass]:
@@ -74,7 +95,7 @@ class VocoderTask(nn.Module):
     def forward(self, real: Tensor, mel: Tensor | None, batch_fraction: Tensor, with_losses: bool) -> Output:
         if mel is None:
             mel = self.mel(real)
-        fake, losses = self.generator.forward_with_losses(mel, real) if with_losses else (self.generator(mel), {})
+        fake, losses = self._forward_with_losses(mel, real) if with_losses else (self.generator(mel), {})
         fake = fake[:, : real.shape[1]]  # with centred frames, upsampling gives one hop too many
         if with_losses:
             losses |= {name: loss.weight * loss(real, fake) for name, loss in self.losses.items()}

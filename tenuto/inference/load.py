@@ -8,6 +8,7 @@ from tenuto.inference.vocoder import Vocoder
 from tenuto.inference.voice import Voice
 from tenuto.models.base import Generator
 from tenuto.runtime.devices import pick_device
+from tenuto.speedups.cpu_conv import use_cpu_convolutions
 
 
 def load(
@@ -25,6 +26,7 @@ def load(
     with plugins.loaded(plugin):
         target, pretrained = pick_device(device), read_model(model, config, blend=blend)
         network, missing = pretrained.network()
+    use_cpu_convolutions(network)
     if isinstance(network, Generator):
         return Vocoder(network.to(target), pretrained.config.audio)
     assert pretrained.vocabulary

@@ -1,4 +1,4 @@
-"""VITS inference: text to speech, and voice conversion. Validation, `tenuto say` and the Python API use this code."""
+"""Text to speech and voice conversion. Validation, `tenuto say` and the Python API all use this code."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import astuple
@@ -20,8 +20,8 @@ from tenuto.dsp import STFT, AudioSpec
 from tenuto.inference.vocoder import Array, checked, join
 from tenuto.models.vits.durations import DeterministicDurations
 from tenuto.models.vits.layers import length_mask
-from tenuto.models.vits.mel_latent import MelVITS
 from tenuto.models.vits.model import VITS
+from tenuto.models.voice import VoiceModel
 from tenuto.runtime.devices import tf32
 from tenuto.runtime.messages import TenutoError, warn
 
@@ -41,9 +41,9 @@ class Segment(NamedTuple):
 
 
 class Synthesizer:
-    """Runs a VITS model in bounded memory and with few tensor shapes. The model must be in evaluation mode."""
+    """Runs a voice's model in bounded memory and with few tensor shapes. The model must be in evaluation mode."""
 
-    def __init__(self, model: VITS, audio: AudioSpec, vocabulary: Vocabulary, window: int = WINDOW) -> None:
+    def __init__(self, model: VoiceModel, audio: AudioSpec, vocabulary: Vocabulary, window: int = WINDOW) -> None:
         self.model, self.audio, self.vocabulary, self.window = model, audio, vocabulary, window
         self.device = next(model.parameters()).device
         self.stft = STFT(audio).to(self.device)
@@ -69,24 +69,29 @@ class Synthesizer:
         mask = length_mask(torch.tensor([length], device=device), length + padding)
         embeddings = self.model.embed(*torch.tensor([[speaker], [language]], device=device))
         tokens = torch.tensor([ids + [0] * padding], device=device)
-        text, frames = self.model.predict(tokens, mask, embeddings, noise.to(device))
+        vectors, frames = self.model.predict(tokens, mask, embeddings, noise.to(device))
         frames = frames[0, 0, :length].nan_to_num(1).clamp(max=max_token_frames(self.audio))
         frames = (frames / settings.speed).ceil().clamp(min=1).long().cpu()
-        sampled = _sample_prior(torch.cat([text.mean, text.log_scale]), frames, settings.noise, random)
-        return frames, self._flow(self.model.to_latent, sampled, speaker)
+        channels = [vectors.shape[1], self.model.noise_channels]
+
+        def to_frames(both: Tensor, mask: Tensor) -> Tensor:
+            vectors, noise = both.split(channels, 1)
+            return self.model.to_frames(vectors, noise, mask, embeddings.speaker)
+
+        pieces = _repeated_with_noise(vectors[0], frames, channels[1], settings.noise, random)
+        return frames, _apply_masked(to_frames, pieces, self.model.frame_context)
 
     def convert(self, waves: Iterable[Tensor], source: int, target: int) -> Iterator[Wave]:
         """Voice conversion. With `source` equal to `target` it is copy synthesis, and the flow is skipped."""
         model, speaker = self.model, self._embed(source)
 
-        def encode(spectrogram: Tensor, mask: Tensor) -> Tensor:
-            mean: Tensor = model.posterior(spectrogram, mask, speaker)[0]
-            return mean
-
         def converted(pieces: Iterable[Tensor]) -> Iterator[Wave]:
-            latents = _apply_masked(encode, self.analyse(pieces), model.posterior.context)
+            latents = _apply_masked(partial(model.encode, speaker=speaker), self.analyse(pieces), model.encoder_context)
             if source != target:
-                latents = self._flow(model.flow.inverse, self._flow(model.flow, latents, source), target)
+                assert isinstance(model, VITS)
+                latents = _apply_masked(partial(model.flow, speaker=speaker), latents, model.flow.context)
+                inverse = partial(model.flow.inverse, speaker=self._embed(target))
+                latents = _apply_masked(inverse, latents, model.flow.context)
             return self.decode(latents, target)
 
         return keeping_length(converted, waves)
@@ -101,9 +106,6 @@ class Synthesizer:
     def _embed(self, speaker: int) -> Tensor | None:
         return self.model.embed(*torch.tensor([[speaker], [0]], device=self.device)).speaker
 
-    def _flow(self, direction: Callable[..., Tensor], pieces: Iterable[Tensor], speaker: int) -> Iterator[Tensor]:
-        return _apply_masked(partial(direction, speaker=self._embed(speaker)), pieces, self.model.prior_context)
-
     def decode(self, latents: Iterable[Tensor], speaker: int) -> Iterator[Wave]:
         embedding, context = self._embed(speaker), self.model.context
 
@@ -114,11 +116,13 @@ class Synthesizer:
             yield chunk.cpu().numpy()
 
 
-def _sample_prior(prior: Tensor, frames: Tensor, noise: float, random: torch.Generator) -> Iterator[Tensor]:
-    """Sample each frame from its token's mean and log-scale, `prior` (2, C, L). Yields chunks (C, F)."""
+def _repeated_with_noise(
+    vectors: Tensor, frames: Tensor, channels: int, scale: float, random: torch.Generator
+) -> Iterator[Tensor]:
+    """Repeat each token's vector (C, L) for its frames, and append channels of noise. Yields chunks of frames."""
     for tokens in torch.repeat_interleave(frames).split(WINDOW):
-        mean, log_scale = prior[..., tokens.to(prior.device)]
-        yield mean + noise * torch.randn(mean.shape, generator=random).to(prior.device) * log_scale.exp()
+        noise = scale * torch.randn(channels, len(tokens), generator=random)
+        yield torch.cat([vectors[:, tokens.to(vectors.device)], noise.to(vectors.device)])
 
 
 def _apply_masked(
@@ -137,9 +141,10 @@ def _apply_masked(
 class Voice:
     """Speaks text, and converts recordings between its speakers. The output is float32 and is never normalised."""
 
-    def __init__(self, model: VITS, config: Config, vocabulary: Vocabulary, converts: bool) -> None:
+    def __init__(self, model: VoiceModel, config: Config, vocabulary: Vocabulary, has_posterior: bool) -> None:
         self.network, self.audio, self.text, self._defaults = model, config.audio, config.text, config.delivery
-        self.converts = converts  # false for an ONNX voice, which has no posterior encoder
+        self.converts = isinstance(model, VITS) and has_posterior  # between speakers. An ONNX file has no posterior
+        self.resynthesises = self.converts or not isinstance(model, VITS)  # whether it can do copy synthesis
         self.speakers = [name for name in vocabulary.speakers if name]
         self.languages = [name for name in (*vocabulary.languages, *vocabulary.base_languages) if name]
         self._vocabulary, self._synthesizer = vocabulary, Synthesizer(model, config.audio, vocabulary)
@@ -202,11 +207,11 @@ class Voice:
         self, pieces: Iterable[Array], source: str | None = None, target: str | None = None
     ) -> Iterator[Wave]:
         """The samples of `convert` in chunks, from consecutive pieces of any size."""
-        if not self.converts:
+        if not self.resynthesises:
             raise TenutoError("This voice only speaks: its file lacks the posterior encoder. Fine-tuning trains one.")
         names = self._vocabulary.speakers
         source_id = choose("source speaker", source, names)
         target_id = source_id if target is None else choose("speaker", target, names)
-        if source_id != target_id and isinstance(self.network, MelVITS):
+        if source_id != target_id and not self.converts:
             raise TenutoError("This voice cannot convert between speakers: with model.latent=mel it has no flow.")
         return self._synthesizer.convert((checked(piece, (1,), self.audio) for piece in pieces), source_id, target_id)

@@ -18,9 +18,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tenuto.config.schema import Config, TrainConfig
-from tenuto.data.batches.buckets import Shape
+from tenuto.config.schema import Config
+from tenuto.config.train import TrainConfig
 from tenuto.data.batches.loader import DataConfig
+from tenuto.data.batches.shape import Shape
 from tenuto.data.batches.utterances import TTSBatch
 from tenuto.data.text.vocabulary import Vocabulary
 from tenuto.gan.optimizer import Metrics, Optimizer
@@ -28,10 +29,10 @@ from tenuto.gan.plan import Plan
 from tenuto.memory.fake_tensors import FakeTensors
 from tenuto.models.base import Generator
 from tenuto.models.vits import alignment
-from tenuto.models.vits.model import VITSConfig
-from tenuto.runtime.cpu_conv import by_blocks, taps_by_blocks
+from tenuto.models.voice import VoiceConfig, VoiceModel
 from tenuto.runtime.distributed import Ranks
 from tenuto.runtime.messages import TenutoError
+from tenuto.speedups.cpu_conv import by_blocks, taps_by_blocks
 
 PROBE = Shape(10007, 2003, 2011)
 POWERS = [(clips, frames, tokens) for clips in (0, 1) for frames in (0, 1) for tokens in (0, 1, 2)]
@@ -101,7 +102,7 @@ class _NoUpdate(Optimizer):
 class MemoryEstimate:
     """`step` and `validation` return the peak bytes of live tensors, weights included, and the extra workspace."""
 
-    def __init__(self, config: Config, sizes: tuple[int, int, int], casts_weights: bool) -> None:
+    def __init__(self, config: Config, sizes: tuple[int, int, int]) -> None:
         import_module("torch._dynamo")  # an optimiser imports it, and the import must not run on fake tensors
         symbols, speakers, languages = sizes
         self.config, self._trace = config, Trace()
@@ -110,8 +111,6 @@ class MemoryEstimate:
         with self._tracing():
             vocabulary = Vocabulary({}, symbols, [], [""] * speakers, [""] * languages, [])
             self._gan = gan = config.build_step(torch.device("cpu"), vocabulary, optimizer_class=_NoUpdate)
-        if casts_weights:  # as on CUDA, where their half-precision copies are kept for all passes
-            gan.cached_dtype = torch.bfloat16
         self._trace.take()
         weights = [*gan.task.parameters(), *gan.discriminators.parameters()]
         self.generator = sum(weight.nbytes for weight in gan.task.parameters())
@@ -133,9 +132,10 @@ class MemoryEstimate:
     def validation(self, window: int) -> tuple[float, float]:
         if window not in self._windows:
             model = self._gan.task.generator
-            network = model if isinstance(model, Generator) else model.decoder
+            network = model.decoder if isinstance(model, VoiceModel) else model
+            assert isinstance(network, Generator)
             frames, audio = window, self.config.audio
-            if isinstance(self.config.model, VITSConfig):
+            if isinstance(self.config.model, VoiceConfig):
                 audio = self.config.model.decoder_audio(audio)
             while frames <= 5 * network.context // 2:  # as apply_in_chunks does
                 frames *= 2
@@ -175,10 +175,10 @@ def _users_line(error: Exception) -> str:
 _cached_estimate = lru_cache(64)(MemoryEstimate)
 
 
-def estimate_memory(config: Config, vocabulary: Vocabulary | None, half: bool, cuda: bool = False) -> MemoryEstimate:
+def estimate_memory(config: Config, vocabulary: Vocabulary | None, half: bool) -> MemoryEstimate:
     """Only the settings that affect memory are passed on, so that runs which share those share one trace."""
     train = TrainConfig(precision="bf16" if half else "fp32", freeze=config.train.freeze)
     sizes = (vocabulary.rows, len(vocabulary.speakers), len(vocabulary.languages)) if vocabulary else (3, 1, 1)
     data = DataConfig(config.data.segment)
     relevant = type(config)(config.model, config.audio, config.discriminators, config.loss, data=data, train=train)
-    return _cached_estimate(relevant, sizes, half and cuda and not config.train.compile)
+    return _cached_estimate(relevant, sizes)

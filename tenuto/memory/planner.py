@@ -8,7 +8,8 @@ from dataclasses import replace
 from tenuto import mos
 from tenuto.chunking import WINDOW
 from tenuto.config.schema import Config
-from tenuto.data.batches.buckets import CUDA_GROUP_COST, Shape
+from tenuto.data.batches.buckets import CUDA_GROUP_COST
+from tenuto.data.batches.shape import Shape
 from tenuto.data.text.vocabulary import Vocabulary
 from tenuto.gan.plan import Plan
 from tenuto.memory.estimate import estimate_memory
@@ -20,7 +21,7 @@ SLACK = 0.08  # the fraction that is added for gaps between allocations
 CPU_LIBRARIES = 230 * MIB  # code and tables that PyTorch loads during the first steps
 CPU_SHAPE = 12 * MIB  # the kernels that oneDNN builds for each batch shape
 WORKER = 75 * MIB  # one loader process, without its batch
-OWN_SPEECH = 140 * MIB  # the most that training/own_speech.py keeps, at the usual sizes
+OWN_SPEECH = 140 * MIB  # the most that staging/own_speech.py keeps, at the usual sizes
 SPEAKER_ENCODER, WHISPER = 150 * MIB, 450 * MIB  # with their libraries. The second is for whisper-tiny
 PASSES = 12  # a step's work in forward passes: three for the generator and nine for the discriminators
 # The fixed cost of a micro-batch is one clip's worth of work on a CPU. On CUDA it is that of launching its kernels.
@@ -55,7 +56,7 @@ class Planner:
         self.smallest_batch = config.train.batch_size // ranks
         samples = max(config.data.segment, *(shape.frames * config.audio.hop for shape in shapes))
         self.cuda, self.batch_bytes = cuda, batch_bytes or 4 * self.batch_size * samples
-        self.estimate = estimate_memory(config, vocabulary, half_precision, cuda)
+        self.estimate = estimate_memory(config, vocabulary, half_precision)
         stages = config.written_stages.values()
         self.speaks = distils or any(stage.data == "base" for stage in stages)
         self.copies = (distils or bool(stages)) + any(stage.control for stage in stages)  # of the generator's weights

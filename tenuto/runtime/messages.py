@@ -3,12 +3,13 @@
 import io
 import os
 import re
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, redirect_stdout
 from difflib import get_close_matches
 from importlib import import_module
-from typing import Any, Self, TypeVar
+from typing import IO, Any, Self, TypeVar, cast
 
 from rich import progress
 from rich.console import Console
@@ -44,20 +45,30 @@ class IncompleteStepError(RunError):
     """The run stopped in the middle of a step, so its weights must not be saved."""
 
 
-class _PlainConsole(Console):
-    def _write_buffer(self) -> None:
-        """A closed pipe or terminal, or a full disk, must not end a run. Whatever is printed later is discarded."""
+class _Stream:
+    """sys.stdout or sys.stderr. A closed pipe or terminal, or a full disk, loses messages but does not end a run."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(getattr(sys, self._name), attribute)
+
+    def write(self, text: str) -> None:
+        stream = getattr(sys, self._name)
         try:
-            super()._write_buffer()
+            stream.write(text)
+            stream.flush()
         except OSError as error:
-            self._buffer.clear()
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
-            if self is stdout and not isinstance(error, BrokenPipeError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+            if self._name == "stdout" and not isinstance(error, BrokenPipeError):
                 warn(f"nothing more is written to stdout: {error.strerror}.")
 
 
-stdout = _PlainConsole(markup=False, emoji=False, highlight=False, soft_wrap=True)
-stderr = _PlainConsole(markup=False, emoji=False, highlight=False, soft_wrap=True, stderr=True)
+stdout, stderr = (
+    Console(file=cast(IO[str], _Stream(name)), markup=False, emoji=False, highlight=False, soft_wrap=True)
+    for name in ("stdout", "stderr")
+)
 
 
 def note(text: str) -> None:
@@ -72,7 +83,14 @@ class ProgressBar:
         self.visible = wanted and console.is_terminal and not console.quiet
         text = progress.TextColumn("{task.description}", markup=False)
         columns = progress.BarColumn(20), progress.TaskProgressColumn(), progress.TimeRemainingColumn(), text
-        self._bar = progress.Progress(*columns, console=console, refresh_per_second=2, transient=True)
+        self._bar = progress.Progress(
+            *columns,
+            console=console,
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
         self._task = self._bar.add_task("", total=total)
 
     def __enter__(self) -> Self:

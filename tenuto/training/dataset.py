@@ -9,14 +9,14 @@ from tenuto.data.batches.buckets import CUDA_GROUP_COST, GROUP_COST
 from tenuto.data.batches.crops import CropLoader
 from tenuto.data.batches.mels import GivenMels
 from tenuto.data.batches.utterances import UtteranceLoader
-from tenuto.data.clips.corpus import Listing, Split, load_split, recordings
 from tenuto.data.clips.filtering import ClipFilter, with_known_speakers
+from tenuto.data.clips.scanning import Listing, Split, load_split, recordings
 from tenuto.data.clips.sources import Source
 from tenuto.data.text.vocabulary import Vocabulary
+from tenuto.preparation.screening import mismatches
 from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
 from tenuto.runtime.messages import TenutoError
 from tenuto.training.external_mels import pair
-from tenuto.training.screening import mismatches
 
 
 class TrainingData(NamedTuple):

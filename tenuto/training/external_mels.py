@@ -10,8 +10,9 @@ import torch
 
 from tenuto.data.audio import AudioError, Wave, read_crop
 from tenuto.data.batches.mels import GivenMels, Pairing, open_mel, read_frames
-from tenuto.data.clips.corpus import Clip, Split
+from tenuto.data.clips.corpus import Clip
 from tenuto.data.clips.matching import MatchedFiles
+from tenuto.data.clips.scanning import Split
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.runtime.messages import TenutoError, plural, row, shorten
 

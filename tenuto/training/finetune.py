@@ -13,12 +13,12 @@ import torch
 from tenuto.checkpoints.pretrained import WEIGHT_V, Pretrained, State, load_matching, summarise_names
 from tenuto.checkpoints.progress import Progress
 from tenuto.config.recipes import load_recipe
-from tenuto.config.schema import Config, TrainConfig, flatten
+from tenuto.config.schema import Config, flatten
+from tenuto.config.train import TrainConfig
 from tenuto.data.batches.loader import DataConfig
 from tenuto.data.text.vocabulary import Vocabulary, language_family, list_symbols
-from tenuto.gan.stages import EVERYTHING
-from tenuto.gan.state import GAN
-from tenuto.models.vits.model import VITS
+from tenuto.gan.state import EVERYTHING, GAN
+from tenuto.models.voice import VoiceModel
 from tenuto.runtime.messages import TenutoError, plural, row, shorten, warn
 from tenuto.training.resume import FIXED_SECTIONS
 
@@ -111,7 +111,7 @@ def start_from(base: Pretrained, gan: GAN, config: Config, vocabulary: Vocabular
     """Load the base's weights, and report which tensors were loaded, which are new and which were dropped."""
     generator, state = gan.task.generator, dict(base.generator)
     row("from", f"{base.name}, in the format of {base.format}")
-    if isinstance(generator, VITS):
+    if isinstance(generator, VoiceModel):
         assert base.vocabulary and vocabulary
         state |= _remap_embeddings(generator, state, base.vocabulary, vocabulary)
     own, discriminators = generator.state_dict(), gan.discriminators.state_dict()
@@ -120,7 +120,7 @@ def start_from(base: Pretrained, gan: GAN, config: Config, vocabulary: Vocabular
     replaced = [name for name in state if config.replaces_posterior and name.startswith("posterior.")]
     new, dropped = load_matching(own, {name: each for name, each in state.items() if name not in replaced}, base.name)
     dropped += replaced
-    if isinstance(generator, VITS) and "speakers.weight" in new:
+    if isinstance(generator, VoiceModel) and "speakers.weight" in new:
         _zero_speaker_layers(generator)
     new_discriminators, unused = load_matching(discriminators, base.discriminators, base.name)
 
@@ -158,9 +158,9 @@ def _discriminator_names(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(name.split(".")[0].rstrip("0123456789") for name in names))
 
 
-def _remap_embeddings(model: VITS, state: State, before: Vocabulary, after: Vocabulary) -> State:
+def _remap_embeddings(model: VoiceModel, state: State, before: Vocabulary, after: Vocabulary) -> State:
     """The base's symbol, speaker and language embeddings, rearranged by name for the new vocabulary."""
-    trained, table = state["text_encoder.embedding.weight"], model.text_encoder.embedding.weight.detach().cpu()
+    trained, table = state["text_encoder.embedding.weight"], model.state_dict()["text_encoder.embedding.weight"].cpu()
     tables = {"text_encoder.embedding.weight": torch.cat([trained, table[len(trained) :, : trained.shape[1]]])}
     if added := after.symbols.keys() - before.symbols.keys():
         row("symbols", f"{len(added)} new: {list_symbols(added)}")
@@ -181,7 +181,7 @@ def _remap_embeddings(model: VITS, state: State, before: Vocabulary, after: Voca
     return tables
 
 
-def _zero_speaker_layers(model: VITS) -> None:
+def _zero_speaker_layers(model: VoiceModel) -> None:
     """Zero the new speaker-conditioning layers, so that every speaker starts as the base's single speaker.
 
     The speaker embeddings stay random. If they were equal too, all speakers would get the same gradient.

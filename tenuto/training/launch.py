@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +13,14 @@ from tenuto.checkpoints.progress import Progress
 from tenuto.checkpoints.reader import read_model
 from tenuto.checkpoints.upstream.source import HUB
 from tenuto.config import plugins
+from tenuto.config.migration import moments_by_name
 from tenuto.config.recipes import read_layers
 from tenuto.config.schema import Config
-from tenuto.data.batches.buckets import Shape
+from tenuto.data.batches.shape import Shape
 from tenuto.data.clips.sources import Source
-from tenuto.data.text.doubts import check_languages
 from tenuto.data.text.vocabulary import Vocabulary, language_family
+from tenuto.data.text.warnings import check_languages
+from tenuto.gan.state import GAN
 from tenuto.memory import budget
 from tenuto.memory.estimate import UntraceableError
 from tenuto.memory.planner import Planner, worker_memory
@@ -26,9 +29,8 @@ from tenuto.runtime import units
 from tenuto.runtime.devices import HALVES, pick_device, pick_precision, send
 from tenuto.runtime.distributed import Ranks, joined, local_ranks
 from tenuto.runtime.messages import TenutoError, muted, note, warn
+from tenuto.staging.hook import Staging, add_stage_losses
 from tenuto.training import finetune, selection
-from tenuto.training.advice import advise
-from tenuto.training.base_model import BaseModel
 from tenuto.training.dataset import TrainingData, load_data
 from tenuto.training.logs import Logs
 from tenuto.training.monitor import Monitor
@@ -36,8 +38,8 @@ from tenuto.training.pitch_range import fitted_to_speakers
 from tenuto.training.plugin_checks import check_plugin_generator
 from tenuto.training.resume import recipe_keys, resumed_config
 from tenuto.training.run_folder import RunFolder
-from tenuto.training.runner import Runner
 from tenuto.training.signals import StopRequest
+from tenuto.training.stages import StageFollower
 from tenuto.training.summary import summarise
 from tenuto.training.trainer import Trainer
 from tenuto.training.validation import Validator
@@ -173,18 +175,18 @@ class Launch:
         workers = _workers(config, self.device)
         peak = self._plan(vocabulary, loader.shapes, workers)
         worker_bytes = workers * worker_memory(self.batch_bytes) * (self.device.type == "cpu")
-        starts_from_base, runner = self.base is not None, self._runner(training_data)
-        gan, own_speech = runner.gan, runner.base and runner.base.own_speech
+        starts_from_base, follower = self.base is not None, self._follower(training_data)
+        gan = follower.gan
 
         with budget.enforced(self.device, (peak or self.limit) - worker_bytes, self.limit - worker_bytes):
             validator = Validator(gan.eval_generator, config, split, vocabulary, mels, gan.plan.window, self.ranks)
             selection.choose_metric(progress, validator.metric, config)
-            summarise(config, training_data, runner, workers, seconds, peak, self.limit)
-            if starts_from_base and own_speech and any(stage.config.needs_base for stage in config.schedule):
-                own_speech.level = advise(own_speech)
+            summarise(config, training_data, follower, workers, seconds, peak, self.limit)
+            if starts_from_base and follower.staging:
+                follower.staging.compare_with_recordings()
             if progress.step < config.train.steps:
                 worst = loader.worst_batches(gan.plan.micro_batch_shape)
-                runner.dry_run((send(batch.arrays, self.device) for batch in worst), progress.step)
+                follower.dry_run((send(batch.arrays, self.device) for batch in worst), progress.step)
             self.run.begin(config, progress, split)
 
             logs = Logs(self.run.folder, config, progress) if self.ranks.is_main else None
@@ -195,7 +197,7 @@ class Launch:
                 monitor.bar,
             ):
                 trainer = Trainer(
-                    config, vocabulary, progress, runner, validator, self.run, monitor, stop, self.trained_on
+                    config, vocabulary, progress, gan, follower, validator, self.run, monitor, stop, self.trained_on
                 )
                 return trainer.fit(batches, loader.steps_per_epoch)
 
@@ -240,30 +242,37 @@ class Launch:
             progress.plan, progress.planned_for = planner.choose(self.limit), settings
         return planner.peak(progress.plan)
 
-    def _runner(self, data: TrainingData) -> Runner:
+    def _follower(self, data: TrainingData) -> StageFollower:
         config, progress = self.config, self.progress
         gan = config.build_step(self.device, data.vocabulary, self.ranks)
         gan.plan = progress.plan
-        base = None
         if self.saved:
-            try:
-                gan.load_state_dict(self.saved.state)
-            except RuntimeError as error:
-                if not plugins.named_in(config.to_dict()):
-                    raise
-                raise TenutoError(
-                    f"The plug-in's networks have changed since {self.run.folder} was saved. Give the version that it "
-                    f"was trained with, or name a new --out. PyTorch said: {' '.join(str(error).split())[:300]}"
-                ) from None
-            if "base" in self.saved.state:
-                base = BaseModel(gan, config, data)
-                base.load_state_dict(self.saved.state)
+            self._load_saved(gan, self.saved.state)
         elif self.base:
             finetune.start_from(self.base, gan, config, data.vocabulary, progress)
-            if config.written_stages or progress.step < 0:
-                base = BaseModel(gan, config, data)
+        if config.written_stages or progress.step < 0:
+            add_stage_losses(gan, config)
+        staging = None
+        if "base" in self.saved.state if self.saved else self.base and (config.written_stages or progress.step < 0):
+            staging = Staging(gan, config, data.split.training, data.vocabulary)
+            if self.saved:
+                staging.load_state_dict(self.saved.state)
         self.saved = self.base = None  # frees a second copy of every weight
-        return Runner(gan, progress.schedule(config), config.optimizer, base)
+        return StageFollower(gan, progress.schedule(config), config.optimizer, staging)
+
+    def _load_saved(self, gan: GAN, state: dict[str, Any]) -> None:
+        try:
+            for optimizer, weights in zip(gan.optimizers, ("generator", "discriminators"), strict=False):
+                key = f"{optimizer.name}_optimizer"
+                state[key] = moments_by_name(state[key], state[weights], optimizer.named)
+            gan.load_state_dict(state)
+        except (RuntimeError, IndexError) as error:
+            if not plugins.named_in(self.config.to_dict()):
+                raise
+            raise TenutoError(
+                f"The plug-in's networks have changed since {self.run.folder} was saved. Give the version that it "
+                f"was trained with, or name a new --out. PyTorch said: {' '.join(str(error).split())[:300]}"
+            ) from None
 
 
 def _workers(config: Config, device: torch.device) -> int:

@@ -11,7 +11,7 @@ from statistics import fmean
 import torch
 
 from tenuto.checkpoints.progress import Progress
-from tenuto.config.schema import TrainConfig
+from tenuto.config.train import TrainConfig
 from tenuto.gan.optimizer import Metrics
 from tenuto.gan.state import GAN
 from tenuto.memory.usage import held, memory_metrics

@@ -12,7 +12,7 @@ from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Corpus
 from tenuto.data.clips.measuring import take_of
 from tenuto.models.source_filter import SourceFilterConfig
-from tenuto.models.vits.model import VITSConfig
+from tenuto.models.voice import VoiceConfig
 from tenuto.pitch import PITCH_RANGE
 from tenuto.runtime.messages import TenutoError, row
 
@@ -28,7 +28,7 @@ def fitted_to_speakers(config: Config, corpus: Corpus, has_base: bool) -> Config
     A range that the user has set stays as it is. So does a base's, since its weights depend on it.
     """
     model, audio = config.model, config.audio
-    generator = model.decoder if isinstance(model, VITSConfig) else model
+    generator = model.decoder if isinstance(model, VoiceConfig) else model
     if not isinstance(generator, SourceFilterConfig) and getattr(model, "latent", None) != "mel":
         return config
     pitches = []
@@ -51,4 +51,4 @@ def fitted_to_speakers(config: Config, corpus: Corpus, has_base: bool) -> Config
     highest = min(max(PITCH_RANGE[1], round(ABOVE * high)), audio.sample_rate // 4)
     row("pitch", f"the clips' medians are {low:.0f} to {high:.0f} Hz; it is tracked from {lowest:g} to {highest:g} Hz")
     generator = replace(generator, pitch_range=(float(lowest), float(highest)))
-    return replace(config, model=replace(model, decoder=generator) if isinstance(model, VITSConfig) else generator)
+    return replace(config, model=replace(model, decoder=generator) if isinstance(model, VoiceConfig) else generator)

@@ -9,7 +9,7 @@ from tenuto.config import plugins
 from tenuto.config.schema import Config
 from tenuto.dsp import AudioSpec
 from tenuto.models.base import Generator
-from tenuto.models.vits.model import VITSConfig
+from tenuto.models.voice import VoiceConfig
 from tenuto.runtime import limits
 from tenuto.runtime.messages import TenutoError, warn
 
@@ -20,7 +20,7 @@ TOLERANCE = 1e-4  # of the output's peak
 @torch.no_grad()
 def check_plugin_generator(config: Config) -> None:
     model, audio = config.model, config.audio
-    if isinstance(model, VITSConfig):
+    if isinstance(model, VoiceConfig):
         audio = model.decoder_audio(audio)
         model = model.decoder
     if ("model", model.kind) not in plugins.available():

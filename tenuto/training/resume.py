@@ -10,7 +10,7 @@ from typing import Any
 from tenuto.checkpoints.format import Checkpoint
 from tenuto.config.recipes import Layer, merge, read_layers, to_config
 from tenuto.config.schema import Config, flatten
-from tenuto.gan.stages import Stage
+from tenuto.config.stages import Stage
 from tenuto.runtime.messages import TenutoError, note
 from tenuto.training.run_folder import RunFolder
 

@@ -11,7 +11,7 @@ from tenuto.checkpoints import format as checkpoint
 from tenuto.checkpoints.format import Checkpoint
 from tenuto.checkpoints.progress import Progress
 from tenuto.config.schema import Config
-from tenuto.data.clips.corpus import Split
+from tenuto.data.clips.scanning import Split
 from tenuto.runtime.files import PARTIAL, atomic, unless_in_use
 from tenuto.runtime.messages import TenutoError, note
 
@@ -110,7 +110,7 @@ class RunFolder:
         progress.autosaved = progress.step if by_time else None
         replaced = checkpoint.write(current, path, aliases)
         if best and aliases[0] not in replaced:  # best.pt still holds the earlier weights
-            progress.best = progress.best_mos = None
+            progress.best = progress.best_score = None
             replaced = checkpoint.write(current, path, aliases[1:])
         if not by_time:
             kept = [each for each in checkpoint.numbered(self.folder).values() if each not in outdated]

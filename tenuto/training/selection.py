@@ -43,9 +43,9 @@ def record_scores(progress: Progress, metrics: dict[str, float], step: int, is_v
         # learnt. It only shows a collapse, and otherwise the later weights are taken.
         is_best = mel <= MEL_MARGIN * progress.best
     else:
-        is_best = _rank(mel, mos) > _rank(progress.best, progress.best_mos)
+        is_best = _rank(mel, mos) > _rank(progress.best, progress.best_score)
     if is_best:
-        progress.best, progress.best_mos = mel, mos
+        progress.best, progress.best_score = mel, mos
     return is_best
 
 

@@ -7,14 +7,15 @@ from torch import nn
 
 from tenuto.config.schema import Config
 from tenuto.data.batches.utterances import UtteranceLoader
-from tenuto.data.clips.corpus import Corpus, Split
+from tenuto.data.clips.corpus import Corpus
+from tenuto.data.clips.scanning import Split
 from tenuto.gan.state import GAN
 from tenuto.runtime.devices import describe_device
 from tenuto.runtime.messages import duration, plural, row, shorten, warn
 from tenuto.runtime.units import gib
 from tenuto.training.dataset import TrainingData
 from tenuto.training.run_folder import LEFT_OUT
-from tenuto.training.runner import Runner
+from tenuto.training.stages import StageFollower
 
 DISCRIMINATOR_NAMES = {
     "mpd": "multi-period",
@@ -29,11 +30,17 @@ DISCRIMINATOR_NAMES = {
 
 
 def summarise(
-    config: Config, data: TrainingData, runner: Runner, workers: int, seconds: float, peak: float | None, budget: float
+    config: Config,
+    data: TrainingData,
+    follower: StageFollower,
+    workers: int,
+    seconds: float,
+    peak: float | None,
+    budget: float,
 ) -> None:
     """`seconds` is the time limit. `peak` is the estimated memory in bytes, if there is an estimate."""
     audio, train, optimizer, loader = config.audio, config.train, config.optimizer, data.loader
-    gan, stages = runner.gan, runner.stages
+    gan, stages = follower.gan, follower.stages
     half_life = optimizer.half_life(loader.steps_per_epoch)
     expected = f"{gib(peak)} expected" if peak else "not estimated"
     lines = {
@@ -68,7 +75,7 @@ def summarise(
         lines["first steps"] = f"cuDNN now tunes itself for each of {shapes}, so the first step of each is slow"
     for heading, text in lines.items():
         row(heading, text)
-    if runner.stage_at(train.steps - 1).name == "warm-up":
+    if follower.stage_at(train.steps - 1).name == "warm-up":
         warn(
             "training ends before the discriminator warm-up does, so the pretrained generator weights will not change. "
             "Raise --steps, or lower train.discriminator_warmup_steps."

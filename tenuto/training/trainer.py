@@ -16,11 +16,12 @@ from tenuto.data.batches.loader import Batch
 from tenuto.data.text.vocabulary import Vocabulary
 from tenuto.runtime.devices import send
 from tenuto.runtime.messages import IncompleteStepError, RunError, note, row
+from tenuto.speedups.gan import FastGAN
 from tenuto.training import selection
 from tenuto.training.monitor import Monitor
 from tenuto.training.run_folder import RunFolder
-from tenuto.training.runner import Runner
 from tenuto.training.signals import StopRequest
+from tenuto.training.stages import StageFollower
 from tenuto.training.validation import Validator
 
 SAVE_SECONDS = 600  # the most work that a kill can lose
@@ -31,7 +32,8 @@ class Trainer:
     config: Config
     vocabulary: Vocabulary | None  # a text-to-speech model's symbols, speakers and languages
     progress: Progress  # the step, the epoch and the best validation score
-    runner: Runner  # follows the stages, and calls the GAN
+    gan: FastGAN  # calling it takes a step
+    follower: StageFollower  # says what trains at each step, and at what learning rate
     validator: Validator
     run: RunFolder
     monitor: Monitor  # logs the metrics and shows progress
@@ -44,7 +46,7 @@ class Trainer:
         first_step = progress.step
         self._saved_at = monotonic()
         while self._should_continue():
-            validation_is_due = self.runner.validates_at(progress.step, settings.validate_every)
+            validation_is_due = self.follower.validates_at(progress.step, settings.validate_every)
             validation_is_due |= 0 < first_step == progress.step and progress.validated is None  # it has changed
             is_best = validation_is_due and self._validate()
             save_is_due = is_best or (progress.step % settings.save_every == 0 and progress.step > first_step)
@@ -53,13 +55,15 @@ class Trainer:
                     # Weights that give NaN may have diverged. Do not rotate the older checkpoints away for them.
                     if is_best or not monitor.consecutive_skips:
                         self._save(is_best, by_time=not save_is_due)
-            if validation_is_due and any(self.runner.gan.ranks.gather(self.stop())):
+            if validation_is_due and any(self.gan.ranks.gather(self.stop())):
                 continue  # stop at this step, so that a resumed run repeats a validation that was cut short
 
-            start, lr = monotonic(), self.runner.lr_at(progress.step, progress.epoch)
+            start, lr = monotonic(), self.follower.lr_at(progress.step, progress.epoch)
             try:
                 batch, loader_seconds = next(batches), monotonic() - start
-                metrics = self.runner(send(batch.arrays, self.runner.gan.device), progress.step, lr)
+                arrays = self.follower.before_step(send(batch.arrays, self.gan.device), progress.step)
+                metrics = self.gan(arrays, progress.step, lr)
+                self.follower.after_step(progress.step)
             except RunError as error:
                 # Save, unless the step failed after some of the weights had changed.
                 if not isinstance(error, IncompleteStepError):
@@ -74,24 +78,24 @@ class Trainer:
         is_best = self._validate()
         interrupted, step = self.stop(), self.progress.step
         path = self._save(is_best, final=not interrupted)
-        if not interrupted and self.runner.gan.ranks.is_main:
+        if not interrupted and self.gan.ranks.is_main:
             if self.monitor.last_validation:
                 row("verdict", selection.verdict(self.monitor.last_validation, self.config.is_voice))
             if lead := lead_of_best(self.run.folder, self.progress, self.config.is_voice):
                 note(f"An earlier checkpoint is clearly better, so {self.run.folder} gives best.pt: {lead}.")
-        if step >= self.runner.stages[-1].steps.stop and not interrupted:
+        if step >= self.follower.stages[-1].steps.stop and not interrupted:
             note(f"Finished at step {step:,}: {path}.")
         elif step >= self.config.train.steps and not interrupted:
             note(f"Finished at step {step:,}: {path}. To train further, repeat the command with a larger --steps.")
         else:
             reason = "" if interrupted else ", since --time has run out"
             note(f"Stopped at step {step:,}{reason}: {path}. Repeat the command to resume.")
-        self.runner.gan.ranks.barrier()  # all wait for the save: torchrun ends all processes once one has exited
+        self.gan.ranks.barrier()  # all wait for the save: torchrun ends all processes once one has exited
         return path
 
     def _should_continue(self) -> bool:
         """With several processes, all stop at the same step when any gets a signal or reaches its limit."""
-        states = self.runner.gan.ranks.gather((self.stop.signal, self.monitor.fraction_done))
+        states = self.gan.ranks.gather((self.stop.signal, self.monitor.fraction_done))
         signals = [signal for signal, _ in states if signal]
         if signals and not self.stop():
             self.stop.request(signals[0])
@@ -102,7 +106,7 @@ class Trainer:
         progress = self.progress
         if progress.validated == progress.step:
             return False
-        self.runner.gan.release_graphs()
+        self.gan.release_graphs()
         with self.monitor.paused():
             if not self._score_best_again():
                 return False
@@ -116,7 +120,7 @@ class Trainer:
 
     def _score_best_again(self) -> bool:
         """Score best.pt if its recorded score no longer holds. Return false if that was cut short."""
-        is_needed = self.runner.gan.ranks.gather(self.progress.best is None)[0]  # only the main rank knows
+        is_needed = self.gan.ranks.gather(self.progress.best is None)[0]  # only the main rank knows
         if not is_needed or not (best := read_best(self.run.folder)):
             return True
         if metrics := self.validator.score_weights(best.eval_weights, self.stop):
@@ -127,7 +131,7 @@ class Trainer:
         return bool(metrics)
 
     def _save(self, best: bool = False, final: bool = False, by_time: bool = False) -> Path:
-        current = Checkpoint(self.config, self.progress, self.runner.state_dict(), self.vocabulary, self.trained_on)
+        current = Checkpoint(self.config, self.progress, self.follower.state_dict(), self.vocabulary, self.trained_on)
         path = self.run.save(current, best, final, by_time)
         self._saved_at = monotonic()
         return path

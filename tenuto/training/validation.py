@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tenuto import mos
 from tenuto.checkpoints.pretrained import State
@@ -19,14 +19,15 @@ from tenuto.chunking import WINDOW, apply_in_chunks
 from tenuto.config.schema import Config
 from tenuto.data.audio import AudioError, Wave, in_blocks
 from tenuto.data.batches.mels import GivenMels, read_mel_pieces
-from tenuto.data.clips.corpus import Clip, Corpus, Split
+from tenuto.data.clips.corpus import Clip, Corpus
+from tenuto.data.clips.scanning import Split
 from tenuto.data.text.sentences import PreparedText, SynthesisConfig, prepare
 from tenuto.data.text.vocabulary import TextConfig, Vocabulary
 from tenuto.dsp import LogMel
 from tenuto.inference.vocoder import Vocoder
 from tenuto.inference.voice import Synthesizer
 from tenuto.models.base import Generator
-from tenuto.models.vits.model import VITS
+from tenuto.models.voice import VoiceModel
 from tenuto.runtime.devices import is_out_of_memory
 from tenuto.runtime.distributed import SINGLE_PROCESS, Ranks
 from tenuto.runtime.messages import TenutoError, warn
@@ -65,7 +66,7 @@ class Score(NamedTuple):
 class Validator:
     """Scores the model's copy synthesis of the validation clips. A voice also speaks its test sentences."""
 
-    model: Generator | VITS
+    model: nn.Module
     config: Config
     split: Split
     vocabulary: Vocabulary | None = None
@@ -82,7 +83,7 @@ class Validator:
         if isinstance(self.model, Generator):
             self.synthesizer = Vocoder(self.model, audio)
         else:
-            assert self.vocabulary
+            assert self.vocabulary and isinstance(self.model, VoiceModel)
             self.synthesizer = Synthesizer(self.model, audio, self.vocabulary, self.window)
             self.scorer = sentence_scorer(self.config, self.split.training, self.ranks.is_main)
             count = 2 * SAMPLE_CLIPS if self.scorer else SAMPLE_CLIPS

@@ -11,7 +11,7 @@ import soundfile
 from tenuto.cli import main
 from tenuto.cli.check import check
 from tenuto.evaluation import asr
-from tenuto.evaluation.vad import SpeechDetector
+from tenuto.preparation.vad import SpeechDetector
 
 silero_vad = pytest.importorskip("silero_vad", reason="needs the prepare extra")
 for module in ("transformers", "jiwer", "langcodes"):

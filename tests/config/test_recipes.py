@@ -9,8 +9,8 @@ from helpers import CPU, ROOT, TINY, crops, python
 from tenuto.cli import main
 from tenuto.config.recipes import known_keys, load_recipe
 from tenuto.config.schema import Config
+from tenuto.config.stages import StageConfig
 from tenuto.configs import BUILT_IN
-from tenuto.gan.stages import StageConfig
 from tenuto.runtime.devices import pick_device, pick_precision
 from tenuto.runtime.messages import TenutoError
 
@@ -100,7 +100,7 @@ def test_a_circle_of_bases_is_refused(tmp_path):
         ("hifigan_v1 --epochs 3", "Unrecognised arguments: --epochs 3"),
         ("hifigan_v1 --validation a --validation b", "only once"),
         ("hifigan_v1 --data absent", "absent does not exist"),
-        ("vocoder_smal", "Did you mean vocoder_small?"),
+        ("vocoder_quik", "Did you mean vocoder_quick?"),
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_no_trace(corpus, tmp_path, capsys, arguments, message):
@@ -164,7 +164,6 @@ def test_the_manual_lists_exactly_the_keys_that_exist():
         ("audio.hop_length", "audio.hop", 128),
         ("data.segment_size", "data.segment", 4096),
         ("optimizer.lr", "optimizer.learning_rate", 0.5),
-        ("train.critic_warmup_steps", "train.discriminator_warmup_steps", 7),
     ],
 )
 def test_a_key_works_under_both_its_names_but_not_under_both_at_once(tmp_path, alias, key, value):

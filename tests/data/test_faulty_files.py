@@ -16,8 +16,8 @@ from helpers import python
 from tenuto.cli import main
 from tenuto.cli.check import check
 from tenuto.data.audio import AudioError, read_pieces, write_pieces
-from tenuto.data.clips.corpus import load_split, recordings
 from tenuto.data.clips.inspection import inspect
+from tenuto.data.clips.scanning import load_split, recordings
 from tenuto.data.synthetic import babble
 
 RATE = 22050

@@ -14,7 +14,8 @@ from helpers import python, scan
 from tenuto.data.audio import probe, read_crop, read_pieces, write_pieces
 from tenuto.data.batches.crops import Crop, CropLoader, read_crops
 from tenuto.data.batches.loader import load_batches
-from tenuto.data.clips.corpus import MAX_HELD_OUT, Clip, Corpus, choose_held_out, load_split, recordings
+from tenuto.data.clips.corpus import MAX_HELD_OUT, Clip, Corpus, choose_held_out
+from tenuto.data.clips.scanning import load_split, recordings
 from tenuto.runtime.messages import TenutoError
 
 

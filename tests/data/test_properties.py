@@ -12,7 +12,8 @@ import torch
 from torch.nn.functional import conv1d, pad
 
 from tenuto.chunking import apply_in_chunks
-from tenuto.data.batches.buckets import MAX_SHAPES, Buckets, Shape, shard
+from tenuto.data.batches.buckets import MAX_SHAPES, Buckets, shard
+from tenuto.data.batches.shape import Shape
 from tenuto.data.clips.sources import Source, find_clips
 from tenuto.runtime.messages import TenutoError
 

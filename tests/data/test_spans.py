@@ -214,7 +214,7 @@ def test_a_channel_in_kaldis_segments_is_read_alone(tmp_path, talk):
 
 
 def captioned(folder, cues, newline="\n"):
-    """The start, end, speaker and text of each clip that these cues of (start, end, text) give, and what is left out."""
+    """The start, end, speaker and text of each clip that cues of (start, end, text) give, and what is left out."""
     srt = "".join(f"1\n00:00:{start:06.3f} --> 00:00:{end:06.3f}\n{text}\n\n" for start, end, text in cues)
     (folder / "talk.srt").write_bytes(srt.replace("\n", newline).encode())
     report = check([folder], "vocoder_quick", [])

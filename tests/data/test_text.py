@@ -16,10 +16,10 @@ from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Clip
 from tenuto.data.text import phonemes
 from tenuto.data.text.cleaners import clean
-from tenuto.data.text.doubts import check_languages, misreadings
 from tenuto.data.text.phonemes import espeak_voice, phonemise, piper_table
 from tenuto.data.text.sentences import MAX_SYMBOLS, choose, prepare
 from tenuto.data.text.vocabulary import TextConfig, Vocabulary, count_tokens, tidy, to_symbols
+from tenuto.data.text.warnings import check_languages, misreadings
 from tenuto.runtime.messages import TenutoError
 
 needs_piper = pytest.mark.skipif(not find_spec("piper"), reason="needs the phonemes extra")

@@ -190,5 +190,5 @@ def test_a_clearly_better_best_checkpoint_is_taken(model, tmp_path, capsys):
 @pytest.mark.parametrize(("best", "last", "leads"), [(8.5, 8.0, True), (8.5, 8.45, False), (2.4, 1.9, False)])
 def test_a_higher_score_is_a_better_one(tmp_path, best, last, leads):
     (tmp_path / "metrics.jsonl").write_text(json.dumps({"step": 4, "val/mel": 1, "val/score": last}), encoding="utf-8")
-    progress = Progress(step=5, best=1.0, best_mos=best, best_by="val/score")
+    progress = Progress(step=5, best=1.0, best_score=best, best_by="val/score")
     assert bool(lead_of_best(tmp_path, progress, is_voice=True)) == leads

@@ -21,8 +21,8 @@ from helpers import (
 from tenuto.dsp import LogMel
 from tenuto.losses import STFTLoss, multiscale_mel_loss
 from tenuto.memory.usage import LiveTensors
-from tenuto.runtime import cpu_conv
-from tenuto.training.runner import Runner
+from tenuto.speedups import cpu_conv
+from tenuto.training.stages import StageFollower
 
 RATE = 1e-3
 FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
@@ -212,10 +212,10 @@ def test_clipping_bounds_the_generator_and_each_family_and_reports_the_norm_befo
 def test_opening_steps_leave_the_discriminators_alone():
     config = tiny("train.reconstruction_steps=2")
     gan = config.build_step(CPU)
-    runner = Runner(gan, config.schedule, config.optimizer)
+    follower = StageFollower(gan, config.schedule, config.optimizer)
     start = weights_of(gan.discriminators)
     for step in range(3):
-        metrics = runner(crops(), step, RATE)
+        metrics = gan(follower.before_step(crops(), step), step, RATE)
         assert ("loss/adversarial" in metrics) == (step == 2)
         assert torch.equal(weights_of(gan.discriminators), start) == (step < 2)
 

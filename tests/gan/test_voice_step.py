@@ -22,7 +22,6 @@ from helpers import (
 )
 from tenuto.config.recipes import load_recipe
 from tenuto.data.batches.utterances import TTSBatch
-from tenuto.gan.recovery import dry_run
 from tenuto.memory.usage import LiveTensors
 
 
@@ -113,7 +112,7 @@ def test_half_precision_follows_fp32_and_spares_the_splines(fixed_draws, precisi
 
 
 @pytest.mark.parametrize(
-    ("recipe", "rate"), [("vits", 16000), ("vits_medium", 44100), ("vits_small", 8000), ("vits_small", 48000)]
+    ("recipe", "rate"), [("vits", 16000), ("vits_medium", 44100), ("vits_quick", 8000), ("vits_quick", 48000)]
 )
 def test_narrowed_recipes_step_at_other_sample_rates(recipe, rate):
     narrow = [f"discriminators.{name}.width=0.05" for name in load_recipe(recipe).discriminators.enabled]
@@ -145,5 +144,5 @@ def test_a_dry_run_changes_nothing(precision, voice):
         gan.scaler.load_state_dict(gan.scaler.state_dict() | {"scale": 1.0})
     assert not gan(batch, 0, 1e-3)["skipped"]
     before = copy.deepcopy(gan.state_dict())
-    dry_run(gan, batch)
+    gan.dry_run(batch)
     assert_identical(gan.state_dict(), before)

@@ -53,8 +53,8 @@ def test_speed_silence_and_pauses(voice):
 def test_chunked_synthesis_equals_the_whole_sentence(voice):
     model, ids = voice.network, torch.tensor([voice._vocabulary.ids(TEXT.lower())])
     embeddings = model.embed(torch.tensor([1]), torch.tensor([0]))
-    text, frames = model.predict(ids, torch.ones(1, 1, ids.shape[1]), embeddings, torch.zeros(1, 2, ids.shape[1]))
-    prior = text.mean.repeat_interleave((frames[0, 0] / 0.125).ceil().long(), -1)
+    vectors, frames = model.predict(ids, torch.ones(1, 1, ids.shape[1]), embeddings, torch.zeros(1, 2, ids.shape[1]))
+    prior = vectors.chunk(2, 1)[0].repeat_interleave((frames[0, 0] / 0.125).ceil().long(), -1)
     whole = model.decode(
         model.flow.inverse(prior, torch.ones_like(prior[:, :1]), embeddings.speaker), embeddings.speaker
     )[0]

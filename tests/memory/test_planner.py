@@ -27,11 +27,9 @@ from helpers import (
 from tenuto.cli import main
 from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import write_pieces
-from tenuto.data.batches.buckets import Shape
+from tenuto.data.batches.shape import Shape
 from tenuto.data.synthetic import babble
 from tenuto.gan.plan import Plan
-from tenuto.gan.state import GAN
-from tenuto.gan.weight_cache import cached_weights
 from tenuto.memory import budget
 from tenuto.memory.estimate import estimate_memory
 from tenuto.memory.planner import WINDOWS, WORKER, Planner
@@ -44,7 +42,7 @@ from tenuto.runtime.messages import RunError, TenutoError
 from tenuto.runtime.units import GIB, MIB
 from tenuto.training import monitor
 from tenuto.training.dataset import load_data
-from tenuto.training.runner import Runner
+from tenuto.training.stages import StageFollower
 
 
 def real_peak(config, vocabulary, make_batch, plan):
@@ -134,17 +132,6 @@ def test_the_planner_counts_the_workers_and_every_copy_of_a_batch(tmp_path, caps
     assert parts["next batches"] * MIB == 4 * data.batch_bytes
 
 
-def test_on_cuda_the_estimate_counts_the_weights_in_half_precision(monkeypatch):
-    """The weights take most of the memory here, and the real step casts them as it does on CUDA."""
-    config = tiny("model.channels=256", "train.precision=bf16", "data.segment=128")
-    estimate, on_cpu = (estimate_memory(config, None, True, cuda) for cuda in (True, False))
-    live, _ = estimate.step(Shape(1, 0, 0), False, True)
-    assert live > on_cpu.step(Shape(1, 0, 0), False, True)[0] + 0.3 * estimate.generator
-    monkeypatch.setattr(GAN, "cached_weights", lambda _, network: cached_weights(network, torch.bfloat16))
-    real = real_peak(config, None, lambda: crops(2, 128), Plan(1, None, True))
-    assert live + estimate.moments == pytest.approx(real, rel=0.03)
-
-
 def test_the_users_own_limits_hold():
     config = tiny("train.micro_batch=3", "train.checkpointing=true")
     plan = Planner(config, None, [Shape(4, 0, 0)], False).choose(GIB)
@@ -204,7 +191,7 @@ def test_when_no_plan_is_lean_enough_the_run_saves_and_stops(corpus, tmp_path, m
 
 def test_half_a_step_is_never_saved(corpus, tmp_path, monkeypatch):
     saved = train(corpus, tmp_path / "run", steps=2).with_name("step_00000002.pt")
-    before, forward, dry_run = stored(saved)["state"], Discriminator.forward, Runner.dry_run
+    before, forward, dry_run = stored(saved)["state"], Discriminator.forward, StageFollower.dry_run
 
     def full_in_the_generators_update(discriminator, wave):
         if wave.requires_grad:
@@ -215,7 +202,7 @@ def test_half_a_step_is_never_saved(corpus, tmp_path, monkeypatch):
         dry_run(*arguments)
         monkeypatch.setattr(Discriminator, "forward", full_in_the_generators_update)
 
-    monkeypatch.setattr(Runner, "dry_run", fill_memory_afterwards)
+    monkeypatch.setattr(StageFollower, "dry_run", fill_memory_afterwards)
     with pytest.raises(RunError, match="even for one clip"):
         train(corpus, tmp_path / "run", steps=3)
     assert_identical(stored(saved)["state"], before)

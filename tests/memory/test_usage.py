@@ -9,7 +9,7 @@ import torch
 from helpers import train
 from tenuto import cli
 from tenuto.data.synthetic import babble
-from tenuto.gan.state import GAN
+from tenuto.gan.recovery import RetryingGAN
 from tenuto.inference import vocoder as inference
 from tenuto.memory.usage import LiveTensors
 from tenuto.training.monitor import Monitor
@@ -43,7 +43,9 @@ def test_memory_is_level_across_epochs_validations_and_saves(corpus, tmp_path, m
     assert_level_across_epochs(corpus, tmp_path / "run", monkeypatch)
 
 
-@pytest.mark.parametrize(("owner", "method"), [(GAN, "__call__"), (inference, "checked")], ids=["step", "validation"])
+@pytest.mark.parametrize(
+    ("owner", "method"), [(RetryingGAN, "__call__"), (inference, "checked")], ids=["step", "validation"]
+)
 def test_that_check_fails_on_a_planted_leak(corpus, tmp_path, monkeypatch, owner, method):
     hoard, original = [], getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments: hoard.append(original(*arguments)) or hoard[-1])

@@ -14,11 +14,11 @@ from tenuto.dsp import AudioSpec, InverseSTFT, LogMel, mel_bank
 from tenuto.losses import multiscale_mel_loss
 from tenuto.memory.usage import LiveTensors
 from tenuto.models.bigvgan import BigVGANConfig, Snake
-from tenuto.models.discriminators import MultiPeriodConfig, MultiScaleConfig
 from tenuto.models.discriminators.cqt import LOWEST, ConstantQ
-from tenuto.runtime import cpu_conv
-from tenuto.runtime.cpu_conv import convolve
+from tenuto.models.discriminators.waveform import MultiPeriodConfig, MultiScaleConfig
 from tenuto.runtime.messages import TenutoError
+from tenuto.speedups import cpu_conv
+from tenuto.speedups.cpu_conv import convolve
 
 CONFIGS = {name: tiny(*overrides) for name, overrides in GENERATORS.items()} | {
     name: load_recipe(name, ["model.channels=64"]) for name in BUILT_IN if not load_recipe(name).is_voice

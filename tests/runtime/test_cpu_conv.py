@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from tenuto.runtime import cpu_conv
+from tenuto.speedups import cpu_conv
 
 
 def assert_same_as(reference, layer, x, frozen):

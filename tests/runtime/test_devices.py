@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from helpers import CPU, crops, distance, gradients_of, python, tiny
-from tenuto.data.batches.buckets import CUDA_GROUP_COST, GROUP_COST, Buckets, Shape
+from tenuto.data.batches.buckets import CUDA_GROUP_COST, GROUP_COST, Buckets
+from tenuto.data.batches.shape import Shape
 from tenuto.dsp import AudioSpec, InverseSTFT
 from tenuto.gan.plan import Plan
 from tenuto.memory.planner import Planner

@@ -132,7 +132,7 @@ def test_an_onnx_voice_is_distilled_with_its_imported_weights_frozen(voice_run, 
     export(str(voice_run), tmp_path / "voice.onnx")
     options = ("train.rebuild_steps=20", "train.log_every=5", "train.discriminator_warmup_steps=2")
     options += "train.save_every=2", "train.keep_checkpoints=9"
-    monkeypatch.setattr("tenuto.training.own_speech.POOL_FRAMES", 600)
+    monkeypatch.setattr("tenuto.staging.own_speech.POOL_FRAMES", 600)
     final = train_voice(voices, run := tmp_path / "run", *options, base=tmp_path / "voice.fa.onnx", steps=3)
     assert "posterior distillation (20 steps), duration distillation (6 steps), warm-up" in " ".join(
         capsys.readouterr().out.split()

@@ -10,7 +10,7 @@ from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import write_pieces
 from tenuto.data.text.sentences import SynthesisConfig
 from tenuto.dsp import STFT, AudioSpec
-from tenuto.models.vits import mel_latent
+from tenuto.models import mel_voice
 from tenuto.pitch import track_pitch
 
 RATE = 8000
@@ -69,9 +69,10 @@ def test_chunks_give_the_mel_of_the_whole_sentence(run):
         weight += 0.05 * torch.randn_like(weight)
     frames, chunks = voice._synthesizer.latents(ids, 1, 0, SynthesisConfig(noise=0), torch.Generator())
     embeddings = model.embed(torch.tensor([1]), torch.tensor([0]))
-    text, _ = model.predict(torch.tensor([ids]), torch.ones(1, 1, 400), embeddings, torch.zeros(1, 2, 400))
-    drawn = text.mean.repeat_interleave(frames, 2)
-    whole = model.to_latent(drawn, torch.ones_like(drawn[:, :1]), embeddings.speaker)[0]
+    states, _ = model.predict(torch.tensor([ids]), torch.ones(1, 1, 400), embeddings, torch.zeros(1, 2, 400))
+    states = states.repeat_interleave(frames, 2)
+    mask = torch.ones_like(states[:, :1])
+    whole = model.to_frames(states, 0 * mask.expand(1, model.noise_channels, -1), mask, embeddings.speaker)[0]
     torch.testing.assert_close(torch.cat(list(chunks), 1), whole, atol=1e-3, rtol=0)
 
 
@@ -79,7 +80,7 @@ def test_the_duration_loss_is_lowest_at_the_mean_duration():
     """The geometric mean of these durations is 4. The last token is padding."""
     frames, mask = torch.tensor([1.0, 4, 16, 0]), torch.tensor([1.0, 1, 1, 0])
     candidates = torch.arange(1, 20) / 2
-    losses = torch.stack([mel_latent._poisson_loss(each.log().expand(4), mask, frames) for each in candidates])
+    losses = torch.stack([mel_voice._poisson_loss(each.log().expand(4), mask, frames) for each in candidates])
     assert candidates[losses.argmin()] == 7 - 0.5  # synthesis rounds up
 
 
@@ -94,10 +95,10 @@ def test_only_stochastic_durations_take_noise(run, tmp_path, capsys):
 
 def test_sharpening_deepens_ripples_and_leaves_the_level():
     level, mask = torch.full((1, 80, 40), -5.0), torch.ones(1, 1, 40)
-    torch.testing.assert_close(mel_latent._sharpened(level, mask), level)
+    torch.testing.assert_close(mel_voice._sharpened(level, mask), level)
     over_bands = (2 * torch.pi * torch.arange(80)[:, None] / 5).sin()
     over_time = (2 * torch.pi * torch.arange(40) / 7).sin()
-    sharpened = mel_latent._sharpened(level + over_bands + over_time, mask)
+    sharpened = mel_voice._sharpened(level + over_bands + over_time, mask)
     expected = level + torch.linspace(1, 1.7, 80)[:, None] * over_bands + 1.4 * over_time
     torch.testing.assert_close(sharpened[0, 7:-7, 3:-3], expected[0, 7:-7, 3:-3])
 

@@ -8,7 +8,7 @@ from helpers import TINY_QUICK, stored
 from tenuto.cli.check import check
 from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import write_pieces
-from tenuto.training import screening
+from tenuto.preparation import screening
 
 RATE = 8000
 FORMANTS = dict(zip("aeioumn", (300, 600, 1000, 1500, 2000, 2600, 3300), strict=True))

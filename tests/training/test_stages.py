@@ -10,15 +10,17 @@ import pytest
 import torch
 
 import tenuto
-from helpers import assert_identical, build_voice, speech, stored, train, write_voices
+from helpers import TINY_VOICE, assert_identical, build_voice, speech, stored, train, write_voices
 from tenuto.checkpoints.reader import read_model
 from tenuto.cli import main
 from tenuto.config.recipes import load_recipe
 from tenuto.dsp import STFT, AudioSpec
-from tenuto.gan.perturb import perturb_timbre
-from tenuto.models.vits.output_filter import OutputFilter
+from tenuto.models.output_filter import OutputFilter
 from tenuto.pitch import track_pitch
-from tenuto.training import advice, own_speech, sentence_scores, validation
+from tenuto.staging import advice, own_speech
+from tenuto.staging.hook import add_stage_losses
+from tenuto.staging.perturb import perturb_timbre
+from tenuto.training import sentence_scores, validation
 
 STAGES = ("posterior", "control", "pitch", "rate", "timbre")
 SHORT = (
@@ -246,7 +248,7 @@ def test_best_pt_follows_the_score_of_the_test_sentences(voice_run, data, tmp_pa
     monkeypatch.setattr(validation, "summarise_scores", summarise)
     finetune(voice_run, data, tmp_path / "run")
     progress = stored(tmp_path / "run" / "checkpoints" / "best.pt")["progress"]
-    assert (progress["step"], progress["best_by"], progress["best_mos"]) == (6, "val/score", pytest.approx(8.0))
+    assert (progress["step"], progress["best_by"], progress["best_score"]) == (6, "val/score", pytest.approx(8.0))
 
 
 def buzz(pitch, seconds=1.0, top=8000, sample_rate=22050):
@@ -303,7 +305,9 @@ def test_the_pitch_tracker_finds_a_tone_and_not_noise(pitch, sample_rate):
 def test_the_rate_loss_gives_sentences_the_length_of_their_recordings(durations):
     stage = "stages.rate={steps: 6, parts: [durations], losses: [rate], learning_rate: 1}"
     options = ["discriminators.mpd=null", "discriminators.light_scale=null", "delivery.duration_noise=0"]
-    gan = build_voice(stage, *options, f"model.durations={durations}", "train.checkpointing=false")
+    options += [stage, f"model.durations={durations}", "train.checkpointing=false"]
+    gan = build_voice(*options)
+    add_stage_losses(gan, load_recipe(TINY_VOICE, options))
     gan.task.select(("rate",))
     batch = [speech(frames=(200, 160), tokens=(41, 33))]
     losses = [gan(batch, 0, 5e-3)["loss/rate"] for _ in range(60)]

@@ -14,7 +14,7 @@ from tenuto import mos
 from tenuto.checkpoints.progress import Progress, read_metrics
 from tenuto.checkpoints.reader import read_model
 from tenuto.data.audio import read_whole
-from tenuto.data.batches.buckets import Shape
+from tenuto.data.batches.shape import Shape
 from tenuto.gan.plan import Plan
 from tenuto.losses import LossConfig
 from tenuto.memory.planner import Planner
@@ -117,7 +117,7 @@ def test_a_run_takes_up_the_mos_once_it_can_and_keeps_a_best_pt_that_scores_high
     train(corpus, run, steps=4)
     opinions += [4.0, 3.0, 3.5]  # for best.pt, and for steps 4 and 6
     progress = stored(train(corpus, run, AUTO, steps=6))["progress"]
-    assert (progress["best_by"], progress["best_mos"], best_step(run)) == ("val/mos", 4, 4)
+    assert (progress["best_by"], progress["best_score"], best_step(run)) == ("val/mos", 4, 4)
 
 
 def test_without_a_score_of_its_sentences_a_voices_best_pt_is_the_latest_that_has_not_collapsed():

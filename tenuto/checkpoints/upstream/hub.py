@@ -36,19 +36,6 @@ class HubPath(NamedTuple):
             try:
                 if path != "." and (file := Path(hub.hf_hub_download(self.repo, path, **options))).is_file():
                     return self._replace(path=path), file
-            except hub.errors.GatedRepoError:
-                raise TenutoError(
-                    f"{self.repo} is gated. Accept its terms on the Hub, then run `hf auth login` or set HF_TOKEN."
-                ) from None
-            except (hub.errors.RepositoryNotFoundError, hub.errors.HFValidationError):
-                raise TenutoError(
-                    f"The Hub has no {self.kind} repository {self.repo}. Check the name. If it is private, run "
-                    "`hf auth login` or set HF_TOKEN."
-                ) from None
-            except hub.errors.RevisionNotFoundError:
-                raise TenutoError(
-                    f"{self.repo} has no revision {self.revision}. Give a branch, tag or commit."
-                ) from None
             except hub.errors.LocalEntryNotFoundError as error:  # a later name may still be in the cache
                 # A mirror may answer with a plain 404. The cache also records the files that the Hub did not have.
                 status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
@@ -56,11 +43,8 @@ class HubPath(NamedTuple):
                     unreachable = " ".join(str(error.__cause__ or error).split())
             except hub.errors.EntryNotFoundError:
                 continue
-            except Exception as error:  # the client passes on the errors of whichever library it downloads with
-                raise TenutoError(
-                    f"The download of {path} from {self.repo} failed. Check the network connection and the free space "
-                    f"on the disk, and repeat the command. The cause: {' '.join(str(error).split())}"
-                ) from None
+            except Exception as error:  # the client's own errors name their cure. Others come from a dropped download
+                raise TenutoError(f"Could not get {path} from {self.repo}: {' '.join(str(error).split())}") from None
         if unreachable:
             raise TenutoError(
                 f"Could not reach the Hub for {self.repo}, and the cache lacks a file of it. Check the network "

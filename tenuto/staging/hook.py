@@ -14,32 +14,47 @@ import torch
 from torch import Tensor
 
 from tenuto.config.schema import Config
+from tenuto.config.stages import Stage
 from tenuto.data.batches.utterances import TTSBatch
-from tenuto.gan.stages import Stage, weights_within
-from tenuto.gan.state import GAN
-from tenuto.gan.voice_task import OwnSpeechBatch
+from tenuto.data.clips.corpus import Corpus
+from tenuto.data.text.vocabulary import Vocabulary
+from tenuto.gan.state import GAN, weights_within
 from tenuto.inference.voice import Synthesizer
 from tenuto.models.vits.model import VITS
-from tenuto.training.dataset import TrainingData
-from tenuto.training.own_speech import OwnSpeech
+from tenuto.models.voice import VoiceModel
+from tenuto.staging.advice import advise
+from tenuto.staging.own_speech import OwnSpeech
+from tenuto.staging.task import StagedTask
 
 
-class BaseModel:
-    def __init__(self, gan: GAN, config: Config, data: TrainingData) -> None:
-        """It starts as a copy of the generator."""
+def add_stage_losses(gan: GAN, config: Config) -> None:
+    """Give VITS the task that also has the posterior loss and the rate loss."""
+    if isinstance(gan.task.generator, VITS):
+        gan.task = StagedTask(gan.task.generator, config).to(gan.device)
+
+
+class Staging:
+    def __init__(self, gan: GAN, config: Config, clips: Corpus, vocabulary: Vocabulary | None) -> None:
+        """Keep a copy of the generator as the base, whose weights a resumed run then loads."""
         self.gan, self.config = gan, config
         self.network = copy.deepcopy(gan.task.generator).requires_grad_(False).eval()
         self.own_speech = None
-        if isinstance(self.network, VITS) and data.vocabulary:
-            synthesizer = Synthesizer(self.network, config.audio, data.vocabulary)
-            self.own_speech = OwnSpeech(synthesizer, data.split.training, config)
+        if isinstance(self.network, VoiceModel) and vocabulary:
+            self.own_speech = OwnSpeech(Synthesizer(self.network, config.audio, vocabulary), clips, config)
         # During a control stage, the weights from before it. During the next stage, the control's change of them.
         self._control: dict[str, Tensor] = {}
 
-    def speech_like(self, batch: list[TTSBatch[Tensor]], step: int, clips: int | None) -> list[OwnSpeechBatch]:
-        assert self.own_speech
-        if clips:
-            batch = [TTSBatch(*(field[:clips] for field in batch[0]))]
+    def compare_with_recordings(self) -> None:
+        """Say what fine-tuning will change, and make the base's speech as loud as the recordings."""
+        if self.own_speech and any(stage.config.needs_base for stage in self.config.schedule):
+            self.own_speech.level = advise(self.own_speech)
+
+    def batch(self, batch: Any, stage: Stage, step: int) -> Any:
+        """The batch of recordings, or in a stage on the base's own speech a batch of that in the same shape."""
+        if not self.own_speech or stage.config.data != "base":
+            return batch
+        if stage.clips:
+            batch = [TTSBatch(*(field[: stage.clips] for field in batch[0]))]
         random = np.random.default_rng([self.config.train.seed, step % 2**32, self.gan.ranks.rank])
         return [self.own_speech.like(group, random) for group in batch]
 

@@ -14,14 +14,15 @@ from pathlib import Path
 
 from tenuto.data.audio import SUFFIXES, AudioError
 from tenuto.data.cache import Cache
-from tenuto.data.clips.corpus import Clip, clip_of
+from tenuto.data.clips.corpus import Clip
 from tenuto.data.clips.entries import Entry, Times
 from tenuto.data.clips.inspection import inspect
 from tenuto.data.clips.report import Clips
+from tenuto.data.clips.scanning import clip_of
 from tenuto.data.folders import files_in
 from tenuto.evaluation.asr import Transcriber
 from tenuto.evaluation.metrics import MetricError
-from tenuto.evaluation.vad import SpeechDetector
+from tenuto.preparation.vad import SpeechDetector
 from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import TenutoError, counted, duration, note, plural, warn
 

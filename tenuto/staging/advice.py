@@ -13,7 +13,7 @@ from tenuto.data.audio import AudioError
 from tenuto.dsp import STFT, AudioSpec
 from tenuto.pitch import PITCH_RANGE, track_pitch
 from tenuto.runtime.messages import row, warn
-from tenuto.training.own_speech import OwnSpeech
+from tenuto.staging.own_speech import OwnSpeech
 
 CLIPS, SECONDS = 16, 10  # how much is measured
 SPEECH_DB = 25  # a frame counts as speech if it is within this many dB of the loud frames

@@ -1,7 +1,8 @@
-"""VITS with the log-mel spectrogram as its latent (`model.latent: mel`), which learns from scratch in minutes.
+"""The voice of `vits_quick` (`model.latent: mel`), which learns from scratch in minutes.
 
-The posterior has nothing to learn, so the prior has a fixed target from the first step. As in Period VITS (Shirahata et
-al., 2023; arXiv 2210.15964), the prior works frame by frame and predicts the pitch. It takes the place of the flow.
+It has VITS's text encoder, alignment search and adversarial decoder, but no VAE, flow or KL term. As in Period VITS
+(Shirahata et al., 2023; arXiv 2210.15964), a frame-level network predicts the pitch, and from that the log-mel. The
+decoder is a vocoder, and learns from the recordings' own mels. So both have a fixed target from the first step.
 """
 
 import math
@@ -9,15 +10,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool1d, conv1d, pad
+from torch.nn.functional import avg_pool1d, conv1d
 
 from tenuto.dsp import AudioSpec, LogMel, mel_bank
 from tenuto.models.vits.alignment import log_densities, search
 from tenuto.models.vits.durations import DeterministicDurations
 from tenuto.models.vits.layers import zero_conv
-from tenuto.models.vits.model import VITS, Embeddings, VITSConfig
-from tenuto.models.vits.text_encoder import Encoded
+from tenuto.models.vits.text_encoder import TextEncoder
 from tenuto.models.vocos import KERNEL, ConvNeXtBlock
+from tenuto.models.voice import Embeddings, VoiceConfig, VoiceModel
 
 CEPSTRA = 20  # of each frame, by which it is aligned
 DIAGONAL = 60.0  # the alignment's cost for a frame's squared distance from the diagonal
@@ -28,7 +29,6 @@ OCTAVE_ERROR = 0.5  # a tracked log pitch that is this far from the predicted on
 BAND_CONTRAST, BAND_SPAN = 0.7, 1 / 11  # what sharpening adds in the top band, and the fraction of bands it looks over
 TIME_CONTRAST, TIME_RADIUS = 0.4, 3  # the same over frames
 MEL_NOISE = 0.3  # the standard deviation that is added to the log-mel at a noise scale of 1
-NO_NOISE = -30.0  # a log standard deviation
 
 
 class Targets(NamedTuple):
@@ -46,22 +46,16 @@ class MelLosses(NamedTuple):
     duration: Tensor
 
 
-class MelPosterior(nn.Module):
-    """What training takes from a recording: its log-mel, and the alignment of that with the text."""
-
-    context = 0
+class Aligner(nn.Module):
+    """Aligns a recording's log-mel with its text, in training."""
 
     def __init__(self, audio: AudioSpec, state_channels: int) -> None:
         super().__init__()
-        self.mel, self.means = LogMel(audio), zero_conv(state_channels, CEPSTRA)
+        self.means = zero_conv(state_channels, CEPSTRA)
         bands = (torch.arange(audio.bands) + 0.5) / audio.bands
         self.cosines = nn.Buffer((math.pi * bands * torch.arange(CEPSTRA)[:, None]).cos(), persistent=False)
 
-    def forward(self, spectrogram: Tensor, mask: Tensor, speaker: Tensor | None) -> tuple[Tensor, Tensor]:
-        mel = self.mel.compress(spectrogram)
-        return mel, torch.full_like(mel, NO_NOISE)
-
-    def align(self, state: Tensor, token_mask: Tensor, mel: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, state: Tensor, token_mask: Tensor, mel: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Each frame's token (B, 1, F), and the squared error between the frames' cepstra and their tokens' means.
 
         The cepstra are normalised within each clip. The means start at zero, so the first alignments are diagonal.
@@ -136,23 +130,35 @@ class FramePrior(nn.Module):
             return (self.bank @ comb + 0.05).log()
 
 
-class MelVITS(VITS):
-    posterior: MelPosterior  # type: ignore[assignment]
+class MelVoice(VoiceModel):
+    def __init__(self, config: VoiceConfig, audio: AudioSpec, symbols: int, speakers: int, languages: int) -> None:
+        super().__init__(config, audio, speakers, languages)
+        self.mel, self.bands = LogMel(audio), audio.bands
+        self.text_encoder = TextEncoder(symbols, config.channels, self.text_layers(config))
+        self.posterior = Aligner(audio, self.width)  # checkpoints and recipes know it by this name
+        self.prior = FramePrior(audio, self.width, config.channels, config.prior_blocks, self.speaker_channels)
+        self.frame_context, self.encoder_context = self.prior.context + TIME_RADIUS, 0
+        # Only the last `bands` channels are used. Fewer would change the speech that a seed gives in a stored voice.
+        self.noise_channels = self.width + audio.bands
 
-    def _build_latent(self, config: VITSConfig, audio: AudioSpec, width: int, speaker_channels: int) -> int:
-        self.bands = audio.bands
-        self.text_encoder.output = nn.Identity()  # this prior reads the encoder's state, and needs no Gaussians
-        self.posterior = MelPosterior(audio, width)
-        self.prior = FramePrior(audio, width, config.channels, config.prior_blocks, speaker_channels)
-        return self.prior.context + TIME_RADIUS
+    def read_text(self, ids: Tensor, mask: Tensor, language: Tensor | None) -> tuple[Tensor, Tensor]:
+        state = self.text_encoder(ids, mask, language).float()
+        return state, state
 
-    def mel_losses(
+    def to_frames(self, vectors: Tensor, noise: Tensor, mask: Tensor, speaker: Tensor | None) -> Tensor:
+        mel = self.prior.mel(vectors, self.prior.log_pitch(vectors, mask, speaker), mask, speaker)
+        return _sharpened(mel, mask) + MEL_NOISE * noise[:, -self.bands :]
+
+    def encode(self, spectrogram: Tensor, mask: Tensor, speaker: Tensor | None) -> Tensor:
+        return self.mel.compress(spectrogram)
+
+    def losses(
         self, ids: Tensor, token_mask: Tensor, clips: Targets, mask: Tensor, embeddings: Embeddings
     ) -> MelLosses:
         """Align the clips with their text, and fit the prior to them. It is given their timing and their pitch."""
-        state = self.text_encoder(ids, token_mask, embeddings.language).state.float()
+        state, _ = self.read_text(ids, token_mask, embeddings.language)
         with torch.autocast(ids.device.type, enabled=False):
-            path, alignment = self.posterior.align(state, token_mask, clips.mel, mask)
+            path, alignment = self.posterior(state, token_mask, clips.mel, mask)
             frames = torch.zeros_like(token_mask).scatter_add_(2, path, mask)
             loss = _poisson_loss if isinstance(self.durations, DeterministicDurations) else self.durations.loss
             duration = loss(self.durations.read(state, token_mask, *embeddings), token_mask, frames)
@@ -165,18 +171,6 @@ class MelVITS(VITS):
         pitch_loss = (pitch_error.abs() * voiced).sum()
         mel_loss = (mel_error.abs() * mask).mean(1).sum()
         return MelLosses(alignment, pitch_loss, mel_loss, duration)
-
-    def predict(self, ids: Tensor, mask: Tensor, embeddings: Embeddings, noise: Tensor) -> tuple[Encoded, Tensor]:
-        """A frame's draw from this prior is its token's state, followed by one channel of noise for each mel band."""
-        text, frames = super().predict(ids, mask, embeddings, noise)
-        state, noise_channels = text.state.float(), (0, 0, 0, self.bands)
-        log_scale = torch.full_like(state, NO_NOISE)
-        return Encoded(state, pad(state, noise_channels), pad(log_scale, noise_channels)), frames
-
-    def to_latent(self, drawn: Tensor, mask: Tensor, speaker: Tensor | None) -> Tensor:
-        states, noise = drawn[:, : -self.bands], drawn[:, -self.bands :]
-        mel = self.prior.mel(states, self.prior.log_pitch(states, mask, speaker), mask, speaker)
-        return _sharpened(mel, mask) + MEL_NOISE * noise
 
 
 def _poisson_loss(log_frames: Tensor, mask: Tensor, frames: Tensor) -> Tensor:
@@ -192,7 +186,8 @@ def _sharpened(mel: Tensor, mask: Tensor) -> Tensor:
     """Restore the variance that a regression averages away, first across the bands and then over time.
 
     This is a fixed form of the modulation spectrum post-filter (Takamichi et al., IEEE/ACM TASLP, 2016). The low
-    bands get less, since sharpening those changes the level and the likeness to the speaker.
+    bands get less, since sharpening those changes the level and the likeness to the speaker. Flow matching on the
+    residual gained less, and so did training the decoder on the predicted mels, as JETS does.
     """
     radius = int(BAND_SPAN * int(mel.shape[1]))
     smooth = avg_pool1d(mel.mT, 2 * radius + 1, 1, radius, count_include_pad=False).mT

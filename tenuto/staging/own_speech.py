@@ -11,9 +11,9 @@ from tenuto.config.schema import Config
 from tenuto.data.batches.utterances import TTSBatch, count_frames
 from tenuto.data.clips.corpus import Clip, Corpus
 from tenuto.data.text.sentences import MAX_SYMBOLS, SynthesisConfig
-from tenuto.gan.voice_task import OwnSpeechBatch
 from tenuto.inference.vocoder import join
 from tenuto.inference.voice import Synthesizer
+from tenuto.staging.task import OwnSpeechBatch
 
 POOL_FRAMES = 50_000  # about ten minutes. The memory planner counts twice that, which is the most that is kept
 

@@ -1,22 +1,23 @@
-"""Following a run's stages (gan/stages.py): what trains at each step, on which data and at what learning rate."""
+"""Following a run's stages (config/stages.py): what trains at each step, on which data and at what learning rate."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from tenuto.gan.optimizer import Metrics, OptimizerConfig
-from tenuto.gan.recovery import dry_run
-from tenuto.gan.stages import Stage, weights_within
-from tenuto.gan.state import GAN
+from tenuto.config.stages import Stage
+from tenuto.gan.optimizer import OptimizerConfig
+from tenuto.gan.state import weights_within
 from tenuto.runtime.messages import note, plural, warn
-from tenuto.training.base_model import BaseModel
+from tenuto.speedups.gan import FastGAN
+from tenuto.staging.hook import Staging
 
 
-class Runner:
+class StageFollower:
     def __init__(
-        self, gan: GAN, stages: list[Stage], optimizer: OptimizerConfig, base: BaseModel | None = None
+        self, gan: FastGAN, stages: list[Stage], optimizer: OptimizerConfig, staging: Staging | None = None
     ) -> None:
-        self.gan, self.stages, self.optimizer, self.base = gan, stages, optimizer, base
+        self.gan, self.stages, self.optimizer, self.staging = gan, stages, optimizer, staging
         self._stage: Stage | None = None
+        self._is_new = False  # whether the stage has taken no step in this process
         for stage in stages:  # a misspelt part is refused before the first step
             weights_within(gan.task.generator, stage.config.parts, f"stages.{stage.name}.parts")
             weights_within(gan.task.generator, stage.config.blend, f"stages.{stage.name}.blend")
@@ -33,28 +34,31 @@ class Runner:
         is_due = step % interval == 0 or (step == stage.steps.stop and stage.config.learning_rate is not None)
         return step == 0 or (is_due and stage.config.data == "recordings")
 
-    def __call__(self, batch: Any, step: int, lr: float) -> Metrics:
-        """Train on `batch`. `step` is the number of steps taken before this one."""
+    def before_step(self, batch: Any, step: int) -> Any:
+        """Enter the step's stage, and return the batch to train on. `step` is the number of steps taken so far."""
         stage = self.stage_at(step)
-        if entering := stage is not self._stage:
+        self._is_new = stage is not self._stage
+        if self._is_new:
             self._enter(stage, step)
-        if self.base and stage.config.data == "base":
-            batch = self.base.speech_like(batch, step, stage.clips)
-        metrics = self.gan(batch, step, lr)
-        if entering:
+        return self.staging.batch(batch, stage, step) if self.staging else batch
+
+    def after_step(self, step: int) -> None:
+        stage = self.stage_at(step)
+        if self._is_new:
             self._warn_of_idle_parts(stage)
-        if self.base and step + 1 == stage.steps.stop:
-            self.base.end(stage)
-        return metrics
+        if self.staging and step + 1 == stage.steps.stop:
+            self.staging.end(stage)
 
     def _enter(self, stage: Stage, step: int) -> None:
         gan, config, number = self.gan, stage.config, self.stages.index(stage)
         self._stage = stage
-        gan.select(config, stage.frozen)
+        gan.select(config.parts, config.losses, config.phase, stage.frozen)
+        if gan.graphs:
+            gan.graphs.forget()
         if step == stage.steps.start and any(self.stage_at(each).config.learning_rate for each in (step - 1, step)):
             gan.generator_optimizer.adamw.state.clear()  # a stage with its own learning rate has its own moments
-        if self.base and not self.base.begin(stage, step, self.stages[number:]):
-            self.base = None
+        if self.staging and not self.staging.begin(stage, step, self.stages[number:]):
+            self.staging = None
         if len(self.stages) > 1 and gan.ranks.is_main:
             steps = plural(stage.steps.stop - step, "step") if config.steps else "the remaining steps"
             parts = ", ".join(dict.fromkeys(part.split(".")[0] for part in config.parts)) or "the discriminators"
@@ -78,10 +82,10 @@ class Runner:
         moments = self.gan.generator_optimizer.adamw.state
         before = set(moments)
         for batch in batches:
-            dry_run(self.gan, batch)
+            self.gan.dry_run(batch)
         if self.stage_at(step).config.learning_rate:  # such a stage keeps moments only for the weights that it trains
             for weight in moments.keys() - before:
                 del moments[weight]
 
     def state_dict(self) -> dict[str, Any]:
-        return self.gan.state_dict() | (self.base.state_dict() if self.base else {})
+        return self.gan.state_dict() | (self.staging.state_dict() if self.staging else {})

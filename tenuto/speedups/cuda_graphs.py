@@ -2,18 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tenuto.gan.optimizer import Metrics
+from tenuto.gan.state import GAN
 from tenuto.gan.step import train_step
 from tenuto.runtime.messages import warn
-
-if TYPE_CHECKING:
-    from tenuto.gan.state import GAN
 
 Seeds = Callable[[int], int]  # gives each micro-batch's seed
 
@@ -24,7 +22,7 @@ UPDATE_TOLERANCE = 0.3  # relative; Adam's first updates follow the gradient's s
 class Graph:
     """One captured step. It reads the batch from fixed buffers and writes its metrics to another."""
 
-    def __init__(self, gan: "GAN", batch: Any, pool: Any, stream: torch.cuda.Stream) -> None:
+    def __init__(self, gan: GAN, batch: Any, pool: Any, stream: torch.cuda.Stream) -> None:
         self.graph, self.batch = torch.cuda.CUDAGraph(), tree_map(torch.clone, batch)
         # A capture cannot set a seed. So each forward pass gets its own generator, which is seeded before a replay.
         default = torch.cuda.default_generators[stream.device.index]
@@ -63,7 +61,7 @@ class Graph:
 class Graphs:
     """A graph for each shape of batch. They run one at a time, so they share one memory pool."""
 
-    def __init__(self, gan: "GAN") -> None:
+    def __init__(self, gan: GAN) -> None:
         self.gan, self.stream = gan, torch.cuda.Stream(gan.device)
         self._checked: set[Any] = set()
         self._graphs: dict[Any, Graph] = {}
@@ -79,7 +77,7 @@ class Graphs:
         torch.cuda.empty_cache()
 
     def step(self, batch: Any, step: int) -> Metrics | None:
-        """Take the step as a CUDA graph. If that fails, turn graphs off and return None, with nothing changed."""
+        """Take the step as a CUDA graph. If that fails, return None, with nothing changed."""
         gan = self.gan
         try:
             return self._checked_step(batch, step)
@@ -90,7 +88,6 @@ class Graphs:
         if gan.scaler.is_enabled():  # reset it, so that the eager retry may unscale the gradients again
             gan.scaler._per_optimizer_states.clear()
         self.release()
-        gan.graphs = None
         return None
 
     def _checked_step(self, batch: Any, step: int) -> Metrics:

@@ -14,7 +14,9 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.functional import conv1d, conv2d, conv_transpose1d, conv_transpose2d, pad
+from torch.nn.utils.parametrize import is_parametrized
 
+from tenuto.models.discriminators import waveform
 from tenuto.runtime.custom_ops import as_operator
 
 MIN_TAPS, MIN_CHANNELS, MIN_POSITIONS = 5, 16, 1000  # below these, the transforms cost more than they save
@@ -53,18 +55,25 @@ class ConvTranspose1d(nn.ConvTranspose1d):
         return conv_transpose2d(image, weight[:, :, None], self.bias, (1, stride), (0, padding))[:, :, 0]
 
 
-class RowConv2d(nn.Conv2d):
-    """Convolves each row of (B, C, period, T). HiFi-GAN's code convolves columns, which is slower; its weights fit."""
-
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
-        super().__init__(inputs, outputs, (kernel, 1), (stride, 1), (kernel // 2, 0))
-
+class RowConv2d(waveform.RowConv2d):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.squeeze(3)
-        if suits_blocks(x, weight, self.stride[0]):
-            rows = convolve(rearrange(x, "b c period t -> (b period) c t"), weight, self.bias, self.stride[0], 1, 1)
-            return rearrange(rows, "(b period) c t -> b c period t", b=len(x)).contiguous()
-        return conv2d(x, weight[:, :, None], self.bias, self.stride[::-1], (0, weight.shape[2] // 2))
+        if not suits_blocks(x, weight, self.stride[0]):
+            return super().forward(x)
+        rows = convolve(rearrange(x, "b c period t -> (b period) c t"), weight, self.bias, self.stride[0], 1, 1)
+        return rearrange(rows, "(b period) c t -> b c period t", b=len(x)).contiguous()
+
+
+def use_cpu_convolutions(network: nn.Module) -> None:
+    """Give these layers' `forward` to a built network's normalised convolutions, which do most of its work.
+
+    PyTorch gives a layer with weight norm or spectral norm a class of its own. Ours is put between that and torch.nn's.
+    """
+    faster: dict[type, type] = {nn.Conv1d: Conv1d, nn.ConvTranspose1d: ConvTranspose1d, waveform.RowConv2d: RowConv2d}
+    for layer in network.modules():
+        kind = type(layer).__bases__[0]
+        if is_parametrized(layer) and kind in faster and layer.kernel_size != (1,):
+            type(layer).__bases__ = (faster[kind],)
 
 
 def _is_plain_cpu(x: Tensor) -> bool:

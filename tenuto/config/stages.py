@@ -1,30 +1,20 @@
 """A run's schedule is a list of stages. Each says which weights train, on which losses and data, and at what rate.
 
-A recipe either writes its stages, or implies them by keys such as `train.reconstruction_steps`. config/schedule.py
-turns both into one list, and training/runner.py follows it.
+A recipe either writes its stages, or implies them by keys such as `train.reconstruction_steps`. schedule.py turns
+both into one list, and training/stages.py follows it.
 """
 
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import Field, PositiveFloat, PositiveInt
-from torch import nn
 
-from tenuto.runtime.messages import TenutoError, nearest
+from tenuto.gan.state import Phase
 
 # "adversarial" trains the discriminators, and the generator against them. "discriminator" trains only the former.
 Loss = Literal["posterior", "kl", "duration", "rate", "mel", "adversarial", "discriminator"]
 VOCODER_LOSSES = ("mel", "adversarial", "discriminator")
-EVERYTHING = "all"  # listed among a stage's parts, it stands for the whole generator
 WARMUP = 0.05  # the fraction of a stage over which its own learning rate rises
-
-
-class Phase(NamedTuple):
-    """What a step does with the discriminators."""
-
-    train_discriminators: bool = True
-    adversarial_losses: bool = True  # whether the generator learns from them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,18 +60,3 @@ class Stage(NamedTuple):
         done, total = step - self.steps.start, len(self.steps)
         peak = self.config.learning_rate
         return peak and peak * min((done + 1) / (WARMUP * total), 1 - done / total)
-
-
-def weights_within(generator: nn.Module, parts: Collection[str], key: str) -> set[str]:
-    """The names of the weights within these parts, which the config lists under `key`."""
-    weights = [name for name, _ in generator.named_parameters()]
-    modules = [name for name, module in generator.named_modules() if name and list(module.parameters())]
-    known = {EVERYTHING, *modules, *generator.state_dict()}
-    for part in parts:
-        if part not in known:
-            raise TenutoError(
-                f"{key}: there is no part {part}. Did you mean {nearest(part, modules)}? The main ones are "
-                f"{', '.join(name for name in modules if '.' not in name)}."
-            )
-    prefixes = tuple(f"{part}." for part in parts)
-    return {name for name in weights if EVERYTHING in parts or f"{name}.".startswith(prefixes)}

@@ -1,0 +1,1 @@
+"""Preparing a corpus: cutting long recordings, transcribing them, and finding wrong transcripts."""
