@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev,phonemes,onnx,hub,metrics,mos,prepare,whisper
+EXTRAS := dev,phonemes,japanese,thai,onnx,hub,metrics,mos,prepare,whisper
 RESULTS ?= benchmarks/results
 HAS_VENV := $(wildcard .venv/.extras)
 

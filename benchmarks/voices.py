@@ -46,10 +46,7 @@ class Scorer:
         self.sentences = DUTCH if language == "nl" else SENTENCES
 
     def word_errors(self, waves: list[Wave], texts: list[str]) -> float:
-        heard = (self.transcriber.transcribe([wave], SAMPLE_RATE, self.language) for wave in waves)
-        errors = [self.transcriber.error_rates(*pair, self.language)["wer"] for pair in zip(texts, heard, strict=True)]
-        rates, words = np.transpose(errors)
-        return float(100 * np.average(rates, weights=words))
+        return _word_errors(self.transcriber, waves, texts, self.language)
 
     def score(self, waves: list[Wave], texts: list[str]) -> Row:
         return {
@@ -77,6 +74,13 @@ class Scorer:
             np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text)]) for text in self.sentences
         ]
         return self.score(waves, self.sentences)
+
+
+def _word_errors(transcriber: Transcriber, waves: list[Wave], texts: list[str], language: str) -> float:
+    heard = (transcriber.transcribe([wave], SAMPLE_RATE, language) for wave in waves)
+    errors = [transcriber.error_rates(*pair, language)["wer"] for pair in zip(texts, heard, strict=True)]
+    rates, words = np.transpose(errors)
+    return float(100 * np.average(rates, weights=words))
 
 
 def _embedding(waves: list[Wave]) -> Wave:
@@ -257,5 +261,20 @@ def new_language(data: Path, runs: Path = RUNS, whisper: str = WHISPER) -> Rows:
     yield {"Speech": "tuned", **scores, **checked, **effort(run)}
 
 
+def numbers(model: str = LJSPEECH, whisper: str = WHISPER, seeds: int = 1) -> Rows:
+    """Say sentences with numbers, prices, times, units and abbreviations, as they are written and in words.
+
+    Whisper's transcripts of both are compared with the written form, after its normaliser.
+    """
+    lines = (common.ROOT / "benchmarks" / "numbers.txt").read_text(encoding="utf-8").splitlines()
+    written, in_words = zip(*(line.split("|") for line in lines), strict=True)
+    voice, transcriber, limit = common.load_voice(model), Transcriber(whisper, torch.device("cpu")), None
+    for name, texts in (("in words", in_words), ("as written", written)):
+        waves = [voice.say(text, seed=seed) for seed in range(seeds) for text in texts]
+        errors = _word_errors(transcriber, waves, seeds * list(written), "en")
+        yield {"Text": name, "Word errors, %": errors if limit is None else target(errors, limit)}
+        limit = round(errors + 2, 1)
+
+
 if __name__ == "__main__":
-    common.main(__doc__, english, larger, dutch, two_languages, ten_minutes, same_language, new_language)
+    common.main(__doc__, english, larger, dutch, two_languages, ten_minutes, same_language, new_language, numbers)

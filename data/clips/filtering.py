@@ -1,6 +1,7 @@
 """Convert transcripts to symbols, and reject the clips that a voice cannot learn from."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
@@ -14,7 +15,9 @@ from tenuto.data.clips.measuring import edited
 from tenuto.data.clips.scanning import Accept, Split
 from tenuto.data.clips.sources import BY_FOLDER, Source, find_clips
 from tenuto.data.text.cleaners import clean
-from tenuto.data.text.phonemes import PIPER_ROWS, espeak_voice, piper_table, remembering
+from tenuto.data.text.espeak import PIPER_ROWS, espeak_voice, piper_table
+from tenuto.data.text.normalising import normalise
+from tenuto.data.text.phonemes import phonemiser_of, remembering
 from tenuto.data.text.vocabulary import (
     PIPER_SPECIAL_TOKENS,
     TextConfig,
@@ -26,6 +29,7 @@ from tenuto.data.text.vocabulary import (
     tidy,
     to_symbols,
 )
+from tenuto.data.text.warnings import describe_misreadings, misreadings
 from tenuto.runtime.messages import TenutoError, note, quietly, warn
 
 
@@ -37,27 +41,42 @@ class ClipFilter:
     hop: int
     known: Vocabulary | None = None  # the vocabulary of the resumed run or of the pretrained model
     edits: bool = True  # whether to cut the silence and set the level. Runs of format 4 or earlier go on without
+    normalises: bool = True  # whether to write out numbers, or else leave their clips out. Nor do those runs
 
     @contextmanager
     def transcribing(self) -> Iterator[Accept]:
         """Yield a function that fills in a clip's symbols, or raises AudioError if the clip is unusable."""
         with Cache("phonemes") if self.config.symbols == "espeak" else nullcontext() as stored, Cache("takes") as takes:
-            table = piper_table() if stored else {}
             phonemise = remembering(stored) if stored else None
+            # espeak has a few phonemes that Piper's table lacks. A new voice gives them ids of their own.
+            table = {*piper_table(), *self.known.symbols, "\n"} if stored and self.known else None
 
             def accept(clip: Clip) -> Clip:
                 if clip.seconds > self.max_seconds:
                     limit = f"data.max_seconds is {self.max_seconds:g}"
                     raise AudioError(clip.path, f"it lasts {clip.seconds:.1f} s and {limit}; split it or raise that")
-                text = clean(clip.text, clip.language, self.config, self.known)
-                symbols = to_symbols(phonemise(text, clip.language) if phonemise else text, self.config)
-                if stored and (unknown := set(symbols) - table.keys() - {"\n"}):
-                    warn(f"{clip.label}: skipped phonemes that have no id in Piper's table: {list_symbols(unknown)}.")
+                text = clean(self._as_spoken(clip), clip.language, self.config, self.known)
+                if phonemise:
+                    text = phonemise(text, clip.language, phonemiser_of(clip.language, self.known))
+                symbols = to_symbols(text, self.config)
+                if table and (unknown := set(symbols) - table):
+                    warn(f"{clip.label}: skipped phonemes that the voice has no id for: {list_symbols(unknown)}.")
                     symbols = "".join(symbol for symbol in symbols if symbol not in unknown)
                 clip = clip._replace(symbols=symbols)
                 return self._check_alignable(edited(clip, takes) if self.edits else clip)
 
             yield accept
+
+    def _as_spoken(self, clip: Clip) -> str:
+        if not self.normalises or self.config.symbols == "phonemes":
+            return clip.text
+        text = normalise(clip.text, clip.language, for_phonemes=self.config.symbols == "espeak")
+        if self.config.symbols == "characters" and (numbers := re.findall(r"\d+(?:[.,:]\d+)*", text)):
+            cure = "write them as words, or use text.symbols=espeak"
+            raise AudioError(clip.path, f"its transcript has digits ({', '.join(numbers)}); {cure}")
+        if self.config.symbols == "espeak" and clip.language and (found := misreadings(text, clip.language)):
+            raise AudioError(clip.path, describe_misreadings(found))
+        return text
 
     def _check_alignable(self, clip: Clip) -> Clip:
         """Monotonic alignment search needs at least one frame for each token."""
@@ -125,7 +144,13 @@ class ClipFilter:
 
     def vocabulary(self, training: Corpus, resuming: bool) -> Vocabulary:
         """Build the vocabulary of the training clips. A resumed run keeps the one that it started with."""
-        found = Vocabulary.of(training, *((piper_table(), PIPER_ROWS) if self.config.symbols == "espeak" else ()))
+        if self.config.symbols == "espeak":
+            # Estonian's and Macedonian's mark for a palatal is Piper's symbol for BOS, and gets its id there.
+            found = Vocabulary.of(training, piper_table() | {"^": PIPER_SPECIAL_TOKENS[0][0]}, PIPER_ROWS)
+            chosen = {language: phonemiser_of(language, self.known) for language in found.languages}
+            found = replace(found, phonemisers={code: name for code, name in chosen.items() if name != "espeak"})
+        else:
+            found = Vocabulary.of(training)
         for kind, names, remedy in (
             ("speaker", found.speakers, "--data PATH,speaker=NAME"),
             ("language", found.languages, "--data PATH,language=CODE or text.language=CODE"),
@@ -135,8 +160,8 @@ class ClipFilter:
                 raise TenutoError(
                     f"{path} has no {kind}, though other clips do. Give it one in its list, or by {remedy}."
                 )
-        if self.config.symbols == "characters" and any(map(str.isdigit, found.symbols)):
-            warn("some transcripts have digits, which a voice of characters cannot learn. `tenuto check` lists them.")
+        if not self.known:
+            note_missing_questions(found.symbols)
         if not self.known or not resuming:
             return found.upon(self.known) if self.known else found
         known = self.known
@@ -151,6 +176,11 @@ class ClipFilter:
                 "clips, or name a new --out."
             )
         return known
+
+
+def note_missing_questions(symbols: Iterable[str]) -> None:
+    if not set(symbols) & set("?\uff1f\u061f\u055e\u1367"):
+        note("The voice gets no question mark from these transcripts, so it will say a question as a statement.")
 
 
 def with_known_speakers(split: Split, speakers: Sequence[str]) -> Split:

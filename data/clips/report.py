@@ -9,13 +9,13 @@ from typing import Any
 
 from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Clip, Corpus
-from tenuto.data.clips.filtering import ClipFilter
+from tenuto.data.clips.filtering import ClipFilter, note_missing_questions
 from tenuto.data.clips.inspection import AudioStats
 from tenuto.data.clips.measuring import take_of
 from tenuto.data.clips.scanning import Screen, Skipped, scan_clips
 from tenuto.data.clips.sources import Source, find_clips
 from tenuto.data.takes import Take
-from tenuto.data.text.warnings import check_languages, describe_misreadings, misreadings
+from tenuto.data.text.warnings import check_languages
 from tenuto.runtime.messages import counted
 
 QUIET_DB = -45
@@ -50,12 +50,11 @@ def build_report(
             if index not in reasons:
                 clips.append((clip, _item(clip, stats, take_of(clip, cache))))
     doubts = listen(clips) if listen else []
-    doubts += _doubts(clips, sample_rate, reads_characters=voice is not None and voice.config.symbols == "characters")
+    doubts += _doubts(clips, sample_rate, reads_characters=voice is not None and not voice.normalises)
     if voice and voice.config.symbols != "phonemes":
         check_languages((clip for clip, _ in clips), None)
-    for clip, _ in clips if voice and voice.config.symbols == "espeak" else ():
-        if found := misreadings(clip.text, clip.language):
-            doubts.append((clip, describe_misreadings(found)))
+    if voice and clips:
+        note_missing_questions(chain.from_iterable(clip.symbols for clip, _ in clips))
     reading = "with transcripts, for a voice" if voice else "as recordings alone, for a vocoder"
     return {
         "sources": [

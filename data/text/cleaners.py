@@ -1,11 +1,9 @@
 """Cleaning text before it becomes symbols: the language's rules for case, and the cleaners of imported voices."""
 
 import re
-import textwrap
 import unicodedata
-from functools import cache
-from typing import Any
 
+from tenuto.data.text.phonemes import add_arabic_vowels
 from tenuto.data.text.vocabulary import TextConfig, TextError, Vocabulary, has_dotless_i, language_family, list_symbols
 from tenuto.runtime.messages import extra
 
@@ -46,12 +44,7 @@ def _apply(name: str, text: str, language: str, symbols: dict[str, int]) -> str:
             if unknown := set(foreign) - symbols.keys():
                 raise TextError(f"This voice needs romanised text, so run uroman on it. It has {list_symbols(unknown)}")
         case "arabic_vowels" if language_family(language) == "ar":
-            return " ".join(map(_diacritiser(), textwrap.wrap(text, 10_000)))  # Piper's model takes 12,000 letters
+            return add_arabic_vowels(text)
     for pattern, replacement in SUBSTITUTIONS.get(name, {}).items():
         text = re.sub(pattern, replacement, text)
     return text
-
-
-@cache
-def _diacritiser() -> Any:
-    return extra("piper.tashkeel", "phonemes").TashkeelDiacritizer()

@@ -1,177 +1,114 @@
-"""Phonemising with espeak-ng. It is called through piper-tts, because other builds of it give other phonemes."""
+"""Which phonemiser reads each language. They are those of Piper's runtime, so an exported voice gets the same ids."""
 
 import re
-import threading
-import unicodedata
+import textwrap
 from collections.abc import Callable
 from functools import cache
-from importlib import import_module
 from importlib.metadata import version
 from typing import Any
 
-import langcodes
-
 from tenuto.data.cache import Cache
-from tenuto.data.text.vocabulary import TextError, script_of, standard_code
+from tenuto.data.text import espeak
+from tenuto.data.text.espeak import RAW_PHONEMES, espeak_voice
+from tenuto.data.text.vocabulary import TextError, Vocabulary, script_of
 from tenuto.runtime.messages import TenutoError, extra
 
-PIPER_ROWS = 256
-CACHE_VERSION = 3  # raise it when `phonemise` changes its results or refuses more
-RAW_PHONEMES = r"\[\[(.*?)\]\]"
-PAUSE = ", "  # stands for a mark that ends a clause and has no id, such as an ellipsis or a Chinese comma
-DASH = re.compile(r"(?<=\w) ?(?:\u2014|--) ?(?=\w)")  # espeak pauses at a dash only if it is long and between spaces
-SPOKEN_MARKS = "#%&*-/@\\\u00a7\u2030"  # punctuation that espeak reads as a word
-# How keyboards and dictionaries write IPA, and how espeak does. The last two are tie bars.
-ESPEAK_SPELLING = str.maketrans(
-    {"g": "ɡ", "'": "ˈ", "’": "ˈ", ":": "ː", "ʤ": "dʒ", "ʧ": "tʃ", "ʣ": "dz", "ʦ": "ts", "\u0361": "", "\u035c": ""}  # noqa: RUF001
-)
-OWN_SPELLING = ("crh", "en-gb-scotland", "lb", "mto", "rup")  # espeak itself writes some of those in these languages
-# The standard codes that differ from espeak's name for the voice.
-VOICE_NAMES = {"en-gb": "en", "pt-pt": "pt", "zh": "cmn", "zh-tw": "cmn", "zh-hk": "yue", "no": "nb"}
-# IPA's own letters and marks. Schwa is left out here, since some alphabets have it.
-IPA = re.compile("[\u0250-\u0258\u025a-\u02b8\u02c8\u02cc\u02d0\u02d1\u02de-\u02e4]")
-READ_ONLY_IN = {  # espeak 1.52 reads these scripts in these languages. In all others it says the letters' names
-    **dict.fromkeys(("IPA", "KHMER", "LAO", "TIBETAN"), ""),
-    **dict.fromkeys(("HIRAGANA", "KATAKANA"), "ja"),
-    "ARABIC": "ar fa ps sd ug ur",
-    "CJK": "cmn yue",
-    "CYRILLIC": "ab ba be bg bs cv hr ka kk ky lfn ltg lv mk mn nog ru sr tt uk uz",
-    "ETHIOPIC": "am ti",
-    "GREEK": "el grc",
-    "HEBREW": "he",
-    "MYANMAR": "my shn",
-    "ORIYA": "or",
-    "SCHWA": "az crh kk tk tt ug uz",
-    "TELUGU": "te",
-    "THAI": "th",
-}
+CACHE_VERSION = 4  # raise it when `phonemise` changes its results or refuses more
+# In these languages espeak loses vowels or tones. "arabic" adds the vowel marks first, and the others replace espeak.
+PHONEMISERS = {"ar": "arabic", "cmn": "pinyin", "he": "hebrew", "ja": "japanese", "th": "thai"}
+SCRIPTS = {"pinyin": "CJK", "hebrew": "HEBREW", "thai": "THAI"}  # each of these phonemisers drops any other letters
+# In these espeak 1.52 spells out usual letters, has no dictionary or crashes. tests/data/test_phonemisers.py tries all.
+UNREADABLE = ("chr", "fo", "gn", "hak", "kaa", "kok", "mto", "my", "or", "piqd", "ps", "shn", "xex")
+PINYIN_MARKS = dict(zip("。？！，、—…：；.?!,:; ", ".?!,,,,:;.?!,:; ", strict=True))  # noqa: RUF001
+HEBREW_POINT = re.compile("[\u05b0-\u05bc\u05c1\u05c2]")
 
 
-@cache
-def _espeak() -> Any:
-    """Initialise espeak, and return the lock that guards its global state.
-
-    Initialising espeak a second time frees tables that are still in use, so this is shared with Piper's own module.
-    """
-    shared, name = vars(extra("piper.voice", "phonemes")), "_ESPEAK_PHONEMIZER"
-    shared[name] = shared.get(name) or import_module("piper.phonemize_espeak").EspeakPhonemizer()
-    return shared.setdefault(f"{name}_LOCK", threading.Lock())
-
-
-def piper_table() -> dict[str, int]:
-    """Piper's id for each phoneme, without its BOS, blank and EOS."""
-    _espeak()
-    from piper.phoneme_ids import DEFAULT_PHONEME_ID_MAP
-
-    return {symbol: ids[0] for symbol, ids in DEFAULT_PHONEME_ID_MAP.items() if symbol not in ("_", "^", "$")}
+def phonemiser_of(language: str, vocabulary: Vocabulary | None = None) -> str:
+    """A voice keeps the phonemiser that it learnt a language with."""
+    if not language:
+        raise TenutoError("espeak needs a language. Set text.language=en-us, or write --data PATH,language=en-us.")
+    if vocabulary and language in (*vocabulary.languages, *vocabulary.base_languages):
+        return vocabulary.phonemisers.get(language, "espeak")
+    if (voice := espeak_voice(language).split("-")[0]) in UNREADABLE:
+        raise TenutoError(
+            f"espeak cannot read the language {language}. Train with text.symbols=characters, or give the phonemes "
+            "yourself with text.symbols=phonemes."
+        )
+    return PHONEMISERS.get(voice, "espeak")
 
 
-@cache
-def espeak_voice(language: str) -> str:
-    """espeak's name for the language: its own for en-us, and the nearest for de_DE, en_AU, es_MX, zh or no."""
-    _espeak()
-    files = (import_module("piper.phonemize_espeak").ESPEAK_DATA_DIR / "lang").rglob("*")
-    names = sorted((file.name.lower() for file in files if file.is_file()), key=lambda name: (len(name), name))
-    voices, code = VOICE_NAMES | {name: name for name in names}, standard_code(language)
-    if language in voices or code in voices or not langcodes.tag_is_valid(code):
-        return voices.get(language) or voices.get(code, language)
-    regional = langcodes.closest_supported_match(code, list(filter(langcodes.tag_is_valid, voices)), max_distance=5)
-    return voices.get(regional or code.split("-")[0], language)
-
-
-def spelt_out(text: str, language: str) -> dict[str, str]:
-    """The words that espeak would spell letter by letter, each with a message that gives the cure."""
-    found = {}
-    for word in () if text.isascii() or not language else re.sub(RAW_PHONEMES, " ", text).split():
-        voice = espeak_voice(language).split("-")[0]
-        scripts = ["SCHWA" if letter == "\u0259" else script_of(letter) for letter in word if letter.isalpha()]
-        for script in ["IPA"] if IPA.search(word) else scripts:
-            is_symbol = script == "GREEK" and scripts.count(script) == 1  # "pi" is the right reading
-            if voice not in READ_ONLY_IN.get(script, voice).split() and not is_symbol:
-                if script in ("IPA", "SCHWA"):
-                    cure = "it is IPA, so put it in [[double brackets]], or train with text.symbols=phonemes"
-                elif script == "CJK" and voice == "ja":
-                    cure = "it cannot read kanji, so write them in kana"
-                else:
-                    cure = f"it does not read {script} letters in {language}, so transliterate or correct the language"
-                found[word] = f"espeak would spell out {word[:40]!r}: {cure}"
+def unreadable(text: str, language: str, phonemiser: str) -> dict[str, str]:
+    """The words that would be spelt out or dropped, each with a message that gives the cure."""
+    if phonemiser in ("espeak", "arabic"):
+        return espeak.spelt_out(text, language)
+    text, found = re.sub(RAW_PHONEMES, " ", text), {}
+    if script := SCRIPTS.get(phonemiser):
+        is_read = str.isdigit if phonemiser == "thai" else str.isspace  # only Thai's phonemiser reads numbers
+        others = (each if each.isalnum() and script_of(each) != script and not is_read(each) else " " for each in text)
+        for word in "".join(others).split():
+            found[word] = f"{word[:40]!r} cannot be read in {language}, so write it in that language's own letters"
+    if phonemiser == "hebrew" and HEBREW_POINT.search(text):
+        for word in re.findall(r"(?<![\u05b0-\u05ea])[\u05d0-\u05ea]{2,}(?![\u05b0-\u05ea])", text):
+            found[word] = f"{word!r} has no vowel points, though other words do. Give points to all words or to none"
     return found
 
 
-def phonemise(text: str, language: str) -> str:
+def phonemise(text: str, language: str, phonemiser: str = "espeak") -> str:
     """The phonemes of the text, one sentence a line. Text in [[double brackets]] is passed through as phonemes."""
-    if not language:
-        raise TenutoError("espeak needs a language. Set text.language=en-us, or write --data PATH,language=en-us.")
-    if reasons := list(spelt_out(text, language).values()):
+    if reasons := list(unreadable(text, language, phonemiser).values()):
         raise TextError(reasons[0])
-    voice, parts = espeak_voice(language), re.split(RAW_PHONEMES, text)
-    spelling = {} if voice in OWN_SPELLING else ESPEAK_SPELLING
-    spoken = ""
-    try:
-        for index, part in enumerate(parts):
-            if index % 2:
-                spoken += unicodedata.normalize("NFD", part.strip()).translate(spelling)
-            else:
-                spoken += _read_beside_phonemes(part, voice, follows=index > 0, precedes=index < len(parts) - 1)
-    except RuntimeError:
-        raise TenutoError(f"espeak has no language {language!r}. Give a code such as en-us, de or pt_BR.") from None
-    return "\n".join(filter(None, spoken.split("\n")))
+    if phonemiser == "espeak":
+        return espeak.phonemise(text, language)
+    parts = re.split(RAW_PHONEMES, text)
+    if phonemiser == "arabic":
+        marked = (f"[[{part}]]" if index % 2 else add_arabic_vowels(part) for index, part in enumerate(parts))
+        return espeak.phonemise(" ".join(marked), language)
+    return "".join(part.strip() if index % 2 else _read(part, phonemiser) for index, part in enumerate(parts))
 
 
-def _clauses(text: str, voice: str) -> list[tuple[str, str]]:
-    """Each clause's phonemes, and what follows them: a mark, and then a space or a line break."""
-    with _espeak():
-        bridge = import_module("piper.espeakbridge")
-        bridge.set_voice(voice)
-        found = bridge.get_phonemes(DASH.sub(" \u2014 ", text))
-    clauses = []
-    for phonemes, mark, ends_sentence in found:
-        phonemes = re.sub(r"\([^)]+\)", "", phonemes)  # espeak notes each change of language, as in "(en)"
-        if ends_sentence:
-            ending = f"{mark}\n"
-        elif mark:
-            ending = f"{mark} "
-        else:
-            ending = PAUSE if phonemes else ""
-        clauses.append((unicodedata.normalize("NFD", phonemes), ending))
-    return clauses
+def add_arabic_vowels(text: str) -> str:
+    return " ".join(map(_piper_model("arabic"), textwrap.wrap(text, 10_000)))  # Piper's model takes 12,000 letters
 
 
-def _read_beside_phonemes(text: str, voice: str, follows: bool, precedes: bool) -> str:
-    """Read text that `follows` or `precedes` a [[ ]] block.
+def _read(text: str, phonemiser: str) -> str:
+    if phonemiser == "pinyin":
+        return _pinyin(text)
+    return "\n".join(map("".join, _piper_model(phonemiser).phonemize(text))) if text.strip() else ""
 
-    espeak drops a mark with no word before it, or says its name. So the marks next to a block are read apart.
+
+@cache
+def _piper_model(phonemiser: str) -> Any:
+    if phonemiser == "arabic":
+        return extra("piper.tashkeel", "phonemes").TashkeelDiacritizer()
+    if library := {"japanese": "pyopenjtalk", "thai": "tltk"}.get(phonemiser):
+        extra(library, phonemiser)
+    return getattr(extra(f"piper.phonemize_{phonemiser}", "phonemes"), f"{phonemiser.title()}Phonemizer")()
+
+
+def _pinyin(text: str) -> str:
+    """Each syllable's letters and the digit of its tone.
+
+    Piper finds the same syllables with g2pW, a network that it downloads. A dictionary is used here instead, so the
+    two may differ on a character with several readings.
     """
-    marks = "".join(filter(_is_silent, set(text)))
-    rest = text.lstrip(marks) if follows else text
-    words = rest.rstrip(marks) if precedes else rest
-    before, after = text.removesuffix(rest), rest.removeprefix(words)
-    if not words:
-        return _pause(before, voice)
-    spoken = "".join(phonemes + ending for phonemes, ending in _clauses(words, voice)).removesuffix("\n")
-    return _pause(before, voice) + spoken + _pause(after, voice)
+    library = extra("pypinyin", "phonemes")
+    syllables = library.lazy_pinyin(
+        text,
+        library.Style.TONE3,
+        errors=lambda others: "".join(PINYIN_MARKS.get(each, "") for each in others),
+        neutral_tone_with_five=True,
+    )
+    return re.sub(r"([.?!]+) *", "\\1\n", "".join(syllables)).strip()
 
 
-def _is_silent(character: str) -> bool:
-    return unicodedata.category(character)[0] in "PZ" and character not in SPOKEN_MARKS
-
-
-def _pause(marks: str, voice: str) -> str:
-    """What espeak makes of these marks and spaces between two words."""
-    if not marks:
-        return ""
-    (_, ending), *later_clauses = _clauses(f"la{marks} La", voice)
-    return ending if later_clauses else " "
-
-
-def remembering(cache: Cache) -> Callable[[str, str], str]:
+def remembering(cache: Cache) -> Callable[[str, str, str], str]:
     """`phonemise`, with its results kept in `cache`."""
-    _espeak()
+    extra("piper", "phonemes")
     release = version("piper-tts")
 
-    def remembered(text: str, language: str) -> str:
-        if (symbols := cache.get(key := f"{CACHE_VERSION}\0{release}\0{language}\0{text}")) is None:
-            cache.put(key, symbols := phonemise(text, language))
+    def remembered(text: str, language: str, phonemiser: str) -> str:
+        if (symbols := cache.get(key := f"{CACHE_VERSION}\0{release}\0{phonemiser}\0{language}\0{text}")) is None:
+            cache.put(key, symbols := phonemise(text, language, phonemiser))
         return symbols
 
     return remembered

@@ -7,7 +7,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tenuto.data.text.cleaners import clean
-from tenuto.data.text.phonemes import phonemise, spelt_out
+from tenuto.data.text.normalising import normalise
+from tenuto.data.text.phonemes import phonemise, phonemiser_of, unreadable
+from tenuto.data.text.substitutes import substitutes
 from tenuto.data.text.vocabulary import (
     TextConfig,
     TextError,
@@ -18,7 +20,7 @@ from tenuto.data.text.vocabulary import (
     tidy,
     to_symbols,
 )
-from tenuto.data.text.warnings import describe_misreadings, lines_without_a_mark, misreadings
+from tenuto.data.text.warnings import describe_misreadings, misreadings
 from tenuto.runtime.messages import TenutoError, nearest, shorten, warn
 
 MAX_SYMBOLS = 254  # 511 tokens, or about 15 s of speech. Attention's memory grows with the square of this
@@ -28,6 +30,8 @@ ABBREVIATION = re.compile(  # initials, titles and the like. Their full stop doe
     r"|(?<!\d )ms|Ms|(?i:mrs?|drs?|prof|st|mt|capt|lt|sgt|sra?|mme|hr|nr|vs|cf|bzw|e\.g|i\.e|d\.h|z(?=\. ?B))"
     r"|Gen|Col|Rev|(?:No|Fig)(?=\. \d))\. "
 )
+BULLET = re.compile(r"^ *(?:[-*\u2022\u2013]|#+) +")  # of a list item or a heading
+SHORT_LINE = 45  # characters. A longer line without a final mark is taken for wrapped prose
 CLAUSE_END = r"[,;:،؛、，；] ?"  # noqa: RUF001
 
 
@@ -88,23 +92,26 @@ def prepare(
     codes = [*vocabulary.languages, *vocabulary.base_languages]
     code = codes[choose("language", usual_language if language is None else language, codes)]
     language_id = vocabulary.languages.index(code if code in vocabulary.languages else usual_language)
-    lines, unknown, unread = list[Line](), set[str](), dict[str, str]()
-    text, misread = text.replace("\r\n", "\n").replace("\r", "\n"), dict[str, str]()
-    for paragraph in map(tidy, re.split(r"\n\s*\n", text)):
+    lines, unknown, unread, misread = list[Line](), set[str](), dict[str, str](), dict[str, str]()
+    nearest_known = substitutes(vocabulary.symbols, phonemes=config.symbols != "characters")
+    for paragraph in _paragraphs(text):
+        if config.symbols != "phonemes":
+            paragraph = normalise(paragraph, code, for_phonemes=config.symbols == "espeak")
         written = [clean(sentence, code, config, vocabulary) for sentence in _sentences(paragraph)]
         for sentence in written:
             _check_script(sentence, vocabulary)
         if config.symbols == "espeak":
-            paragraph = clean(paragraph, code, config, vocabulary)
-            unread |= spelt_out(paragraph, code)
+            paragraph, phonemiser = clean(paragraph, code, config, vocabulary), phonemiser_of(code, vocabulary)
             misread |= misreadings(paragraph, code)
-            readable = " ".join(word for word in paragraph.split() if word not in unread)
-            sentences = to_symbols(_phonemise(readable, code), config).split("\n")
+            unread |= (words := unreadable(paragraph, code, phonemiser))
+            for word in sorted(words, key=len, reverse=True):
+                paragraph = paragraph.replace(word, " ")
+            sentences = to_symbols(_phonemise(tidy(paragraph), code, phonemiser), config).split("\n")
         else:
             sentences = [to_symbols(sentence, config) for sentence in written]
         for sentence in sentences:
             unknown |= set(sentence) - vocabulary.symbols.keys()
-            known = "".join(symbol for symbol in sentence if symbol in vocabulary.symbols)
+            known = "".join(each if each in vocabulary.symbols else nearest_known.get(each, "") for each in sentence)
             known = known.strip() if "transformers" in vocabulary.cleaners else known
             if any(map(str.isalnum, known)):
                 lines += [Line(part, index == 0) for index, part in enumerate(_split_long(known))]
@@ -115,13 +122,24 @@ def prepare(
     if not lines:
         detail = f" It does not know {list_symbols(unknown)}." if unknown else ""
         raise TenutoError(f"The text holds nothing that this voice can say.{detail}")
-    if unknown:
-        warn(f"skipped symbols that this voice never saw in training: {list_symbols(unknown)}.")
+    if replaced := [f"{each!r} as {nearest_known[each]!r}" for each in sorted(unknown & nearest_known.keys())]:
+        warn(f"this voice never saw some symbols in training, and says {shorten(replaced)}.", label="note")
+    if skipped := unknown - nearest_known.keys():
+        warn(f"skipped symbols that this voice never saw in training: {list_symbols(skipped)}.")
     if misread:
         warn(f"{describe_misreadings(misread)}.")
-    if run_on := lines_without_a_mark(text):
-        warn(f"these lines run on into the next with no pause: {shorten(run_on, 5)}. End each with a full stop.")
     return PreparedText(lines, speaker_id, language_id)
+
+
+def _paragraphs(text: str) -> Iterator[str]:
+    """A heading or a list item is a paragraph too. Other line breaks make no pause, since prose may be wrapped."""
+    paragraph = ""
+    for line, following in pairwise([*map(str.strip, text.splitlines()), ""]):
+        paragraph += f" {BULLET.sub('', line)}"
+        is_short = len(line) < (SHORT_LINE // 2 if following[:1].islower() else SHORT_LINE) and line[-1:].isalnum()
+        if is_short or not following or line.startswith("# ") or BULLET.match(following):
+            yield tidy(paragraph)
+            paragraph = ""
 
 
 def _sentences(paragraph: str) -> Iterator[str]:
@@ -133,10 +151,11 @@ def _sentences(paragraph: str) -> Iterator[str]:
             start = None
 
 
-def _phonemise(paragraph: str, language: str) -> str:
+def _phonemise(paragraph: str, language: str, phonemiser: str) -> str:
     """espeak ends a sentence at any full stop that no small letter follows. Undo that after an abbreviation."""
     ends = [found.end() for found in ABBREVIATION.finditer(paragraph) if not paragraph[found.end()].islower()]
-    *heads, last = (phonemise(paragraph[start:end], language) for start, end in pairwise([0, *ends, None]))
+    parts = (paragraph[start:end] for start, end in pairwise([0, *ends, None]))
+    *heads, last = (phonemise(part, language, phonemiser) for part in parts)
     return " ".join([*(head.removesuffix(".") for head in heads), last])
 
 

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -113,6 +114,7 @@ class Vocabulary:
     cleaners: list[str] = field(default_factory=list)  # of an imported voice, by their names in cleaners.py
     default_speaker: str | None = None
     base_languages: list[str] = field(default_factory=list)  # no clip was in these, but the base spoke them
+    phonemisers: dict[str, str] = field(default_factory=dict)  # by language, where it is not plain espeak
 
     def __post_init__(self) -> None:
         ids = [*self.symbols.values(), *(id for ids in self.special_tokens for id in ids)]
@@ -125,7 +127,7 @@ class Vocabulary:
 
     @staticmethod
     def of(clips: Iterable[Clip], table: Mapping[str, int] | None = None, rows: int = 0) -> "Vocabulary":
-        """Collect the vocabulary of the clips. Symbols get their ids from `table`, or else in sorted order."""
+        """Collect the vocabulary of the clips. Symbols get their ids from `table`, and others the next ones."""
         symbols, letters = set[str](), set[str]()
         languages_of: dict[str, Counter[str]] = defaultdict(Counter)
         for clip in clips:
@@ -133,7 +135,9 @@ class Vocabulary:
             letters.update(clip.text)
             languages_of[clip.speaker][clip.language] += 1
         ordered = sorted(symbols - {"\n"})
-        ids = {symbol: table[symbol] if table else index for index, symbol in enumerate(ordered, FIRST_SYMBOL)}
+        table = table or {}
+        unused = count(max(table.values(), default=FIRST_SYMBOL - 1) + 1)
+        ids = {symbol: table[symbol] if symbol in table else next(unused) for symbol in ordered}
         # Sort numeric names by value, so that speakers 0, 1, 2 ... get those ids.
         speakers = sorted(languages_of, key=lambda name: (0, len(name), name) if name.isdigit() else (1, 0, name))
         languages = sorted(set().union(*languages_of.values()))
@@ -169,6 +173,7 @@ class Vocabulary:
         merged = replace(self, symbols=symbols, rows=rows, scripts=scripts, special_tokens=base.special_tokens)
         inherited = [*base.languages, *base.base_languages] if len(base.languages) == 1 else []
         base_languages = [code for code in inherited if code and code not in self.languages]
+        merged = replace(merged, phonemisers=base.phonemisers | self.phonemisers)
         return replace(merged, dotless_i=dotless_i, cleaners=base.cleaners, base_languages=base_languages)
 
     def lacks(self, other: "Vocabulary") -> str:

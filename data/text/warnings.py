@@ -1,38 +1,39 @@
-"""Finding text that a voice will read otherwise than its writer meant. Nothing here rewrites the text."""
+"""Finding text that a voice would read otherwise than its writer meant."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from functools import lru_cache
 from importlib.util import find_spec
-from itertools import pairwise
 
 from tenuto.data.clips.corpus import Clip
-from tenuto.data.text.phonemes import RAW_PHONEMES, phonemise
+from tenuto.data.text.espeak import RAW_PHONEMES, phonemise
+from tenuto.data.text.normalising import ACUTE, CYRILLIC_VOWELS, GRAVE
 from tenuto.data.text.vocabulary import language_family
 from tenuto.runtime.messages import TenutoError, extra, note, shorten, warn
 
 NUMBER = r"\d+(?:[.,]\d+)*"
 PATTERNS = {
-    "a price": rf"[$£€¥₹] ?{NUMBER}|\b\d+[.,]\d\d ?[$£€]",  # "dollar four point five zero"
-    "a time": r"\b\d\d?:\d\d\b",  # "seven zero zero"
-    "a date or a fraction": r"\b\d+(?:/\d+)+\b",  # "three slash four"
+    "a price": rf"[$£€¥₹] ?{NUMBER}|\d+[.,]\d\d ?[$£€]",  # "dollar four point five zero"
+    "a time": r"\d\d?:\d\d",  # "seven zero zero"
+    "a date or a fraction": r"\d+(?:/\d+)+|\d\d?\.\d\d?\.\d{4}",  # "three slash four"
+    "a unit": rf"{NUMBER} ?(?:°[CF]|(?:[kcm]m|[km]g|ml|kWh?|км|кг|см)\b)",  # "five kay em"
     "a Roman numeral": r"\b[IVX]{2,5}\b",  # "roman eight"
 }
 # These languages write an ordinal as "3.". Before a capital, espeak reads a cardinal and ends the sentence.
 DOTTED_ORDINALS = ("bs", "cs", "da", "de", "et", "fi", "hr", "hu", "is", "lb", "lv", "no", "pl", "sk", "sl", "sr", "tr")
-SHORT_LINE = 45  # characters. A longer line without a final mark is taken for wrapped prose
 MIN_SAMPLE, MAX_SAMPLE = 300, 10_000  # characters from which a language is found
 LANGUAGE_MARGIN = 1.08  # on the log-likelihood. Dutch text is 1.15 times as unlikely in Afrikaans as in Dutch
 
 
 def misreadings(text: str, language: str) -> dict[str, str]:
-    """The parts of the text that espeak is likely to misread, and what each of them is."""
+    """The parts of normalised text that espeak is likely to misread, and what each of them is."""
     found = dict.fromkeys(re.findall(r"\]\]['\u2019]\w+", text), "an ending outside the brackets")
     text = re.sub(RAW_PHONEMES, " ", text)
-    for word in re.findall(r"\b[A-Z]{2,}\b", text):
-        if _depends_on_case(word, language):
-            found[word] = "in capitals"
+    for before, after in re.findall(rf"(\w*[{CYRILLIC_VOWELS}])[{ACUTE}{GRAVE}](\w*)", text.lower()):
+        word = before + (GRAVE if language_family(language) == "bg" else ACUTE) + after
+        if _stressed_syllable(phonemise(word, language)) != len(re.findall(f"[{CYRILLIC_VOWELS}]", before)):
+            found[unicodedata.normalize("NFC", word)] = "a stress mark that it does not follow"
     for kind, pattern in PATTERNS.items():
         found |= dict.fromkeys(re.findall(pattern, text), kind)
     if language_family(language) in DOTTED_ORDINALS:
@@ -44,26 +45,11 @@ def misreadings(text: str, language: str) -> dict[str, str]:
 
 def describe_misreadings(found: dict[str, str]) -> str:
     parts = shorten([f"{written} ({kind})" for written, kind in found.items()])
-    return f"espeak may misread {parts}. Write such text in plain words, as it is spoken"
+    return f"espeak would misread {parts}. Write that in words as it is spoken, or give its phonemes in [[ ]]"
 
 
-@lru_cache(4096)
-def _depends_on_case(word: str, language: str) -> bool:
-    """espeak spells out IT and US, which may be meant as words. It reads NOT and BBC alike in either case."""
-    try:
-        upper, lower = (re.sub("[\u02c8\u02cc]", "", phonemise(each, language)) for each in (word, word.lower()))
-    except TenutoError:  # `check` may lack espeak or the language
-        return True
-    return upper != lower
-
-
-def lines_without_a_mark(text: str) -> list[str]:
-    """Headings and the items of lists. A line break alone makes no pause, since prose may be wrapped."""
-    found = []
-    for line, following in pairwise(map(str.strip, text.splitlines())):
-        if following and line[-1:].isalnum() and len(line) < SHORT_LINE:
-            found.append(repr(line))
-    return found
+def _stressed_syllable(phonemes: str) -> int:
+    return 1 + len(re.findall("[aeiouyæɐɑɔəɛɨɪɵʊʌɤ]", phonemes.split("\u02c8")[0]))  # noqa: RUF001
 
 
 def check_languages(clips: Iterable[Clip], named: Collection[str] | None) -> None:

@@ -59,7 +59,7 @@ def check(
         if config.is_voice:
             voice = ClipFilter(config.text, config.data.max_seconds, config.audio.sample_rate, config.audio.hop)
     elif any(map(has_transcripts, sources)):
-        voice = ClipFilter(TextConfig(), math.inf, 48_000, 1)  # these settings reject no clip for its length
+        voice = ClipFilter(TextConfig(), math.inf, 48_000, 1, normalises=False)  # length and digits cost no clip
     if whisper and (not voice or voice.config.symbols == "phonemes"):
         raise TenutoError("--whisper compares clips with their text, and these are not read with any text.")
     screen: Screen | None = None

@@ -3,18 +3,31 @@
 import json
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from tenuto.checkpoints.pretrained import Pretrained
 from tenuto.config.schema import Config
 from tenuto.data.text.cleaners import clean
-from tenuto.data.text.phonemes import espeak_voice
-from tenuto.data.text.vocabulary import TextConfig, TextError, Vocabulary, list_symbols, standard_code, tidy, to_symbols
+from tenuto.data.text.espeak import espeak_voice
+from tenuto.data.text.normalising import with_question_marks
+from tenuto.data.text.phonemes import PINYIN_MARKS
+from tenuto.data.text.substitutes import substitutes
+from tenuto.data.text.vocabulary import (
+    TextConfig,
+    TextError,
+    Vocabulary,
+    language_family,
+    list_symbols,
+    standard_code,
+    tidy,
+    to_symbols,
+)
 from tenuto.export.onnx_graphs import PiperGraph, verified_onnx
 from tenuto.inference.voice import max_token_frames
 from tenuto.models.voice import VoiceConfig, VoiceModel
-from tenuto.runtime.messages import warn
+from tenuto.runtime.messages import extra, note, warn
 
 COMMON_CHARACTERS = (*range(0x2070), *range(0xAC00, 0xD7A4))  # the alphabets, punctuation and Hangul syllables
 Table = dict[str, list[int]]  # the ids for each character
@@ -28,14 +41,38 @@ def piper_files(pretrained: Pretrained, network: VoiceModel, output: Path) -> It
     for row, language in enumerate(vocabulary.languages):
         name = "".join(letter if letter.isalnum() else "-" for letter in language)
         path = output.with_suffix(f".{name}.onnx") if len(vocabulary.languages) > 1 else output
-        table = _table(vocabulary, config.text, language)
-        settings = _piper_settings(config, vocabulary, language, path.stem) | {"phoneme_id_map": table | special}
+        own = _for_language(vocabulary, language)
+        table, settings = _table(own, config.text, language), _piper_settings(config, own, language, path.stem)
+        ids = _pinyin_table(table, special) if settings["phoneme_type"] == "pinyin" else table | special
         graph = PiperGraph(network, row, max_token_frames(config.audio))
-        yield path, verified_onnx(pretrained, graph, row, _sherpa_metadata(settings, vocabulary))
-        yield path.with_suffix(".onnx.json"), json.dumps(settings, ensure_ascii=False, indent=1).encode()
+        yield path, verified_onnx(replace(pretrained, vocabulary=own), graph, row, _sherpa_metadata(settings, own))
+        content = json.dumps(settings | {"phoneme_id_map": ids}, ensure_ascii=False, indent=1)
+        yield path.with_suffix(".onnx.json"), content.encode()
+        if language in vocabulary.phonemisers:
+            note(f"{path.name} gets no tokens file, since sherpa-onnx lacks Piper's phonemiser for {language}.")
+            continue
         tokens = table | special if config.text.symbols == "espeak" else table
         lines = (f"{symbol} {ids[0]}\n" for symbol, ids in tokens.items() if len(ids) == 1)
         yield path.with_suffix(".tokens.txt"), "".join(lines).encode()
+
+
+def _for_language(vocabulary: Vocabulary, language: str) -> Vocabulary:
+    """Each file of a voice with several languages reads its own, by default with a speaker of that language."""
+    if len(vocabulary.languages) == 1:
+        return vocabulary
+    usual = dict(zip(vocabulary.speakers, vocabulary.usual_languages, strict=True))
+    default = next((name for name in usual if usual[name] == language), vocabulary.default_speaker)
+    return replace(vocabulary, usual_languages=[language] * len(usual), default_speaker=default)
+
+
+def _pinyin_table(table: Table, special: Table) -> Table:
+    """Piper looks up whole initials and finals, and adds a blank only after a tone or a mark. We train on letters."""
+    units, blank = extra("piper.phonemize_chinese", "phonemes"), special["_"]
+    found = special | {"^": special["^"] + blank, "\u00d8": []}  # the second stands for no initial
+    for unit in [unit for unit in units.PHONEME_TO_ID if unit not in found]:
+        ids = [id for symbol in PINYIN_MARKS.get(unit, unit) if symbol in table for id in table[symbol] + blank]
+        found[unit] = ids[:-1] if unit in units.GROUP_END_PHONEMES else ids
+    return found
 
 
 def readings(vocabulary: Vocabulary, text: TextConfig, language: str) -> dict[str, str]:
@@ -60,12 +97,17 @@ def warn_of_cleaners(vocabulary: Vocabulary) -> None:
 def _table(vocabulary: Vocabulary, text: TextConfig, language: str) -> Table:
     """Give each character the ids that training gave it, and warn where a runtime will look up something else."""
     if text.symbols == "espeak":
-        return {symbol: [row] for symbol, row in vocabulary.symbols.items()}
+        rows = vocabulary.symbols
+        rows = rows | {symbol: rows[near] for symbol, near in substitutes(rows, phonemes=True).items()}
+        if with_question_marks(";", language_family(language)) == "?" and "?" in vocabulary.symbols:
+            rows[";"] = rows["?"]
+        return {symbol: [row] for symbol, row in rows.items()}
     wanted = readings(vocabulary, text, language)
     for runtime, reading in (("Piper", _in_piper), ("sherpa-onnx", _in_sherpa)):
         if wrong := [each for each, symbols in wanted.items() if reading(each, wanted) != symbols]:
             warn(f"{runtime} will misread {list_symbols(wrong)}. Where you can, give it what `say --phonemes` prints.")
     blank = vocabulary.special_tokens[1]
+    wanted |= substitutes(vocabulary.symbols, phonemes=text.symbols == "phonemes") if not vocabulary.cleaners else {}
     return {
         each: [id for symbol in symbols for id in (*blank, vocabulary.symbols[symbol])][len(blank) :]
         for each, symbols in wanted.items()
@@ -88,7 +130,8 @@ def _piper_settings(config: Config, vocabulary: Vocabulary, language: str, name:
     assert isinstance(config.model, VoiceConfig)
     delivery, speakers, espeak = config.delivery, vocabulary.speakers, config.text.symbols == "espeak"
     voice = (espeak_voice(language) if espeak else language) or "en-us"  # Piper requires one even for characters
-    if voice == "ar" and "arabic_vowels" not in vocabulary.cleaners:
+    phonemiser = vocabulary.phonemisers.get(language, "espeak" if espeak else "text")
+    if voice == "ar" and phonemiser != "arabic" and "arabic_vowels" not in vocabulary.cleaners:
         voice = "sem/ar"  # the same espeak voice. Under the name "ar", Piper would add vowel marks first
     if not language:
         warn("the voice has no language, so it is labelled en_US. Train with text.language=CODE to name one.")
@@ -100,7 +143,7 @@ def _piper_settings(config: Config, vocabulary: Vocabulary, language: str, name:
         "audio": {"sample_rate": config.audio.sample_rate, "quality": quality},
         "language": {"code": "_".join([family, *map(str.upper, region)]), "family": family},
         "espeak": {"voice": voice},
-        "phoneme_type": "espeak" if espeak else "text",
+        "phoneme_type": "espeak" if phonemiser == "arabic" else phonemiser,
         "inference": {
             "noise_scale": delivery.noise,
             "length_scale": 1 / delivery.speed,

@@ -18,7 +18,9 @@ Item = TypeVar("Item")
 LOG_SECONDS = 30  # between two lines about a long job, where there is no terminal for a bar
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 EXTRAS = {  # the packages of each extra in pyproject.toml
-    "phonemes": "piper-tts py3langid unidecode",
+    "phonemes": "piper-tts py3langid pypinyin unicode-rbnf unidecode wetext",
+    "japanese": "piper-tts[ja]",
+    "thai": "piper-tts[th]",
     "onnx": "onnx onnxruntime onnxscript",
     "hub": "huggingface_hub",
     "metrics": "pesq pystoi",

@@ -55,7 +55,13 @@ def load_data(
         raise TenutoError(f"A batch of {batch_size} is too few clips for {ranks.world_size} ranks. Raise --batch-size.")
     share = slice(ranks.rank, None, ranks.world_size)
     clip_filter = ClipFilter(
-        config.text, config.data.max_seconds, audio.sample_rate, audio.hop, vocabulary, edits_takes
+        config.text,
+        config.data.max_seconds,
+        audio.sample_rate,
+        audio.hop,
+        vocabulary,
+        edits=edits_takes,
+        normalises=edits_takes,
     )
 
     def listing(argument: str | Path) -> Listing:

@@ -191,6 +191,15 @@ def test_vits_transliterates(folder):
     assert symbols_of(path, "Straße, Привет") == "strasse, privet"
 
 
+def test_mms_opens_as_it_is_released_and_keeps_its_accents(folder):
+    path, letters = standins.vits(folder), ["a", "\u00f1", *VITS_SYMBOLS[2:].replace("a", "\u00e1")]
+    (folder / "vocab.txt").write_text("".join(f"{letter}\n" for letter in letters), encoding="utf-8")
+    mms = {"text_cleaners": ["transliteration_cleaners"], "training_files": "train.ltr"}
+    edit_config(folder, data=case("vits_ljs")["config"]["data"] | mms)
+    assert symbols_of(path, "un a\u00f1o m\u00e1s") == "un a\u00f1o m\u00e1s"
+    assert read_model(path).vocabulary.ids("\u00f1a") == [0, 1, 0, 0, 0]
+
+
 def test_a_letter_that_shares_id_0_with_the_blank_is_spoken(folder):
     path = standins.vits(folder)
     assert "_" not in read_model(path).vocabulary.symbols

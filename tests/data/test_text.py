@@ -16,7 +16,8 @@ from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Clip
 from tenuto.data.text import phonemes
 from tenuto.data.text.cleaners import clean
-from tenuto.data.text.phonemes import espeak_voice, phonemise, piper_table
+from tenuto.data.text.espeak import espeak_voice, piper_table
+from tenuto.data.text.phonemes import phonemise
 from tenuto.data.text.sentences import MAX_SYMBOLS, choose, prepare
 from tenuto.data.text.vocabulary import TextConfig, Vocabulary, count_tokens, tidy, to_symbols
 from tenuto.data.text.warnings import check_languages, misreadings
@@ -98,7 +99,7 @@ def test_known_ids_raw_phonemes_and_a_wrong_language():
 @needs_piper
 def test_phonemes_are_computed_once_for_each_text_and_language(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    calls, asked = [], [("Hand", "en"), ("Hand", "de"), ("Hand", "en"), ("Arm", "en")]
+    calls, asked = [], [(*pair, "espeak") for pair in (("Hand", "en"), ("Hand", "de"), ("Hand", "en"), ("Arm", "en"))]
     monkeypatch.setattr(phonemes, "phonemise", lambda *pair: calls.append(pair) or phonemise(*pair))
     for _ in range(2):
         with Cache("phonemes") as cache:
@@ -107,7 +108,7 @@ def test_phonemes_are_computed_once_for_each_text_and_language(tmp_path, monkeyp
 
     cache.path.write_bytes(b"not a database" * 100)
     with Cache("phonemes") as cache:
-        assert phonemes.remembering(cache)("Hand", "de") == phonemise("Hand", "de")
+        assert phonemes.remembering(cache)("Hand", "de", "espeak") == phonemise("Hand", "de")
     assert "without the cache" in capsys.readouterr().err
 
 
@@ -259,8 +260,12 @@ def test_pauses_and_keyboard_ipa_reach_the_voice(text, language, expected):
     ("text", "language", "expected"),
     [
         ("Pay $4.50 or £12 by 7:00 on 3/4.", "en", ["$4.50", "£12", "7:00", "3/4"]),
-        ("IT is NOT for the BBC, Henry VIII or [[bɒb]]'s dog.", "en", ["]]'s", "IT", "VIII"]),
+        ("IT is NOT for the BBC, Henry VIII or [[bɒb]]'s dog.", "en", ["]]'s", "VIII"]),
         ("I was 3. Then came the 4th, and 25 dollars.", "en", []),
+        ("Bei 21°C gehen wir 5 km, mit 3 Kindern.", "de", ["21°C", "5 km"]),
+        ("気温は21°Cで10:00です。", "ja", ["10:00", "21°C"]),
+        ("за\u0301мок замо\u0301к", "uk", ["за\u0301мок"]),
+        ("за\u0301мок замо\u0301к", "ru", []),
         ("Am 3. Oktober 1990. Zum 4. mal, für 4,50 €.", "de_DE", ["4,50 €", "3."]),
     ],
 )
@@ -268,16 +273,27 @@ def test_what_espeak_misreads_is_found(text, language, expected):
     assert list(misreadings(text, language)) == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Title\n\nThe kettle began to whistle while we were looking for the\ncups.\nThe end", [5, 63, 7]),
+        ("Things to pack\r\nTowels\r\nsoap\r\ncandles", [14, 6, 4, 7]),
+        ("# A heading that is so long that it could be taken for prose\nwe need:\n- tea\n* a cup", [58, 8, 3, 5]),
+    ],
+)
+def test_headings_and_list_items_end_with_a_pause(text, expected):
+    lines = lines_of(text)
+    assert [len(line.symbols) for line in lines] == expected
+    assert all(line.opens_sentence for line in lines)
+
+
 @needs_piper
-def test_say_warns_of_misreadings_and_of_lines_that_run_on(capsys):
-    vocabulary, config = Vocabulary(piper_table(), 256, [], [""], ["en"], ["en"]), TextConfig("espeak")
-    prose = "Title\n\nThe kettle began to whistle while we were looking for the\ncups.\nThe end"
-    prepare(prose, None, None, vocabulary, config)
-    assert not capsys.readouterr().err
-    prepare("Towels\r\nSoap for $2\r\nCandles", None, None, vocabulary, config)
-    warnings = capsys.readouterr().err
-    assert "$2 (a price)" in warnings
-    assert "no pause: 'Towels', 'Soap for $2'." in warnings
+def test_a_symbol_that_was_never_heard_becomes_the_nearest_that_was(capsys):
+    heard = Vocabulary.of([Clip(Path(), "", 1, 1, language="en", symbols=phonemise("Lock it, Jo.", "en"))])
+    [line] = prepare("[[lˈɒx]]; it?", None, None, heard, TextConfig("espeak")).lines
+    assert line.symbols == "lˈɒk, ɪt."
+    assert "says ';' as ',', '?' as '.', 'x' as 'k'" in capsys.readouterr().err
+    assert lines_of("A fox?", vocabulary_of("a fork."))[0].symbols == "a fo."  # a letter is no phoneme
 
 
 def test_the_language_of_transcripts_is_recognised(capsys):

@@ -79,6 +79,8 @@ def test_a_multilingual_voice_speaks_in_piper_and_sherpa_onnx(voice_run, tmp_pat
         expected = voice.say("The Dog.", **options)
         assert_close(in_piper(tmp_path / f"v.{language}.onnx", "The Dog.", "ben"), expected)
     assert_close(tenuto.load(tmp_path / "v.fa.onnx", "cpu").say("The Dog.", **options), expected)
+    by_default = tenuto.load(tmp_path / "v.fa.onnx", "cpu").say("The Dog.", noise=0, duration_noise=0)
+    assert_close(by_default, voice.say("The Dog.", **options | {"speaker": "cyrus"}))
     expected = voice.say("The Dog", speaker="ben", noise=0, duration_noise=0)
     assert_close(in_sherpa(tmp_path / "v.en-us.onnx", "The Dog", speaker=1), expected)
 

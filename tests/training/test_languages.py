@@ -62,11 +62,11 @@ def test_a_run_that_had_no_comma_resumes_when_its_pauses_become_commas(tmp_path,
     assert "It learns the comma" in capsys.readouterr().out
 
 
-def test_check_gives_the_pitch_and_what_espeak_will_misread(tmp_path, capsys):
-    data = corpus(tmp_path, "It costs $4.50.", "en")
+def test_check_gives_the_pitch_and_says_that_no_question_is_asked(tmp_path, capsys):
+    data = corpus(tmp_path, "It costs $4.", "en")
     assert main(["check", data, "--recipe", "vits", "text.symbols=espeak", "audio.hop_length=256"]) == 0
     printed = capsys.readouterr().out
-    assert printed.count("espeak may misread $4.50 (a price)") == 6
+    assert "it will say a question as a statement" in printed
     assert 94 < int(printed.split("\npitch")[1].split()[0]) < 264  # the range of the synthetic speech
 
 

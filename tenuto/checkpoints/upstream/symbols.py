@@ -1,11 +1,14 @@
 """The text front ends of other trainers' voices: their symbol ids, and their BOS, blank and EOS tokens."""
 
+import re
 import string
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from tenuto.checkpoints.upstream.source import ModelSource, Settings
 from tenuto.data.text.vocabulary import SpecialTokens, script_of
+from tenuto.runtime import limits
+from tenuto.runtime.files import read_text
 from tenuto.runtime.messages import TenutoError, warn
 
 VITS_SYMBOLS = (  # the order of the rows in the released embeddings
@@ -74,16 +77,23 @@ def from_piper(source: ModelSource, settings: Settings) -> FrontEnd:
 
 def from_vits(source: ModelSource, settings: Settings, rows: int) -> FrontEnd:
     table, cleaners = settings.get("symbols") or VITS_SYMBOLS, settings["data"]["text_cleaners"]
+    if listing := not settings.get("symbols") and source.beside("vocab.txt"):
+        table = read_text(listing, limits.RECIPE).splitlines()
     if len(table) != rows:
         raise TenutoError(
             f"{source.name} has {rows} symbols, and {len(table)} are known. Add them to its config in their order, as "
-            '"symbols": ["_", ...].'
+            '"symbols": ["_", ...], or put MMS\'s vocab.txt beside it.'
         )
+    if training_files := re.fullmatch(r".*\.(ltr|uroman)", settings["data"].get("training_files", "")):
+        # An MMS voice. Its code never runs the cleaner that its config names.
+        tokenizer = {"phonemize": False, "is_uroman": training_files[1] == "uroman"}
+        tokenizer["add_blank"] = bool(settings["data"].get("add_blank"))
+        return from_transformers(source, {symbol: row for row, symbol in enumerate(table)}, tokenizer)
     kind = VITS_CLEANERS[cleaners[-1]][0] if cleaners and cleaners[-1] in VITS_CLEANERS else "phonemes"
     steps = [step for name in cleaners if kind != "phonemes" for step in VITS_CLEANERS.get(name, ("", []))[1]]
     if set(cleaners) - VITS_CLEANERS.keys():
         warn(f"tenuto lacks the cleaners of {source.name}, {cleaners}, so clean the text yourself.")
-    # Id 0 is the blank. Its symbol is usually the padding mark, but in the MMS voices it is a letter too.
+    # Id 0 is the blank. Its symbol is usually the padding mark, but may be a letter too.
     ids = _single_characters((symbol, row) for row, symbol in enumerate(table) if row or symbol != "_")
     special_tokens = (), (0,) if settings["data"].get("add_blank") else (), ()
     scripts = ["LATIN"] if kind == "espeak" else _scripts(ids)
