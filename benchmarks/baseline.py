@@ -97,7 +97,8 @@ def discriminator_loss(gan: GAN, output: Output) -> Tensor:
     for discriminator in gan.discriminators.values():
         with gan.autocast():
             on_real, on_fake = discriminator(output.real), discriminator(output.fake.detach())
-        losses.append(discriminator.loss_weight * gan.loss.discriminator_loss(on_real.logits, on_fake.logits))
+        loss = gan.objective.discriminator_loss(on_real.logits.float(), on_fake.logits.float())
+        losses.append(discriminator.loss_weight * loss)
     return output.batch_fraction * torch.stack(losses).sum()
 
 
@@ -106,7 +107,7 @@ def generator_loss(gan: GAN, output: Output) -> Tensor:
     for discriminator in gan.discriminators.values():
         with gan.autocast():
             on_real, on_fake = discriminator(output.real), discriminator(output.fake)
-        adversarial = gan.loss.adversarial * gan.loss.generator_loss(on_fake.logits)
+        adversarial = gan.loss.adversarial * gan.objective.generator_loss(on_real.logits, on_fake.logits.float())
         matching = gan.loss.feature_matching * feature_matching_loss(on_real.features, on_fake.features)
         losses.append(discriminator.loss_weight * (adversarial + matching))
     return output.batch_fraction * torch.stack(losses).sum() + sum(output.losses.values())

@@ -8,6 +8,7 @@ from common import RUNS, Row, Rows, effort, logged, run_tenuto
 from quality import held_out
 
 from tenuto.evaluation.evaluate import evaluate
+from tenuto.evaluation.report import to_json
 
 SMALL_BATCH = "train.batch_size=2", "data.segment=8192"  # on a CPU, for the generators whose step would take seconds
 GENERATORS = {  # the keys under `model`. Each has about one or two million weights
@@ -74,7 +75,7 @@ def equal_cost(
     """Train each generator for `--minutes`, score it on 16 unseen clips, and draw its MOS over the training time."""
     trainings = [train(kind, data, runs, minutes, device) for kind in kinds]
     folders, validation = [runs / f"equal_{kind}" for kind in kinds], held_out(data, runs / "vocoder_clips")
-    results = evaluate(list(map(str, folders)), [str(validation)], None, "none", device, False).to_json()
+    results = to_json(evaluate(list(map(str, folders)), [str(validation)], None, "none", device, False))
     *models, griffin_lim = results["models"]
     levels = {"the recordings": _scores(results["recordings"]), "Griffin-Lim": _scores(griffin_lim)}
     yield from ({"Audio": label, **scores} for label, scores in levels.items())

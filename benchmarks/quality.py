@@ -14,6 +14,7 @@ from tenuto.data.audio import write_pieces
 from tenuto.data.clips.scanning import recordings, scan
 from tenuto.evaluation.evaluate import evaluate
 from tenuto.evaluation.metrics import MetricError, Pair, available_metrics
+from tenuto.evaluation.report import to_json
 
 SAMPLE_RATE = 22050
 COPY = {"mos": "MOS", "pesq": "PESQ", "mel_l1": "Mel L1", "speaker_similarity": "Similarity"}
@@ -42,7 +43,7 @@ def held_out(data: Path, folder: Path) -> Path:
 
 def _copy_scores(models: list[str | Path], validation: Path) -> tuple[float, list[dict[str, float]]]:
     """The recordings' MOS, and the scores of each model and then of Griffin-Lim."""
-    results = evaluate(list(map(str, models)), [str(validation)], None, "none", "cpu", False).to_json()
+    results = to_json(evaluate(list(map(str, models)), [str(validation)], None, "none", "cpu", False))
     scores = [{title: model["metrics"][name]["mean"] for name, title in COPY.items()} for model in results["models"]]
     return results["recordings"]["metrics"]["mos"]["mean"], scores
 

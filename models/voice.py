@@ -67,6 +67,8 @@ class VoiceConfig:
         for key in LEARNT_LATENT_KEYS if self.latent == "mel" else ("prior_blocks",):
             if getattr(self, key) != getattr(VoiceConfig, key):
                 raise ValueError(f"model.{key} would be ignored with model.latent={self.latent}. Leave it out")
+        if getattr(self.decoder, "refinements", 0):
+            raise ValueError("model.decoder.refinements is for vocoders, and a voice would ignore it. Leave it out")
         if audio.framing != "same":
             raise ValueError("VITS needs audio.framing=same")
         if self.channels % self.heads or self.language_channels % self.heads:

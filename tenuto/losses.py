@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -12,12 +12,51 @@ from torch.nn.functional import l1_loss
 from tenuto.dsp import STFT, AudioSpec, LogMel
 
 
+class Objective:
+    """The adversarial losses, from one sub-discriminator's logits for the real and the generated waveforms."""
+
+    def discriminator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def generator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def correct(self, real: Tensor, fake: Tensor) -> Tensor:
+        """Which logits lie on the correct side. Their fraction is logged as the accuracy, and chance is 0.5."""
+        return real > fake
+
+
+class LeastSquares(Objective):
+    """Mao et al., 2017; arXiv 1611.04076."""
+
+    def discriminator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        return (1 - real).square().mean() + fake.square().mean()
+
+    def generator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        return (1 - fake).square().mean()
+
+    def correct(self, real: Tensor, fake: Tensor) -> Tensor:
+        return torch.cat([real > 0.5, fake <= 0.5])
+
+
+class Hinge(Objective):
+    """Lim and Ye, 2017; arXiv 1705.02894. As in Vocos and SoundStream, the generator's loss stops at a logit of 1."""
+
+    def discriminator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        return (1 - real).relu().mean() + (1 + fake).relu().mean()
+
+    def generator_loss(self, real: Tensor, fake: Tensor) -> Tensor:
+        return (1 - fake).relu().mean()
+
+    def correct(self, real: Tensor, fake: Tensor) -> Tensor:
+        return torch.cat([real > 0, fake <= 0])
+
+
 @dataclass(frozen=True)
 class LossConfig:
-    """The GAN objective, and the weights of the generator's losses. The defaults are HiFi-GAN's.
+    """The GAN objective, and the weights of the generator's losses. The defaults are HiFi-GAN's."""
 
-    The objective is least squares (Mao et al., 2017; arXiv 1611.04076) or hinge (Lim and Ye, 2017; arXiv 1705.02894).
-    """
+    OBJECTIVES: ClassVar[dict[str, type[Objective]]] = {"least_squares": LeastSquares, "hinge": Hinge}
 
     objective: Literal["least_squares", "hinge"] = "least_squares"
     reduction: Literal["sum", "mean"] = "sum"  # over the sub-discriminators of each discriminator
@@ -30,22 +69,6 @@ class LossConfig:
     stft_resolutions: Annotated[int, Field(ge=1, le=6)] = 3
     kl: NonNegativeFloat = 1.0
     duration: NonNegativeFloat = 1.0
-
-    def discriminator_loss(self, real_logits: Tensor, fake_logits: Tensor) -> Tensor:
-        real, fake = real_logits.float(), fake_logits.float()
-        if self.objective == "hinge":
-            return (1 - real).relu().mean() + (1 + fake).relu().mean()
-        return (1 - real).square().mean() + fake.square().mean()
-
-    def generator_loss(self, fake_logits: Tensor) -> Tensor:
-        """The adversarial loss. The hinge version is that of Vocos and SoundStream, which stops at a logit of 1."""
-        error = 1 - fake_logits.float()
-        return (error.relu() if self.objective == "hinge" else error.square()).mean()
-
-    def accuracy(self, real_logits: Tensor, fake_logits: Tensor) -> Tensor:
-        """The fraction of a discriminator's logits that lie on the correct side. It is only logged; chance is 0.5."""
-        threshold = 0.0 if self.objective == "hinge" else 0.5
-        return torch.cat([real_logits > threshold, fake_logits <= threshold]).mean(dtype=torch.float32)
 
     def waveform_losses(self, audio: AudioSpec) -> dict[str, "WaveformLoss"]:
         """The optional losses between real and generated waveforms: multi-scale mel, STFT, and those of plug-ins."""

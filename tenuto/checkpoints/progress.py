@@ -34,6 +34,7 @@ class Progress:
     warm_up: bool = False  # whether the pretrained model lacked some of the discriminators
     on_gpu: bool = False  # whether the run began on a GPU, and so follows the `gpu` section of its recipe
     edits_takes: bool = False  # whether a voice's clips are trimmed, levelled and screened, as from format 5 on
+    versions: dict[str, str] = field(default_factory=dict)  # of tenuto and PyTorch, and each plug-in's digest
     plan: Plan = field(default_factory=Plan)
     planned_for: str = ""  # the options under which the plan was chosen
     autosaved: int | None = None  # the step of a checkpoint that was saved only because ten minutes had passed

@@ -14,7 +14,7 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument("models", nargs="+", metavar="MODEL", help=f"{arguments.MODEL_HELP}; or a folder of audio")
     parser.add_argument("--data", action="append", required=True, metavar="PATH", help=arguments.DATA_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON, with every clip's scores")
-    parser.add_argument("--labels", metavar="A,B", help="a heading for each MODEL's column")
+    parser.add_argument("--labels", metavar="A,B", help="name each MODEL; runs with one label are seeds of a system")
     parser.add_argument("--mels", type=Path, metavar="DIR", help="vocode these .npy mels instead of the clips' own")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write every clip's scores")
     parser.add_argument("--report", type=Path, metavar="DIR", help="write DIR/index.html, with audio and plots")
@@ -37,7 +37,7 @@ def _run(args: argparse.Namespace) -> None:
     with messages:
         results = evaluate(args.models, args.data, args.rate, args.whisper, args.device, bool(page), **options)
     if args.json:
-        arguments.print_json(results.to_json)
+        arguments.print_json(lambda: report.to_json(results))
     else:
         report.print_table(results)
     with messages:  # last, so that the scores are not lost if a file cannot be written

@@ -23,6 +23,8 @@ def migrate(stored: Mapping[str, Any]) -> dict[str, Any]:
         for key, default in IGNORED_BY_VOCODERS.items():
             if train.get(key) == default:
                 del train[key]
+    elif isinstance(decoder := model.get("decoder"), Mapping) and decoder.get("refinements"):  # it never acted
+        values["model"] = {**model, "decoder": {**decoder, "refinements": 0}}
     return values
 
 

@@ -1,8 +1,9 @@
-"""Plug-ins: Python files that define generators, discriminators and losses for recipes to name.
+"""Plug-ins: Python files that define generators, discriminators, losses and objectives for recipes to name.
 
 Only the user can load one, with --plugin. A recipe or a checkpoint never causes an import.
 """
 
+import hashlib
 import importlib.util
 import re
 import sys
@@ -14,7 +15,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_type_hints
 
-from tenuto.losses import LossConfig, WaveformLossConfig
+from tenuto.losses import LossConfig, Objective, WaveformLossConfig
 from tenuto.models.discriminators.base import DiscriminatorConfig
 from tenuto.models.discriminators.config import DiscriminatorsConfig
 from tenuto.models.voice import ModelConfig
@@ -27,15 +28,17 @@ BUILT_IN_PARTS = {
     *(("model", config.kind) for config in get_args(ModelConfig)),
     *(("discriminators", option.name) for option in fields(DiscriminatorsConfig)),
     *(("loss", option.name) for option in fields(LossConfig)),
+    *(("objective", name) for name in LossConfig.OBJECTIVES),
 }
-NOUNS = {"model": "generator", "discriminators": "discriminator", "loss": "loss"}
+NOUNS = {"model": "generator", "discriminators": "discriminator", "loss": "loss", "objective": "objective"}
 _loaded: ContextVar[Mapping[Part, type]] = ContextVar("plugins")
+_digests: ContextVar[Mapping[str, str]] = ContextVar("digests")
 
 
 @contextmanager
 def loaded(files: PluginFiles) -> Iterator[None]:
     """Run the files. Within the block, recipes and checkpoints may name what they define."""
-    parts = dict(available())
+    parts, found = dict(available()), dict(digests())
     with ExitStack() as undo:
         for file in [files] if isinstance(files, str | Path) else files or ():
             folder = str(Path(file).resolve().parent)
@@ -43,8 +46,10 @@ def loaded(files: PluginFiles) -> Iterator[None]:
             undo.callback(sys.path.remove, folder)
             for part, config in _definitions(Path(file)):
                 if part in BUILT_IN_PARTS or part in parts:
-                    raise TenutoError(f"{file}: there already is a {NOUNS[part[0]]} named {part[1]}. Rename its kind.")
+                    raise TenutoError(f"{file}: the {NOUNS[part[0]]} {part[1]} exists already. Rename its kind.")
                 parts[part] = config
+            found[Path(file).name] = hashlib.sha256(Path(file).read_bytes()).hexdigest()[:12]
+        undo.callback(_digests.reset, _digests.set(found))
         undo.callback(_loaded.reset, _loaded.set(parts))
         yield
 
@@ -54,12 +59,19 @@ def available() -> Mapping[Part, type]:
     return _loaded.get({})
 
 
+def digests() -> Mapping[str, str]:
+    """The start of each loaded plug-in's SHA-256, by the name of its file."""
+    return _digests.get({})
+
+
 def named_in(values: Mapping[str, Any]) -> list[Part]:
-    """The generator, discriminators and losses of a configuration that are not built in."""
+    """The parts of a configuration that are not built in."""
     model = values.get("model") or {}
     parts = [("model", str(each["kind"])) for each in (model, model.get("decoder") or {}) if "kind" in each]
     for section in ("discriminators", "loss"):
         parts += [(section, name) for name in values.get(section) or {}]
+    if objective := (values.get("loss") or {}).get("objective"):
+        parts.append(("objective", str(objective)))
     return [part for part in parts if part not in BUILT_IN_PARTS]
 
 
@@ -81,12 +93,14 @@ def _definitions(path: Path) -> Iterator[tuple[Part, type]]:
     for config in configs:
         kind = vars(config).get("kind")
         frozen = is_dataclass(config) and config.__hash__ is not None
-        if not frozen or "kind" not in vars(config).get("__annotations__", {}) or not hasattr(config, "build"):
+        is_complete = hasattr(config, "build") or issubclass(config, Objective)
+        if not frozen or "kind" not in vars(config).get("__annotations__", {}) or not is_complete:
             raise TenutoError(
                 f"{path}: {config.__name__} needs @dataclass(frozen=True), a field such as "
                 '`kind: Literal["mine"] = "mine"`, and a method `build`.'
             )
         section = "loss" if issubclass(config, WaveformLossConfig) else "model"
+        section = "objective" if issubclass(config, Objective) else section
         pattern = r"[a-zA-Z]\w*"
         if issubclass(config, DiscriminatorConfig):
             section = "discriminators"

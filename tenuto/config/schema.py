@@ -5,7 +5,7 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, make_dataclass
 from functools import lru_cache, reduce
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import ConfigDict, Field, TypeAdapter, with_config
@@ -131,7 +131,8 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         values: dict[str, Any] = _adapter(type(self)).dump_python(self, mode="json")
         for section, name in plugins.named_in(values):
-            if values[section].get(name, True) is None:  # an unused part must not tie a checkpoint to its plug-in
+            # An unused part must not tie a checkpoint to its plug-in.
+            if values.get(section, {}).get(name, True) is None:
                 del values[section][name]
         return values
 
@@ -169,7 +170,7 @@ _adapter: Any = lru_cache(16)(TypeAdapter)
 
 
 def config_class() -> type[Config]:
-    """`Config`, extended by the generators, discriminators and losses of the loaded plug-ins."""
+    """`Config`, extended by the parts of the loaded plug-ins."""
     return _extended(tuple(plugins.available().items())) if plugins.available() else Config
 
 
@@ -180,11 +181,16 @@ def _extended(parts: tuple[tuple[plugins.Part, Any], ...]) -> type[Config]:
         extended = make_dataclass(base.__name__, added, bases=(base,), frozen=True)
         return name, extended, field(default_factory=extended)
 
+    objectives = LossConfig.OBJECTIVES | {kind: each for (where, kind), each in parts if where == "objective"}
+    objective = "objective", Literal[tuple(objectives)], field(default=LossConfig.objective)
+    loss = make_dataclass(
+        "LossConfig", [objective], bases=(LossConfig,), namespace={"OBJECTIVES": objectives}, frozen=True
+    )
     generators = reduce(operator.or_, [config for (where, _), config in parts if where == "model"], GeneratorConfig)
     decoder = "decoder", Annotated[generators, *BY_KIND], field(default_factory=HiFiGANConfig)
     voice = make_dataclass("VoiceConfig", [decoder], bases=(VoiceConfig,), frozen=True)
     model = "model", Annotated[generators | voice, Field(discriminator="kind")]
-    sections = section("discriminators", DiscriminatorsConfig), section("loss", LossConfig)
+    sections = section("discriminators", DiscriminatorsConfig), section("loss", loss)
     return make_dataclass("Config", [model, *sections], bases=(Config,), frozen=True)
 
 

@@ -12,7 +12,7 @@ from time import perf_counter
 import librosa
 import numpy as np
 
-from tenuto.data.audio import Wave, in_blocks, read_pieces, resampled
+from tenuto.data.audio import Wave, in_blocks, probe, read_pieces, resampled
 from tenuto.data.batches.mels import open_mel
 from tenuto.data.clips.corpus import Clip, Corpus
 from tenuto.data.clips.matching import MatchedFiles
@@ -64,13 +64,12 @@ def evaluate(
     if mels and any(row.is_voice for row in rows):
         raise TenutoError("--mels is for vocoders, and a voice takes no mel. Leave out the voice, or --mels.")
     has_texts = any(row.is_voice for row in rows)
-    if not has_texts and any(row.audio_files for row in rows):
+    if not has_texts and any(row.is_audio for row in rows):
         has_texts = all(has_transcripts(Source.parse(argument)) for argument in data)
     clips = scan([_transcribed(argument) if has_texts else recordings(argument) for argument in data])
+    audio_files = {row.name: match_audio(row, clips) for row in rows if row.is_audio}
+    given_mels = MatchedFiles(mels, {".npy"}, clips) if mels else None
     clips = without_training_clips(rows, clips)
-    for row in rows:
-        if row.audio_files:
-            match_audio(row, row.audio_files, clips)
     transcriber = None
     if has_texts and any(row.is_voice for row in rows):
         if whisper is None:
@@ -81,12 +80,11 @@ def evaluate(
         raise TenutoError(f"--rate {sample_rate} is not a sample rate. Give one in Hz, such as 16000.")
 
     lowest = min(*(row.sample_rate for row in rows), *clips.sample_rates)
-    given_mels = MatchedFiles(mels, {".npy"}) if mels else None
     evaluator = Evaluator(clips, sample_rate or lowest, transcriber, SHOWN_CLIPS if keep_audio else 0, given_mels)
     scored = [evaluator.recordings()]
     for row in rows:
-        if row.audio_files:
-            scored.append(evaluator.audio(row, row.audio_files))
+        if row.is_audio:
+            scored.append(evaluator.audio(row, audio_files[row.name]))
         else:
             with muted(True):  # `rows_of` has read it, and said all that there is to say
                 model = load(row.name, device, config=config)
@@ -110,8 +108,9 @@ def _score_model(evaluator: "Evaluator", row: Row, model: Vocoder | Voice, refin
     rows = [row]
     refinements = getattr(model.network, "refinements", 0)
     if refinements and refine:
-        name, label = (f"{each} + {plural(refinements, 'refinement')}" for each in (row.name, row.label))
-        rows.append(replace(deepcopy(row), name=name, label=label, refinements=refinements, run_folder=None))
+        suffix = f" + {plural(refinements, 'refinement')}"
+        refined = replace(deepcopy(row), refinements=refinements, run_folder=None)
+        rows.append(replace(refined, name=row.name + suffix, label=row.label + suffix, system=row.system + suffix))
     elif refinements:
         note(f"{row.name} is scored without the refinements that `tenuto vocode` applies. --refine scores both.")
     for each in rows:
@@ -147,7 +146,10 @@ class Evaluator:
 
     def audio(self, row: Row, files: MatchedFiles) -> Row:
         def read(clip: Clip) -> Iterator[Wave]:
-            return read_pieces(files.of(clip), row.sample_rate)
+            samples, sample_rate = probe(path := files.of(clip))
+            if not row.is_voice and abs(samples / sample_rate - clip.seconds) > LENGTH_TOLERANCE:
+                raise MetricError(f"{path} lasts {samples / sample_rate:.2f} s, and its recording {clip.seconds:.2f}")
+            return read_pieces(path, row.sample_rate)
 
         if row.is_voice:
             self._text_to_speech(row, read)

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import json
 import re
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
@@ -20,9 +22,10 @@ from tenuto.checkpoints.progress import read_metrics
 from tenuto.data.audio import Wave
 from tenuto.data.limiter import Limiter
 from tenuto.evaluation.metrics import Pair, measuring_spec
-from tenuto.evaluation.results import GRIFFIN_LIM, METRICS, MIN_CLIPS, Results, Row
+from tenuto.evaluation.results import METRICS, Results, Row
+from tenuto.evaluation.verdict import MIN_CLIPS, Difference, differences, winner
 from tenuto.runtime.files import atomic
-from tenuto.runtime.messages import TenutoError, duration, note, plural, stdout
+from tenuto.runtime.messages import TenutoError, duration, note, plural, shorten, stdout
 
 FACTS = {  # the lines below the metrics: heading and format
     "steps": ("training steps", "{:,}"),
@@ -38,7 +41,7 @@ HEAD = """<!doctype html>
  content="default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'">
 <style>
 body { font: 15px system-ui, sans-serif; margin: 2em }
-table { border-collapse: collapse }
+table { border-collapse: collapse; margin-bottom: 2em }
 th, td { border-bottom: 1px solid #ccc; padding: .4em .8em; text-align: left; white-space: pre-line }
 section > div { display: flex; flex-wrap: wrap; gap: 1em }
 figure { width: 600px; margin: 0; overflow-wrap: anywhere }
@@ -71,20 +74,66 @@ def _cells(results: Results) -> list[list[str]]:
     return [line for line in lines if any(line[1:])]
 
 
-def _verdicts(results: Results) -> list[str]:
-    """Sentences that say which model is best on which metrics."""
-    if len(results.clips) < MIN_CLIPS:
-        return [f"No winner is named from fewer than {MIN_CLIPS} clips."]
-    labels = {row.name: row.label for row in results.rows}
+def _differences(results: Results) -> dict[str, list[Difference]]:
+    return {key: found for key in METRICS if (found := differences(results.rows, key))}
+
+
+def _difference_cells(by_metric: dict[str, list[Difference]]) -> list[list[str]]:
+    """A table with a line for each metric, and a column for each pair of systems."""
+    pairs = list(dict.fromkeys(each[:2] for found in by_metric.values() for each in found))
+    lines = [["difference", *(f"{system} minus {other}" for system, other in pairs)]]
+    for key, found in by_metric.items():
+        title, better, decimals = METRICS[key]
+        pattern = "{:+.{n}f} ({:+.{n}f} to {:+.{n}f}) on {:,} clips"
+        cells = {each[:2]: pattern.format(each.mean, *each.interval, each.clips, n=decimals) for each in found}
+        lines.append([f"{title}, {better}", *(cells.get(pair, "") for pair in pairs)])
+    return lines if pairs else []
+
+
+def _verdicts(results: Results, by_metric: dict[str, list[Difference]]) -> list[str]:
+    """Sentences that say which system is best on which metrics."""
+    runs = Counter(row.system for row in results.rows if row.system)
+    if len(runs) < 2:
+        return []
+    if not by_metric:
+        return [f"No winner is named from fewer than {MIN_CLIPS} clips that all systems have scores for."]
     titles: dict[str, list[str]] = {}
-    for key, metric in METRICS.items():
-        if winner := results.winner(key):
-            verb = "is best on" if winner["clear"] else "leads, but not significantly, on"
-            titles.setdefault(f"{labels[winner['name']]} {verb}", []).append(metric.title)
-    sentences = [f"{claim}: {', '.join(won)}." for claim, won in titles.items()]
-    if any(claim.startswith(GRIFFIN_LIM) for claim in titles):
-        sentences.append("Griffin-Lim fits the spectrum directly, so PESQ, STOI and the spectral errors flatter it.")
+    for key, found in by_metric.items():
+        best = winner(found, key)
+        claim = f"{best.system} is best" if best.is_clear else "There is no clear winner"
+        titles.setdefault(claim, []).append(METRICS[key].title)
+    sentences = [f"{claim} on: {', '.join(won)}." for claim, won in titles.items()]
+    if max(runs.values()) == 1 and any(row.steps is not None for row in results.rows):
+        sentences.append("That holds for these runs. To cover other seeds, give each one the label of its system.")
     return sentences
+
+
+def _differing_settings(results: Results) -> list[list[str]]:
+    """A table of the keys and versions in which the runs differ."""
+    runs = [row for row in results.rows if row.settings and not row.refinements]
+    lines = []
+    for key in dict.fromkeys(key for row in runs for key in row.settings):
+        values = [json.dumps(row.settings.get(key), ensure_ascii=False) for row in runs]
+        lines += [[key, *values]] if len(set(values)) > 1 else []
+    return [["setting", *(row.label for row in runs)], *lines] if lines else []
+
+
+def to_json(results: Results) -> dict[str, Any]:
+    """What --json prints."""
+    recordings, *models = (row.to_dict() for row in results.rows if row.outcomes)
+    by_metric, names = _differences(results), {row.system: row.name for row in reversed(results.rows)}
+    best = {key: winner(found, key) for key, found in by_metric.items()}
+    return {
+        "clips": len(results.clips),
+        "seconds": results.clips.seconds,
+        "sample_rate": results.sample_rate,
+        "device": results.device,
+        "whisper": results.whisper,
+        "models": models,
+        "differences": {key: [each._asdict() for each in found] for key, found in by_metric.items()},
+        "winners": {key: {"name": names[each.system], "clear": each.is_clear} for key, each in best.items()},
+        "recordings": recordings,
+    }
 
 
 def _fact(model: dict[str, Any], key: str, pattern: str) -> str:
@@ -105,18 +154,22 @@ def _cell(scores: dict[str, Any] | None, decimals: int) -> str:
 
 
 def print_table(results: Results) -> None:
-    names, *lines = _cells(results)
-    table = Table(*(Column(name, overflow="fold") for name in names), box=box.SIMPLE_HEAD, show_edge=False)
-    for line in lines:
-        table.add_row(*line)
     note(_caption(results) + "\n")
-    stdout.print(table)
-    note("\n".join(["", *_verdicts(results)]))
+    by_metric = _differences(results)
+    for names, *lines in filter(None, (_cells(results), _difference_cells(by_metric))):
+        table = Table(*(Column(name, overflow="fold") for name in names), box=box.SIMPLE_HEAD, show_edge=False)
+        for line in lines:
+            table.add_row(*line)
+        stdout.print(table, "")
+    if keys := [key for key, *_ in _differing_settings(results)[1:]]:
+        note(f"The runs differ in {shorten(keys)}.")
+    note("\n".join(_verdicts(results, by_metric)))
 
 
 def write_csv(results: Results, path: Path) -> None:
     """One line for each model and clip. A spreadsheet would run a text that starts with = as a formula."""
     metrics = [key for key in METRICS if any(row.scores(key) for row in results.rows)]
+    names = set(results.clips.names())
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as scratch, scratch.open("w", encoding="utf-8-sig", errors="replace", newline="") as file:
         table = csv.writer(file)
@@ -124,7 +177,8 @@ def write_csv(results: Results, path: Path) -> None:
         for row in results.rows:
             columns = [row.scores(key) for key in metrics]
             for clip in results.clips:
-                texts = [re.sub(r"^(?=\s*[-=+@])", "'", text) for text in (row.label, clip.name, clip.text)]
+                name = clip.name if len(names) == len(results.clips) else clip.label
+                texts = [re.sub(r"^(?=\s*[-=+@])", "'", text) for text in (row.label, name, clip.text)]
                 table.writerow([*texts, *(each[clip.label].value if clip.label in each else "" for each in columns)])
     note(f"Wrote {path}.")
 
@@ -151,12 +205,12 @@ def write_page(results: Results, path: Path) -> None:
 
 
 def _page(results: Results) -> Iterator[str]:
-    yield f"{HEAD}<h1>tenuto eval</h1><p>{escape(_caption(results))}</p><table>"
-    for number, cells in enumerate(_cells(results)):
-        tag = "td" if number else "th"
-        yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
-    yield "</table>"
-    yield from (f"<p>{escape(sentence)}</p>\n" for sentence in _verdicts(results))
+    yield f"{HEAD}<h1>tenuto eval</h1><p>{escape(_caption(results))}</p>"
+    by_metric = _differences(results)
+    yield from _html_table(_cells(results))
+    yield from _html_table(_difference_cells(by_metric))
+    yield from (f"<p>{escape(sentence)}</p>\n" for sentence in _verdicts(results, by_metric))
+    yield from _html_table(_differing_settings(results))
     yield from _curves([row for row in results.rows if row.run_folder])
     yield "<ul>"
     for row in results.rows:
@@ -169,6 +223,14 @@ def _page(results: Results) -> Iterator[str]:
             for caption, wave in row.excerpts.get(index, {}).items():
                 yield _figure(caption, Limiter(results.sample_rate).whole(wave), results.sample_rate)
         yield "</div></section>\n"
+
+
+def _html_table(lines: list[list[str]]) -> Iterator[str]:
+    yield "<table>"
+    for number, cells in enumerate(lines):
+        tag = "td" if number else "th"
+        yield "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
+    yield "</table>"
 
 
 def _curves(rows: list[Row]) -> Iterator[str]:

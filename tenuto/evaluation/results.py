@@ -9,12 +9,10 @@ from torch import Tensor
 
 from tenuto.data.audio import Wave
 from tenuto.data.clips.corpus import Clip, Corpus
-from tenuto.data.clips.matching import MatchedFiles
 from tenuto.evaluation.metrics import Outcomes, Score
 from tenuto.runtime.messages import warn
 
 RESAMPLES = 2000  # of the bootstrap
-MIN_CLIPS = 8  # on fewer, a model may lead on every clip by chance, so no winner is named
 GRIFFIN_LIM = "Griffin-Lim"
 RECORDINGS = "recordings"
 
@@ -77,8 +75,10 @@ class Row:
     base: str | None = None  # the model that it was fine-tuned from
     trained_on: Tensor | None = None  # the digests of its training clips, if they are known
     run_folder: Path | None = None
-    audio_files: MatchedFiles | None = None  # another system's output, which takes the place of a model
+    settings: dict[str, Any] = field(default_factory=dict)  # of its run, by dotted key
+    is_audio: bool = False  # a folder of another system's output takes the place of a model
     label: str = ""  # the heading of its column
+    system: str = ""  # the runs of one system differ only in their seed. Griffin-Lim and the recordings have none
     refinements: int = 0  # that were applied after the network
     outcomes: dict[str, dict[str, Score | str]] = field(default_factory=dict)  # by metric, then by clip
     failures: list[str] = field(default_factory=list)  # the warnings about clips that lack scores
@@ -113,7 +113,18 @@ class Row:
                 "clips": {clip: score.value for clip, score in scores.items()},
                 "failed": {clip: reason for clip, reason in outcomes.items() if clip not in scores},
             }
-        keys = ("name", "label", "sample_rate", "steps", "base", "refinements", "parameters", "speed", "peak_mib")
+        keys = (
+            "name",
+            "label",
+            "system",
+            "sample_rate",
+            "steps",
+            "base",
+            "refinements",
+            "parameters",
+            "speed",
+            "peak_mib",
+        )
         return {key: getattr(self, key) for key in keys} | {"sample_rate": self.sample_rate or None, "metrics": metrics}
 
 
@@ -123,34 +134,3 @@ class Results(NamedTuple):
     sample_rate: int
     device: str
     whisper: str | None
-
-    def winner(self, metric: str) -> dict[str, Any] | None:
-        """The row with the best mean. Its lead is clear if a paired bootstrap puts it ahead of every other row."""
-        rivals = {row.name: row.scores(metric) for row in self.rows if row.name != RECORDINGS and row.scores(metric)}
-        if len(rivals) < 2 or not METRICS[metric].better:
-            return None
-        sign = 1 if METRICS[metric].better == "higher" else -1
-        name = max(rivals, key=lambda name: sign * mean([*rivals[name].values()]))
-        best = rivals.pop(name)
-        if len(best) < MIN_CLIPS:
-            return None
-        for other in rivals.values():
-            shared = [clip for clip in best if clip in other]
-            leads = [Score(sign * (best[clip].value - other[clip].value), best[clip].weight) for clip in shared]
-            if len(leads) < MIN_CLIPS or not (ends := interval(leads)) or ends[0] <= 0:
-                return {"name": name, "clear": False}
-        return {"name": name, "clear": True}
-
-    def to_json(self) -> dict[str, Any]:
-        """What --json prints."""
-        recordings, *models = (row.to_dict() for row in self.rows if row.outcomes)
-        return {
-            "clips": len(self.clips),
-            "seconds": self.clips.seconds,
-            "sample_rate": self.sample_rate,
-            "device": self.device,
-            "whisper": self.whisper,
-            "models": models,
-            "winners": {metric: winner for metric in METRICS if (winner := self.winner(metric))},
-            "recordings": recordings,
-        }

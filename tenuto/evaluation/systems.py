@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from tenuto.checkpoints.reader import read_model
 from tenuto.checkpoints.upstream.source import model_files
+from tenuto.config.schema import flatten
 from tenuto.data.audio import SUFFIXES, AudioError, probe
 from tenuto.data.clips.corpus import Corpus
 from tenuto.data.clips.matching import MatchedFiles
@@ -16,17 +16,18 @@ from tenuto.evaluation.results import Row
 from tenuto.runtime.messages import TenutoError, note, plural, shorten, warn
 
 LENGTH_TOLERANCE = 0.05  # seconds by which copy synthesis may differ from its recording
+PRIVATE_KEYS = ("data.mels", "text.test_sentences", "train.whisper")  # a report is shared, and these may hold paths
 
 
 def rows_of(names: Sequence[str], config: Path | None, labels: str | None) -> list[Row]:
     """The rows, still without scores. A bad model is refused here, before any work."""
     names = list(dict.fromkeys(names))
     headings = [label.strip() for label in labels.split(",")] if labels else _shortest_names(names)
-    if len(set(filter(None, headings))) != len(names) or len(headings) != len(names):
-        raise TenutoError(f"--labels needs {plural(len(names), 'different label')}, separated by commas.")
+    if not all(headings) or len(headings) != len(names):
+        raise TenutoError(f"--labels needs {plural(len(names), 'label')}, separated by commas.")
     rows = [_row_of(name, config) for name in names]
-    for row, heading in zip(rows, headings, strict=True):
-        row.label = heading
+    for row, heading, short in zip(rows, headings, _shortest_names(names), strict=True):
+        row.system, row.label = heading, heading if headings.count(heading) == 1 else f"{heading} ({short})"
     return rows
 
 
@@ -44,7 +45,7 @@ def _shortest_names(names: list[str]) -> list[str]:
 def _row_of(name: str, config: Path | None) -> Row:
     path = Path(name).resolve()
     if path.is_dir() and not (path / "checkpoints").is_dir() and not model_files(path):
-        return Row(name, audio_files=MatchedFiles(Path(name), SUFFIXES))
+        return Row(name, is_audio=True)
     pretrained = read_model(name, config)
     network, _ = pretrained.network()
     parameters = sum(weight.numel() for weight in network.parameters())
@@ -53,6 +54,8 @@ def _row_of(name: str, config: Path | None) -> Row:
         row.steps = pretrained.progress.step
         row.base = pretrained.progress.base and re.split(r"[/\\]", pretrained.progress.base)[-1]  # a report is shared
         row.trained_on = pretrained.trained_on
+        settings = dict(flatten(pretrained.config.to_dict())) | pretrained.progress.versions
+        row.settings = {key: value for key, value in settings.items() if key not in PRIVATE_KEYS}
         if path.is_dir() or path.parent.name == "checkpoints":
             row.run_folder = path if path.is_dir() else path.parents[1]
     return row
@@ -74,16 +77,19 @@ def without_training_clips(rows: list[Row], clips: Corpus) -> Corpus:
     return clips.select(is_unseen.tolist())
 
 
-def match_audio(row: Row, files: MatchedFiles, clips: Corpus) -> None:
+def match_audio(row: Row, clips: Corpus) -> MatchedFiles:
     """Find the folder's sample rate, and whether it is text-to-speech, which is not aligned with the recordings."""
-    rates, aligned = [], 0
+    files, rates, aligned, problem = MatchedFiles(Path(row.name), SUFFIXES, clips), [], 0, ""
     for clip in clips:
-        with suppress(AudioError):  # it is named when its clip is scored
+        try:
             samples, sample_rate = probe(files.of(clip))
             rates.append(sample_rate)
             aligned += abs(samples / sample_rate - clip.seconds) < LENGTH_TOLERANCE
+        except AudioError as error:  # it is named when its clip is scored
+            problem = problem or str(error)
     if not rates:
-        raise TenutoError(f"{row.name} holds no model, and no audio that is named like a clip of --data.")
+        raise TenutoError(f"{row.name} holds no model, and no clip of --data can be matched with its audio. {problem}.")
     row.sample_rate, row.is_voice = min(rates), 2 * aligned < len(rates)
     if row.is_voice:
         note(f"{row.name} is scored as text-to-speech, since its files differ in length from the recordings.")
+    return files

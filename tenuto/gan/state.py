@@ -72,6 +72,7 @@ class GAN:
     ) -> None:
         """`discriminators` maps a name, such as "mpd", to its sub-discriminators. A rank is one process of torchrun."""
         self.task, self.config, self.loss, self.device, self.ranks = task, config, loss, device, ranks
+        self.objective = loss.OBJECTIVES[loss.objective]()
         named = {key: each for name, subs in discriminators.items() for key, each in _numbered(name, subs).items()}
         self.discriminators = Discriminators(named)
         self.networks = nn.ModuleList([task, self.discriminators])

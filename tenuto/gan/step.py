@@ -117,19 +117,21 @@ def _adversarial_gradients(gan: GAN, outputs: list[Output], sums: Metrics) -> li
 
 def _discriminator_loss(gan: GAN, name: str, discriminator: Discriminator, output: Output, sums: Metrics) -> Tensor:
     with gan.autocast():
-        real_logits, fake_logits = discriminator(torch.cat([output.real, output.fake.detach()])).logits.chunk(2)
-    _accumulate(sums, f"accuracy/{name}", output.batch_fraction * gan.loss.accuracy(real_logits, fake_logits))
+        real, fake = discriminator(torch.cat([output.real, output.fake.detach()])).logits.float().chunk(2)
+    accuracy = gan.objective.correct(real, fake).mean(dtype=torch.float32)
+    _accumulate(sums, f"accuracy/{name}", output.batch_fraction * accuracy)
     weight = output.batch_fraction * discriminator.loss_weight
-    return _logged_sum({"discriminator": weight * gan.loss.discriminator_loss(real_logits, fake_logits)}, sums)
+    return _logged_sum({"discriminator": weight * gan.objective.discriminator_loss(real, fake)}, sums)
 
 
 def _adversarial_loss(gan: GAN, discriminator: Discriminator, output: Output, sums: Metrics) -> Tensor:
     with gan.autocast():  # the discriminator is frozen, so only the second pass builds a graph
         real, fake = discriminator(output.real), discriminator(output.fake)
+    adversarial = gan.objective.generator_loss(real.logits.float(), fake.logits.float())
     matching = feature_matching_loss(real.features, fake.features)
     weight = output.batch_fraction * discriminator.loss_weight
     losses = {
-        "adversarial": weight * gan.loss.adversarial * gan.loss.generator_loss(fake.logits),
+        "adversarial": weight * gan.loss.adversarial * adversarial,
         "feature_matching": weight * gan.loss.feature_matching * matching,
     }
     return _logged_sum(losses, sums)

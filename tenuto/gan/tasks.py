@@ -5,7 +5,7 @@ A task gives the step one function per micro-batch, so the step needs to know no
 
 from collections.abc import Collection, Iterator
 from functools import partial
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -70,11 +70,10 @@ class VocoderTask(Task):
         losses = loss.waveform_losses(audio)
         if loss.mel or not losses:  # the step needs at least one loss, even if its weight is zero
             losses = {"mel": WaveformLoss(mel_loss(audio, loss.mel_fmax), loss.mel)} | losses
-        self.losses, self._mel_weight = nn.ModuleDict(losses), loss.mel
+        self.losses, self._reconstructs = nn.ModuleDict(losses), True
 
     def select(self, losses: Collection[str]) -> None:
-        if "mel" in self.losses:
-            cast(WaveformLoss, self.losses["mel"]).weight = self._mel_weight * ("mel" in losses)
+        self._reconstructs = "mel" in losses  # it stands for all the losses that are not adversarial
 
     def compile_networks(self) -> None:
         self.generator.compile()
@@ -99,4 +98,5 @@ class VocoderTask(Task):
         fake = fake[:, : real.shape[1]]  # with centred frames, upsampling gives one hop too many
         if with_losses:
             losses |= {name: loss.weight * loss(real, fake) for name, loss in self.losses.items()}
-        return Output(real, fake, batch_fraction, {name: batch_fraction * loss for name, loss in losses.items()})
+        scale = batch_fraction if self._reconstructs else 0.0
+        return Output(real, fake, batch_fraction, {name: scale * loss for name, loss in losses.items()})

@@ -59,7 +59,7 @@ class Vocoder:
             raise TenutoError(f"The window is a number of frames and must be positive, not {window}.")
         is_whole = isinstance(source, np.ndarray | Tensor) or not isinstance(source, Iterable)
         given: Iterator[Any] = iter([source] if is_whole else source)
-        if (first := next((checked(piece, (1, 2), self.audio) for piece in given), None)) is None:
+        if (first := next((checked(piece, (1, 2), self.audio, is_whole) for piece in given), None)) is None:
             return
         pieces = chain([first], (checked(piece, (first.ndim,), self.audio) for piece in given))
         if first.ndim == 2:
@@ -100,13 +100,18 @@ def mel_chunks(log_mel: LogMel, waves: Iterable[Tensor], window: int = WINDOW) -
     return apply_in_chunks(analyse, waves, log_mel.audio.overlap, takes=log_mel.audio.hop, window=window)
 
 
-def checked(array: Array, dimensions: tuple[int, ...], audio: AudioSpec) -> Tensor:
-    """Convert audio or a log-mel to a float tensor. Refuse a wrong shape, integers, and NaN or infinite values."""
+def checked(array: Array, dimensions: tuple[int, ...], audio: AudioSpec, either_way: bool = False) -> Tensor:
+    """Convert audio or a log-mel to a float tensor. Refuse a wrong shape, integers, and NaN or infinite values.
+
+    With `either_way`, a mel may be (F, bands). A piece of one may not, since it could have as many frames as bands.
+    """
     if not isinstance(array, np.ndarray | Tensor | list | tuple):
         raise TenutoError(f"Expected a NumPy array or a tensor, not a {type(array).__name__}.")
     piece = array.detach() if isinstance(array, Tensor) else torch.from_numpy(np.array(array, order="C"))
     if 2 in dimensions and piece.ndim == 3 and len(piece) == 1:  # a batch of one mel
         piece = piece[0]
+    if piece.ndim == 2 and len(piece) != audio.bands and piece.shape[1] == audio.bands and either_way:
+        piece = piece.T.contiguous()
     if piece.ndim not in dimensions or (piece.ndim == 2 and len(piece) != audio.bands):
         shapes = {1: "mono audio (samples,)", 2: f"a log-mel ({audio.bands}, frames)"}
         raise TenutoError(f"Expected {' or '.join(shapes[count] for count in dimensions)}, not {tuple(piece.shape)}.")

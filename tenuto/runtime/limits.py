@@ -19,6 +19,7 @@ LAYER_COUNTS = ("blocks", "refinements", "scales", "text_layers", "posterior_lay
 SIZES = {"sample_rate": SAMPLE_RATES[-1], "n_fft": 32_768, "window": 32_768, "bands": 1024, "width": 16.0}
 SIZES |= dict.fromkeys((*LAYER_COUNTS, "prior_blocks"), 64)
 COUNTS = {"data.segment": 2**22, "data.workers": 256, "train.batch_size": 2**16}
+STEPS = 10**12
 NETWORK_SECTIONS = ("audio.", "model.", "discriminators.")
 
 
@@ -52,9 +53,10 @@ def check_values(values: Any) -> None:
 
 
 def check_size(key: str, value: Any) -> None:
-    """Raise ValueError if a config value would make the networks or the batches absurdly large."""
+    """Raise ValueError if a config value would make the networks, the batches or the run absurdly large."""
     name = key.split(".")[-1]
     limit = COUNTS.get(key) or (SIZES.get(name, SIZE) if key.startswith(NETWORK_SECTIONS) else None)
+    limit = STEPS if name.endswith("steps") else limit
     if limit and isinstance(value, list):
         if len(value) > ITEMS:
             raise ValueError(f"{key} has {len(value):,} items, and the limit is {ITEMS}")

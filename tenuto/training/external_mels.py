@@ -24,7 +24,7 @@ SCALES = {"base-10 logarithms": math.log(10), "decibels": math.log(10) / 20, "lo
 
 def pair(split: Split, folder: Path, audio: AudioSpec) -> GivenMels:
     """Check the mels' lengths and scale, and detect their framing by correlation with the recordings' own mels."""
-    mels = MatchedFiles(folder, {".npy"})
+    mels = MatchedFiles(folder, {".npy"}, chain(split.training, split.validation))
     problems = []
     frames_first = False
     for clip in chain(split.training, split.validation):

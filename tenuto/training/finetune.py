@@ -12,6 +12,7 @@ import torch
 
 from tenuto.checkpoints.pretrained import WEIGHT_V, Pretrained, State, load_matching, summarise_names
 from tenuto.checkpoints.progress import Progress
+from tenuto.checkpoints.reader import read_model
 from tenuto.config.recipes import load_recipe
 from tenuto.config.schema import Config, flatten
 from tenuto.config.train import TrainConfig
@@ -33,6 +34,17 @@ EXPECTED_CHANGES = (
 # These come from the recipe, and not from the base, when a stage trains a new posterior encoder.
 POSTERIOR_KEYS = ("model.posterior_layers", "model.log_spectrogram", "audio.power_epsilon")
 LOSS_KEYS = ("weight", "first_features")  # a discriminator's loss settings, which come from the recipe
+
+
+def read_base(model: str | Path | None, config: str | Path | None) -> Pretrained | None:
+    """What --from and --config name."""
+    if config and not model:
+        raise TenutoError("--config describes the model of --from. Give both, or neither.")
+    return read_model(model, config, with_discriminators=True) if model else None
+
+
+def lacks_posterior(base: Pretrained | None) -> bool:
+    return bool(base and base.vocabulary and "posterior.input.bias" in base.network()[1])
 
 
 def configure(recipe: str | Path, overrides: Sequence[str], base: Pretrained | None, gpu: bool) -> Config:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from tenuto.checkpoints.progress import Progress
-from tenuto.checkpoints.reader import read_model
 from tenuto.checkpoints.upstream.source import HUB
 from tenuto.config import plugins
 from tenuto.config.migration import moments_by_name
@@ -66,8 +65,6 @@ def train(
     overrides = [*overrides, *(f"{key}={value}" for key, value in flags.items() if value is not None)]
     seconds, requested, target = units.seconds(time), units.size(memory), pick_device(device)
     sources = [data] if isinstance(data, str | Path) else data
-    if base_config and not base:
-        raise TenutoError("--config describes the model of --from. Give both, or neither.")
 
     with plugins.loaded(plugin), joined(target) as ranks, RunFolder(Path(out), ranks.is_main) as run:
         with muted(not ranks.is_main):  # all ranks would give the same warnings
@@ -92,7 +89,7 @@ class Launch:
     ) -> None:
         address = None if base is None else str(base if str(base).startswith(HUB) else os.path.realpath(base))
         self.saved = self.run.saved(address)
-        self.base = read_model(base, base_config, with_discriminators=True) if base and not self.saved else None
+        self.base = None if base and self.saved else finetune.read_base(base, base_config)
         self.progress = (
             self.saved.progress if self.saved else Progress(base=address, on_gpu=self.cuda, edits_takes=True)
         )
@@ -223,7 +220,6 @@ class Launch:
         """A resumed run keeps its plan while that fits and the settings are the same, so that it stays exact."""
         train, progress, world_size = self.config.train, self.progress, self.ranks.world_size
         process = max(self.ranks.gather(self.process)) if self.device.type == "cpu" else None
-        lacks_posterior = self.base and self.base.vocabulary and "posterior.input.bias" in self.base.network()[1]
         planner = Planner(
             self.config,
             vocabulary,
@@ -232,7 +228,7 @@ class Launch:
             process,
             workers,
             world_size,
-            bool(lacks_posterior) or progress.step < 0,
+            finetune.lacks_posterior(self.base) or progress.step < 0,
             self.cuda,
             self.batch_bytes,
         )

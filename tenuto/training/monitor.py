@@ -11,6 +11,7 @@ from statistics import fmean
 import torch
 
 from tenuto.checkpoints.progress import Progress
+from tenuto.config import plugins
 from tenuto.config.train import TrainConfig
 from tenuto.gan.optimizer import Metrics
 from tenuto.gan.state import GAN
@@ -25,7 +26,7 @@ MIN_LOSS_SCALE = 2.0**-8  # an overflow at this fp16 loss scale is a divergence,
 GROWTH_EPOCHS, GROWTH = 3, 1.2  # warn when this many epochs in a row use this multiple of the first epochs' memory
 CHANCE_STEPS, NEAR_CHANCE = 500, 0.6  # warn when no discriminator averages this accuracy over this many steps
 REPORT_SECONDS = 10  # the shortest time between two end-of-epoch lines
-SHOWN = {  # the losses on the progress line, and their labels
+SHOWN = {  # the losses on the progress line, and their labels. With a plug-in, any others are shown too
     "loss/mel": "mel",
     "loss/multiscale_mel": "mels",
     "loss/stft": "stft",
@@ -173,5 +174,7 @@ class Monitor:
         self._window_started += time.monotonic() - start
 
     def _status(self, numbers: dict[str, float]) -> str:
-        losses = "".join(f"  {label} {numbers[name]:.2f}" for name, label in SHOWN.items() if name in numbers)
+        own = [name for name in numbers if name.startswith("loss/") and name != "loss/feature_matching"]
+        shown = SHOWN | {name: name.removeprefix("loss/") for name in own if name not in SHOWN and plugins.available()}
+        losses = "".join(f"  {label} {numbers[name]:.2f}" for name, label in shown.items() if name in numbers)
         return f"step {self.progress.step:,}  epoch {self.progress.epoch_of_step:,}{losses}"

@@ -4,16 +4,19 @@ import re
 from pathlib import Path
 from typing import Self
 
+import torch
 import yaml
 from filelock import FileLock, Timeout
 
+import tenuto
 from tenuto.checkpoints import format as checkpoint
 from tenuto.checkpoints.format import Checkpoint
 from tenuto.checkpoints.progress import Progress
+from tenuto.config import plugins
 from tenuto.config.schema import Config
 from tenuto.data.clips.scanning import Split
 from tenuto.runtime.files import PARTIAL, atomic, unless_in_use
-from tenuto.runtime.messages import TenutoError, note
+from tenuto.runtime.messages import TenutoError, note, warn
 
 HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
 LEFT_OUT = "left_out.txt"
@@ -73,6 +76,7 @@ class RunFolder:
     def begin(self, config: Config, progress: Progress, split: Split) -> None:
         """Lock the folder and write the configuration. Update `progress` if the data has changed."""
         _note_changed_data(progress, split)
+        _record_versions(progress)
         if not self.writes:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -84,7 +88,8 @@ class RunFolder:
             if config.train.steps == config.schedule[-1].steps.stop:  # so that a longer stage makes a longer run
                 del values["train"]["steps"]
             text = yaml.safe_dump(values, sort_keys=False, default_flow_style=False)
-            scratch.write_text(HEADER + text, encoding="utf-8")
+            versions = ", ".join(f"{name} {version}" for name, version in progress.versions.items())
+            scratch.write_text(f"{HEADER}# It last ran with {versions}.\n{text}", encoding="utf-8")
         if split.left_out or (self.folder / LEFT_OUT).exists():
             with atomic(self.folder / LEFT_OUT, skip_if_in_use=True) as scratch:
                 scratch.write_text("".join(f"{line}\n" for line in split.left_out), "utf-8", "backslashreplace")
@@ -129,6 +134,16 @@ def _is_ours(config: Path) -> bool:
         return False
     with config.open("rb") as file:
         return HEADER.strip().encode() in file.read(200)
+
+
+def _record_versions(progress: Progress) -> None:
+    versions = {"tenuto": tenuto.__version__, "PyTorch": str(torch.__version__), **plugins.digests()}
+    for name, before in progress.versions.items():
+        if name in plugins.digests() and before != versions[name]:
+            warn(f"the plug-in {name} has changed since the checkpoint, from {before} to {versions[name]}.")
+        elif before != versions.get(name, before):
+            note(f"The checkpoint was made with {name} {before}, and the run goes on with {versions[name]}.")
+    progress.versions = versions
 
 
 def _note_changed_data(progress: Progress, split: Split) -> None:

@@ -91,7 +91,7 @@ class VoiceTask(Task):
         losses = {"mel": scale * self.loss_weights.mel * self.mel_loss(real, fake, [target])}
         losses |= text_losses(token_mask, denominators)
         waveform_losses = {name: loss.weight * loss(real, fake) for name, loss in self.losses.items()}
-        losses |= {name: batch_fraction * loss for name, loss in (waveform_losses | decoder_losses).items()}
+        losses |= {name: scale * loss for name, loss in (waveform_losses | decoder_losses).items()}
         return Output(real, fake, batch_fraction, losses)
 
 

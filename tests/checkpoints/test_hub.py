@@ -100,10 +100,10 @@ def test_addresses(address, expected):
     ("address", "message"),
     [
         ("hf://me", "not a Hub address"),
-        ("hf://me/absent", "has no model repository me/absent"),
-        ("hf://me/gated/model.pth", "is gated"),
+        ("hf://me/absent", "from me/absent: .*Repository Not Found"),
+        ("hf://me/gated/model.pth", "Cannot access gated repo"),
         ("hf://me/mirrored/model.pth", "has no file model.pth"),
-        ("hf://me/vocoder@v9", "has no revision v9"),
+        ("hf://me/vocoder@v9", "Revision Not Found"),
         ("hf://me/vocoder/deep/model.pth", "has no file deep/model.pth"),
     ],
 )
@@ -144,5 +144,5 @@ def test_a_refused_connection_is_called_a_network_failure(server, monkeypatch):
 def test_a_dropped_download_gets_a_message(server, monkeypatch):
     monkeypatch.setattr("time.sleep", lambda _: None)
     server.drops_downloads = True
-    with pytest.raises(tenuto.TenutoError, match=r"download of deep/model\.pth from me/vocoder failed"):
+    with pytest.raises(tenuto.TenutoError, match=r"Could not get deep/model\.pth from me/vocoder"):
         tenuto.load("hf://me/vocoder@v2/deep/model.pth")

@@ -51,7 +51,7 @@ def test_huge_sizes_are_refused(override):
 def test_a_long_chain_of_base_recipes_is_refused(tmp_path):
     for number in range(30):
         (tmp_path / f"{number}.yaml").write_text(f"base: {number + 1}.yaml", encoding="utf-8")
-    with pytest.raises(TenutoError, match="over 20 bases"):
+    with pytest.raises(TenutoError, match="over 20 parent recipes"):
         load_recipe(tmp_path / "0.yaml")
 
 

@@ -1,6 +1,8 @@
 """A researcher's own generator, discriminator and loss, from a file outside the package."""
 
+import hashlib
 import json
+import shutil
 import textwrap
 
 import numpy as np
@@ -137,7 +139,10 @@ def test_a_plugins_loss_is_weighted_and_reaches_the_generator(voice):
         ("x = (", r"bad\.py:1: SyntaxError"),
         ("x = 1", "defines no config class"),
         ("class A:\n    kind = 'a'", r"needs @dataclass\(frozen=True\)"),
-        (GENERATOR.format(in_constructor="", in_forward="").replace('"mine"', '"vocos"'), "already is a generator"),
+        (
+            GENERATOR.format(in_constructor="", in_forward="").replace('"mine"', '"vocos"'),
+            "generator vocos exists already",
+        ),
         (GENERATOR.format(in_constructor="", in_forward="").replace('Literal["mine"]', "str"), "kind: Literal"),
     ],
 )
@@ -245,3 +250,34 @@ def test_a_plugin_is_a_voices_decoder(voices, tmp_path):
         tenuto.load(run)
     with pytest.raises(TenutoError, match=r"model\.decoder\.kind must be one of hifigan.*--plugin"):
         train_voice(voices, tmp_path / "other", "model.decoder.kind=mine")
+
+
+def test_a_run_says_what_made_it_and_notices_a_changed_plugin(corpus, tmp_path, capsys):
+    plugin = shutil.copy(PLUGIN, tmp_path / "mine.py")
+    final = train(corpus, tmp_path / "run", "loss.level={}", "train.log_every=1", plugin=plugin, steps=1)
+    digest = hashlib.sha256(plugin.read_bytes()).hexdigest()[:12]
+    versions = {"tenuto": tenuto.__version__, "PyTorch": torch.__version__, "mine.py": digest}
+    assert stored(final)["progress"]["versions"] == versions
+    assert f"mine.py {digest}" in (tmp_path / "run/config.yaml").read_text(encoding="utf-8")
+    assert "  level 0." in capsys.readouterr().out
+    plugin.write_text(plugin.read_text(encoding="utf-8").replace(".abs().mean()", ".square().mean()"), encoding="utf-8")
+    train(corpus, tmp_path / "run", plugin=plugin, steps=2)
+    assert f"the plug-in mine.py has changed since the checkpoint, from {digest}" in capsys.readouterr().err
+
+
+def test_an_objective_gets_the_real_and_the_generated_logits(corpus, tmp_path):
+    plugin, options = (
+        ROOT / "examples/relativistic.py",
+        ("loss.objective=relativistic", "optimizer.learning_rate=1e-30"),
+    )
+    with plugins.loaded(plugin):
+        gan, real = tiny(*options, "discriminators.msd=null").build_step(CPU), crops()
+        fake = gan.task.generator(gan.task.mel(real))
+        margins = [each(real).logits - each(fake).logits for each in gan.discriminators.values()]
+        metrics = gan(real, 0, 1e-30)
+    for name, sign in (("discriminator", -1), ("adversarial", 1)):
+        expected = sum((1 + (sign * margin).exp()).log().mean() for margin in margins)
+        assert metrics[f"loss/{name}"].item() == pytest.approx(expected.item(), rel=1e-5)
+    final = train(corpus, tmp_path / "run", options[0], plugin=plugin, steps=1)
+    with pytest.raises(TenutoError, match="the objective 'relativistic' from a plug-in"):
+        tenuto.load(final, "cpu")

@@ -71,7 +71,7 @@ def test_a_bad_recipe_names_its_line(tmp_path, text, message):
 
 def test_a_circle_of_bases_is_refused(tmp_path):
     (tmp_path / "r.yaml").write_text("base: r.yaml", encoding="utf-8")
-    with pytest.raises(TenutoError, match="its own base"):
+    with pytest.raises(TenutoError, match="extends itself"):
         load_recipe(tmp_path / "r.yaml")
 
 

@@ -246,7 +246,7 @@ def test_cues_that_are_spoken_at_once_are_left_out(tmp_path, talk):
     ],
 )
 def test_a_name_before_a_colon_is_the_speaker(tmp_path, talk, texts, expected):
-    texts = [*texts, *["Well."] * (texts[0] == "ANNA: Yes.")]
+    texts = [*texts, "Well." if texts[0] == "ANNA: Yes." else "Anna Smith: Well."]
     clips, _ = captioned(tmp_path, [(index, index + 1, text) for index, text in enumerate(texts)])
     assert [clip[2:] for clip in clips[:4]] == list(
         zip(expected, ["Yes.", "No: never.", "And so on.", "好。"], strict=True)

@@ -43,7 +43,24 @@ def test_files_of_one_name_are_told_apart_by_all_their_folders(tmp_path):
     for name in ("anna", "ben"):
         (tmp_path / "mels" / name / "wavs").mkdir(parents=True)
         (tmp_path / "mels" / name / "wavs" / "1.npy").touch()
-    mels = MatchedFiles(tmp_path / "mels", {".npy"})
+    mels = MatchedFiles(tmp_path / "mels", {".npy"}, [])
     assert mels.of(Clip(tmp_path / "in/ben/wavs/1.wav", "", 1, 1)) == tmp_path / "mels/ben/wavs/1.npy"
     with pytest.raises(TenutoError, match="several files of that name"):
         mels.of(Clip(tmp_path / "in/cyrus/wavs/1.wav", "", 1, 1))
+
+
+@pytest.mark.parametrize(
+    ("files", "clips", "reason"),
+    [
+        (["anna/1", "ben/2"], ["ben"], "no file of that name"),
+        (["anna/1"], ["ben", "anna"], "other clips have its name"),
+        (["1"], ["ben", "anna"], "other clips have its name"),
+    ],
+)
+def test_another_speakers_file_never_stands_in(tmp_path, files, clips, reason):
+    for name in files:
+        (tmp_path / "mels" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "mels" / f"{name}.npy").touch()
+    clips = [Clip(tmp_path / "in" / name / "1.wav", "", 1, 1) for name in clips]
+    with pytest.raises(TenutoError, match=reason):
+        MatchedFiles(tmp_path / "mels", {".npy"}, clips).of(clips[0])

@@ -21,7 +21,7 @@ from tenuto.data.synthetic import babble, write_corpus
 from tenuto.evaluation import evaluate, metrics
 from tenuto.evaluation.asr import Transcriber
 from tenuto.evaluation.metrics import Score
-from tenuto.evaluation.results import Results, Row, interval, mean
+from tenuto.evaluation.results import interval, mean
 from tenuto.inference.vocoder import Vocoder
 
 HOSTILE = "<img src=x onerror=\"document.title='hacked'\"> & [bold]"
@@ -32,7 +32,6 @@ def scored(capsys, *arguments):
     assert main(["eval", *map(str, arguments), "--json", "--device=cpu"]) == 0
     printed = capsys.readouterr()
     answer = json.loads(printed.out)
-    assert (answer["models"][0]["name"] == "recordings") == bool(answer["whisper"])
     return {row["name"]: row for row in (answer["recordings"], *answer["models"])}, printed.err
 
 
@@ -190,17 +189,27 @@ def test_audio_of_other_lengths_is_text_to_speech_and_csv_keeps_text_as_text(tmp
     assert "would overwrite" in capsys.readouterr().err
 
 
-def test_a_winner_is_clear_only_if_it_leads_clip_by_clip():
-    def winner(metric, **models):
-        rows = [Row(name, outcomes={metric: dict(enumerate(map(Score, each)))}) for name, each in models.items()]
-        return Results(rows, None, 0, "", None).winner(metric)
+def test_a_file_that_stops_early_is_not_scored_and_clips_of_one_name_stay_apart(tmp_path, capsys, quick_pitch):
+    for name in ("real/anna", "real/ben", "system/anna", "system/ben"):
+        write_corpus(tmp_path / name, clips=1, seconds=0.5 if name == "system/ben" else 1, sample_rate=8000)
+    data = "--data", tmp_path / "real/anna", "--data", tmp_path / "real/ben"
+    rows, _ = scored(capsys, tmp_path / "system", *data, "--csv", tmp_path / "scores.csv")
+    [reason] = rows[str(tmp_path / "system")]["metrics"]["mel_l1"]["failed"].values()
+    assert "lasts 0.50 s, and its recording 1.00" in reason
+    with (tmp_path / "scores.csv").open(encoding="utf-8-sig", newline="") as file:
+        assert len({line["clip"] for line in csv.DictReader(file)}) == 2
 
-    clips = np.arange(8.0)  # they differ from each other far more than the models do
-    assert winner("mos", recordings=clips + 1, a=clips, b=clips + 0.1) == {"name": "b", "clear": True}
-    assert winner("mel_l1", a=clips, b=clips + 0.1) == {"name": "a", "clear": True}
-    assert winner("mos", a=clips, b=clips + np.tile([1, -0.9], 4)) == {"name": "b", "clear": False}
-    assert winner("mos", a=clips[:7], b=clips[:7] + 1) is None
-    assert winner("median_pitch", a=clips, b=clips + 1) is None
+
+def test_the_verdict_is_between_the_runs_and_says_how_they_differ(model, tmp_path, capsys, quick_pitch):
+    other = train(model.parent / "clips", tmp_path / "other", "train.ema=0.9", "train.seed=2", "loss.mel=1")
+    write_corpus(tmp_path / "clips", clips=13, seconds=0.3, sample_rate=8000)
+    arguments = model, other, "--labels=A,B", "--data", tmp_path / "clips", "--report", tmp_path / "report"
+    assert main(["eval", *map(str, arguments), "--device=cpu"]) == 0
+    printed = capsys.readouterr().out
+    assert "B minus A" in printed
+    assert "The runs differ in loss.mel, train.seed." in printed
+    assert "Griffin-Lim is best" not in printed
+    assert "<td>loss.mel</td><td>45.0</td><td>1.0</td>" in (tmp_path / "report/index.html").read_text(encoding="utf-8")
 
 
 def test_the_bootstrap_interval_and_the_weighted_mean():

@@ -29,7 +29,8 @@ def assert_close(actual, expected):
 
 @pytest.mark.parametrize("name", GENERATORS)
 def test_every_generator_runs_at_any_length_and_loads_again(name, corpus, tmp_path):
-    run = train(corpus, tmp_path / "run", *GENERATORS[name], steps=1)
+    window = ["audio.n_fft=256", "audio.window=256"] * ("source filter" in name)  # to show the speaker's pitch
+    run = train(corpus, tmp_path / "run", *GENERATORS[name], *window, steps=1)
     assert export(run, tmp_path / "a.onnx") == export(run, tmp_path / "a.safetensors") == 0
     vocoder, session = tenuto.load(run, "cpu"), runtime.InferenceSession(tmp_path / "a.onnx")
     assert onnx.load(tmp_path / "a.onnx").ir_version == 8  # onnxruntime 1.14.1 reads no later one

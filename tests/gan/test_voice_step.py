@@ -117,7 +117,7 @@ def test_half_precision_follows_fp32_and_spares_the_splines(fixed_draws, precisi
 def test_narrowed_recipes_step_at_other_sample_rates(recipe, rate):
     narrow = [f"discriminators.{name}.width=0.05" for name in load_recipe(recipe).discriminators.enabled]
     config = load_recipe(recipe, [f"audio.sample_rate={rate}", *narrow, "model.channels=16"])
-    batch = speech((40,), (9,), config.audio.hop, config.data.segment // config.audio.hop)
+    batch = speech((50,), (9,), config.audio.hop, config.data.segment // config.audio.hop)
     metrics = config.build_step(CPU, VOCABULARY)([batch], 10**5, 1e-4)
     assert metrics["loss/adversarial"] > 0
     assert not metrics["skipped"]

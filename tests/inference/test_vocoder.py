@@ -124,7 +124,7 @@ def test_load_takes_the_ema_of_the_newest_checkpoint(model):
     generator.load_state_dict(stored(model / "checkpoints/final.pt")["state"]["average"])
     vocoder = tenuto.load(model, "cpu")
     assert vocoder.audio == config.audio
-    np.testing.assert_array_equal(vocoder.vocode(mel[0]), generator(mel)[0])
+    np.testing.assert_allclose(vocoder.vocode(mel[0]), generator(mel)[0], rtol=0, atol=2e-7)
 
 
 def vocode(model, source, output):

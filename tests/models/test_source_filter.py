@@ -9,7 +9,7 @@ from helpers import CPU, SOURCE_FILTER, assert_identical, crops, stored, tiny, t
 from tenuto.dsp import AudioSpec
 from tenuto.gan.muon import orthogonalise
 from tenuto.losses import STFTLoss
-from tenuto.models.discriminators import LogSTFTConfig
+from tenuto.models.discriminators.spectral import LogSTFTConfig
 from tenuto.models.source_filter import Oscillator, PostFilter
 
 

@@ -16,7 +16,7 @@ QUICK = "text.symbols=espeak", "train.estimate_memory=false", "train.steps=1"
 
 
 def corpus(folder, text, language):
-    write_corpus(folder, 6, 1, 8000)
+    write_corpus(folder, 6, 1.6, 8000)
     (folder / "metadata.csv").write_text("".join(f"babble_00{index}|{text}\n" for index in range(6)), encoding="utf-8")
     return f"{folder},language={language}" if language else folder
 

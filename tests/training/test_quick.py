@@ -1,5 +1,7 @@
 """vits_quick at a tiny size: a voice whose latent is the mel."""
 
+from itertools import groupby
+
 import numpy as np
 import pytest
 import torch
@@ -51,8 +53,10 @@ def test_it_learns_the_pitch_of_each_letter(tmp_path):
     wave = torch.from_numpy(voice.say("eiaie"))
     assert len(wave) == pytest.approx(5 * 640, rel=0.3)
     pitch = track_pitch(wave[None], STFT(AudioSpec(RATE, 256, 256, 32, fmax=None)), 100, 300)[0][0]
-    found = [part.median().item() for part in pitch.tensor_split(5)]
-    assert found == pytest.approx([LETTERS[letter][0] for letter in "eiaie"], rel=0.15)
+    heard = [letter for frame in pitch for letter, (hertz, _) in LETTERS.items() if abs(frame / hertz - 1) < 0.1]
+    assert len(heard) > 0.7 * len(pitch)
+    held = [letter for letter, frames in groupby(heard) if len(list(frames)) > 3]
+    assert "".join(letter for letter, _ in groupby(held)) == "eiaie"
 
 
 def test_a_resumed_run_is_bit_identical(run, tmp_path):

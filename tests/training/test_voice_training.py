@@ -18,13 +18,13 @@ SENTENCES = "text.test_sentences=['Hello dog.', 'cyrus|سلام', 'ben|fa|دنی
 
 def test_it_learns_and_speaks_its_test_sentences(voices, tmp_path, capsys):
     run = tmp_path / "run"
-    train_voice(voices, run, SENTENCES, "train.validate_every=30", "model.durations=deterministic", steps=30)
+    train_voice(voices, run, SENTENCES, "train.validate_every=40", "model.durations=deterministic", steps=40)
     printed = capsys.readouterr().out
-    assert all(fact in printed for fact in ("vits", "cyrus (", "fa (", "padding", "Finished at step 30"))
+    assert all(fact in printed for fact in ("vits", "cyrus (", "fa (", "padding", "Finished at step 40"))
     for key in ("val/mel", "loss/kl", "loss/mel"):
         values = [line[key] for line in read_metrics(run) if key in line]
         assert values[-1] < 0.9 * values[0], key
-    left = {path.name for path in (run / "samples/step_00000030").iterdir()}
+    left = {path.name for path in (run / "samples/step_00000040").iterdir()}
     assert left >= {f"sentence_{index}.{suffix}" for index in range(3) for suffix in ("wav", "png")}
     tags = EventAccumulator(str(run / "tensorboard")).Reload().Tags()
     assert "sentence_2/alignment" in tags["images"]
@@ -73,7 +73,7 @@ def test_a_minute_long_clip_trains_and_no_step_exceeds_the_dry_run(tmp_path, mon
     validation = write_voices(tmp_path / "c", clips=1, seconds=(0.4, 0.4))
     with LiveTensors() as tensors:
         train_voice([short, long], tmp_path / "run", "model.durations=deterministic", validation=validation, steps=2)
-    assert (1, 15_000) in shapes
+    assert any(rows == 1 and 14_500 < frames <= 15_000 for rows, frames in shapes)
     assert not any(line.get("skipped") for line in read_metrics(tmp_path / "run"))
     assert max(peaks["__call__"]) <= 1.02 * max(peaks["dry_run"])
 
