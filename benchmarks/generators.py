@@ -75,7 +75,11 @@ def equal_cost(
     """Train each generator for `--minutes`, score it on 16 unseen clips, and draw its MOS over the training time."""
     trainings = [train(kind, data, runs, minutes, device) for kind in kinds]
     folders, validation = [runs / f"equal_{kind}" for kind in kinds], held_out(data, runs / "vocoder_clips")
-    results = to_json(evaluate(list(map(str, folders)), [str(validation)], None, "none", device, False))
+    results = to_json(
+        evaluate(
+            [str(each / "checkpoints/final.pt") for each in folders], [str(validation)], None, "none", device, False
+        )
+    )
     *models, griffin_lim = results["models"]
     levels = {"the recordings": _scores(results["recordings"]), "Griffin-Lim": _scores(griffin_lim)}
     yield from ({"Audio": label, **scores} for label, scores in levels.items())

@@ -43,6 +43,7 @@ def held_out(data: Path, folder: Path) -> Path:
 
 def _copy_scores(models: list[str | Path], validation: Path) -> tuple[float, list[dict[str, float]]]:
     """The recordings' MOS, and the scores of each model and then of Griffin-Lim."""
+    models = [final if (final := Path(model, "checkpoints/final.pt")).exists() else model for model in models]
     results = to_json(evaluate(list(map(str, models)), [str(validation)], None, "none", "cpu", False))
     scores = [{title: model["metrics"][name]["mean"] for name, title in COPY.items()} for model in results["models"]]
     return results["recordings"]["metrics"]["mos"]["mean"], scores

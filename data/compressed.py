@@ -34,6 +34,7 @@ CACHE_BYTES = 20 * GIB
 IN_USE_SECONDS = 600  # a file that was read this recently belongs to a running command
 MAX_BAD_PACKETS = 8  # a tag between joined files, or the partial frame at the start of a captured stream
 TRUNCATED = "it is truncated: it ends before its header says it does"
+_damaged: dict[Path, str] = {}  # long files whose fault shows only at their end. Each of their spans would decode them
 
 
 class DecodingError(Exception):
@@ -48,6 +49,8 @@ def decoded(path: Path) -> io.BytesIO | Path:
     with suppress(OSError):
         os.utime(cached)  # the files that were read longest ago are deleted first
         return cached
+    if cached in _damaged:
+        raise DecodingError(_damaged[cached])
     with closing(_frames(path)) as frames:
         start, seconds = [], 0.0
         for frame in frames:
@@ -116,6 +119,9 @@ def _store(frames: Iterator["av.AudioFrame"], cached: Path) -> None:
                 with atomic(cached) as temporary:
                     _write(frames, temporary, "FLAC", "PCM_16")
                 _make_room(cached)
+    except DecodingError as error:
+        _damaged[cached] = str(error)
+        raise
     except (OSError, soundfile.LibsndfileError) as error:
         raise DecodingError(f"it cannot be decoded into {cached.parent} ({error}); set XDG_CACHE_HOME") from None
 

@@ -1,5 +1,6 @@
 """Convert transcripts to symbols, and reject the clips that a voice cannot learn from."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from tenuto.data.audio import AudioError
+from tenuto.data.batches.loader import DataConfig
 from tenuto.data.batches.utterances import count_frames
 from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Clip, Corpus
@@ -63,7 +65,9 @@ class ClipFilter:
                     warn(f"{clip.label}: skipped phonemes that the voice has no id for: {list_symbols(unknown)}.")
                     symbols = "".join(symbol for symbol in symbols if symbol not in unknown)
                 clip = clip._replace(symbols=symbols)
-                return self._check_alignable(edited(clip, takes) if self.edits else clip)
+                # Editing holds a whole clip in memory, and `check` without a recipe accepts any length.
+                is_bounded = self.max_seconds < math.inf or clip.seconds <= DataConfig.max_seconds
+                return self._check_alignable(edited(clip, takes) if self.edits and is_bounded else clip)
 
             yield accept
 
@@ -121,10 +125,10 @@ class ClipFilter:
         return (same or related)[0]
 
     def entries_on_resume(self, source: Source) -> Iterator[Entry]:
-        """Like `entries`, but keep the speakers of a run that began in checkpoint format version 1.
+        """Like `entries`, but keep the speakers of a run that began in an earlier checkpoint format.
 
-        That version took no speakers from LibriTTS's paths, and speaker=FOLDER always meant the innermost folder.
-        Its names are used if the run knows them for more clips than it knows the present names.
+        Format 1 took no speakers from LibriTTS's paths, and speaker=FOLDER always meant the innermost folder. Up to
+        format 4, a name in a caption's text was none. Those names are used if the run knows them for more clips.
         """
         known = set(self.known.speakers if self.known else ())
         by_folder = source.speaker == BY_FOLDER
@@ -132,7 +136,8 @@ class ClipFilter:
         def old_name(entry: Entry) -> str:
             if by_folder:
                 return tidy(entry.path.absolute().parent.name)
-            return entry.speaker if source.speaker or entry.origin else ""
+            is_listed = entry.origin and entry.origin[0].suffix.lower() not in (".srt", ".vtt")
+            return entry.speaker if source.speaker or is_listed else ""
 
         if by_folder or "" in known:
             with quietly():

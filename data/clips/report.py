@@ -16,7 +16,7 @@ from tenuto.data.clips.scanning import Screen, Skipped, scan_clips
 from tenuto.data.clips.sources import Source, find_clips
 from tenuto.data.takes import Take
 from tenuto.data.text.warnings import check_languages
-from tenuto.runtime.messages import counted
+from tenuto.runtime.messages import TenutoError, counted, warn
 
 QUIET_DB = -45
 MIN_BAND = 0.75  # of the frequencies that both the file and the model can hold
@@ -40,7 +40,13 @@ def build_report(
     skipped: list[Skipped] = []
     with voice.transcribing() if voice else nullcontext() as accept:
         scanned = list(scan_clips(entries, accept, skipped, set(), []))
-    reasons = dict(screen(Corpus(clip for clip, _ in scanned))) if screen and scanned else {}
+    try:
+        reasons = dict(screen(Corpus(clip for clip, _ in scanned))) if screen and scanned else {}
+    except TenutoError as error:
+        if not listen:
+            raise
+        warn(str(error))  # Whisper's transcripts will show the cause
+        reasons = {}
     for index, reason in reasons.items():
         clip = scanned[index][0]
         skipped.append(Skipped(str(clip.path), None, None, f"at {clip.start:.2f} s, {reason}" if clip.span else reason))

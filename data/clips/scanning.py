@@ -141,9 +141,10 @@ def load_split(
     if not corpus:
         raise TenutoError(f"--data lies inside --out {run_folder}. Give the run a folder of its own.")
     corpus, left_out = _screened(corpus, screen)
-    names = set(previous).intersection(corpus.names() if previous else ())
+    stored = set(previous)  # up to format 4, a clip's name did not end with its channel
+    names = {name for name in corpus.names() if name in stored or name.rpartition("#")[0] in stored}
     drawn = choose_held_out(corpus, fraction)
-    for name in sorted(set(previous) - names):
+    for name in sorted(stored - names - {name.rpartition("#")[0] for name in names}):
         warn(f"the validation clip {name} is no longer in --data.")
     if names and len(names) != len(drawn):
         note(

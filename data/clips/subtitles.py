@@ -77,6 +77,8 @@ def _read_subtitles(path: Path, text: str) -> list[tuple[int, Record]]:
             records.append((number, {"problem": "the cue has no times such as 00:01:02,500 --> 00:01:04,000"}))
         elif any(written) and record.get("text") == "":
             records.append((number, {"problem": f"the cue has no speech, only {' '.join(written)}"}))
+        elif any(written) and names and not speaker and "problem" not in record:
+            records.append((number, {"problem": "it names no speaker, though later cues do; begin it with NAME:"}))
         elif any(written) or not is_rolling:
             records.append((number, record | {"start": times[1], "end": times[2], "speaker": speaker}))
     _separate(path, [record for _, record in records if "start" in record])
@@ -84,11 +86,13 @@ def _read_subtitles(path: Path, text: str) -> list[tuple[int, Record]]:
 
 
 def _speakers_names(cues: list[list[str]]) -> set[str]:
-    """Words before a colon name a speaker if they are in capitals or recur, or if most cues begin in that way."""
+    """Words before a colon name a speaker if they recur, if several are in capitals, or if most cues have some."""
     starts = Counter(found[1] for lines in cues for line in lines if (found := NAME.match(_without_marks(line))))
     names = {name for name in starts if not any(word.islower() for word in (name.split()[0], name.split()[-1]))}
     is_usual = 2 * sum(starts[name] for name in names) > len(cues) > 1
-    return set(starts) if is_usual else {name for name in names if name.isupper() or starts[name] > 2}
+    capitals = {name for name in names if name.isupper()}
+    is_alone = sum(starts[name] for name in capitals) == 1  # as in "OK: let us go"
+    return set(starts) if is_usual else {name for name in names if starts[name] > 2} | (set() if is_alone else capitals)
 
 
 def _without_marks(line: str) -> str:

@@ -20,6 +20,7 @@ SCRIPTS = {"pinyin": "CJK", "hebrew": "HEBREW", "thai": "THAI"}  # each of these
 # In these espeak 1.52 spells out usual letters, has no dictionary or crashes. tests/data/test_phonemisers.py tries all.
 UNREADABLE = ("chr", "fo", "gn", "hak", "kaa", "kok", "mto", "my", "or", "piqd", "ps", "shn", "xex")
 PINYIN_MARKS = dict(zip("。？！，、—…：；.?!,:; ", ".?!,,,,:;.?!,:; ", strict=True))  # noqa: RUF001
+ARABIC_VOWEL = re.compile("[\u0621-\u064a][\u064b-\u0650]")  # a letter with its short vowel
 HEBREW_POINT = re.compile("[\u05b0-\u05bc\u05c1\u05c2]")
 
 
@@ -41,7 +42,7 @@ def unreadable(text: str, language: str, phonemiser: str) -> dict[str, str]:
     """The words that would be spelt out or dropped, each with a message that gives the cure."""
     if phonemiser in ("espeak", "arabic"):
         return espeak.spelt_out(text, language)
-    text, found = re.sub(RAW_PHONEMES, " ", text), {}
+    text, found = re.sub(f"{RAW_PHONEMES}|\u3007", " ", text), {}  # Unicode does not name the Chinese zero CJK
     if script := SCRIPTS.get(phonemiser):
         is_read = str.isdigit if phonemiser == "thai" else str.isspace  # only Thai's phonemiser reads numbers
         others = (each if each.isalnum() and script_of(each) != script and not is_read(each) else " " for each in text)
@@ -61,9 +62,18 @@ def phonemise(text: str, language: str, phonemiser: str = "espeak") -> str:
         return espeak.phonemise(text, language)
     parts = re.split(RAW_PHONEMES, text)
     if phonemiser == "arabic":
-        marked = (f"[[{part}]]" if index % 2 else add_arabic_vowels(part) for index, part in enumerate(parts))
+        marked = (f"[[{part}]]" if index % 2 else _with_vowels(part) for index, part in enumerate(parts))
         return espeak.phonemise(" ".join(marked), language)
     return "".join(part.strip() if index % 2 else _read(part, phonemiser) for index, part in enumerate(parts))
+
+
+def _with_vowels(text: str) -> str:
+    """Piper's model may replace a vowel that is written. Such a word stays as it is written."""
+    written, marked = text.split(), add_arabic_vowels(text).split()
+    if len(written) != len(marked):
+        return " ".join(marked)
+    vowels, pairs = ARABIC_VOWEL.findall, zip(written, marked, strict=True)
+    return " ".join(new if set(vowels(old)) <= set(vowels(new.replace("\u0651", ""))) else old for old, new in pairs)
 
 
 def add_arabic_vowels(text: str) -> str:

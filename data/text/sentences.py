@@ -31,6 +31,7 @@ ABBREVIATION = re.compile(  # initials, titles and the like. Their full stop doe
     r"|Gen|Col|Rev|(?:No|Fig)(?=\. \d))\. "
 )
 BULLET = re.compile(r"^ *(?:[-*\u2022\u2013]|#+) +")  # of a list item or a heading
+NUMBERED = re.compile(r"\d\d?[.)] ")
 SHORT_LINE = 45  # characters. A longer line without a final mark is taken for wrapped prose
 CLAUSE_END = r"[,;:،؛、，；] ?"  # noqa: RUF001
 
@@ -137,7 +138,8 @@ def _paragraphs(text: str) -> Iterator[str]:
     for line, following in pairwise([*map(str.strip, text.splitlines()), ""]):
         paragraph += f" {BULLET.sub('', line)}"
         is_short = len(line) < (SHORT_LINE // 2 if following[:1].islower() else SHORT_LINE) and line[-1:].isalnum()
-        if is_short or not following or line.startswith("# ") or BULLET.match(following):
+        precedes_item = BULLET.match(following) or NUMBERED.match(following)
+        if is_short or not following or precedes_item or re.match("#+ ", line):
             yield tidy(paragraph)
             paragraph = ""
 
@@ -153,6 +155,8 @@ def _sentences(paragraph: str) -> Iterator[str]:
 
 def _phonemise(paragraph: str, language: str, phonemiser: str) -> str:
     """espeak ends a sentence at any full stop that no small letter follows. Undo that after an abbreviation."""
+    if phonemiser == "hebrew":  # it finds no sentences
+        return "\n".join(phonemise(sentence, language, phonemiser) for sentence in _sentences(paragraph))
     ends = [found.end() for found in ABBREVIATION.finditer(paragraph) if not paragraph[found.end()].islower()]
     parts = (paragraph[start:end] for start, end in pairwise([0, *ends, None]))
     *heads, last = (phonemise(part, language, phonemiser) for part in parts)

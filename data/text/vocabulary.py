@@ -98,7 +98,7 @@ def list_symbols(symbols: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A voice's symbols, speakers and languages. Checkpoints store these fields by name, so none may be renamed.
+    """A voice's symbols, speakers and languages. Checkpoints store these fields by name.
 
     A voice with a single unnamed speaker or language lists it as "".
     """

@@ -1,4 +1,5 @@
 """Finding text that a voice would read otherwise than its writer meant."""
+# ruff: noqa: RUF001
 
 import re
 import unicodedata
@@ -8,17 +9,18 @@ from importlib.util import find_spec
 
 from tenuto.data.clips.corpus import Clip
 from tenuto.data.text.espeak import RAW_PHONEMES, phonemise
-from tenuto.data.text.normalising import ACUTE, CYRILLIC_VOWELS, GRAVE
+from tenuto.data.text.normalising import ACUTE, GRAVE, vowels_of
 from tenuto.data.text.vocabulary import language_family
 from tenuto.runtime.messages import TenutoError, extra, note, shorten, warn
 
 NUMBER = r"\d+(?:[.,]\d+)*"
 PATTERNS = {
     "a price": rf"[$£€¥₹] ?{NUMBER}|\d+[.,]\d\d ?[$£€]",  # "dollar four point five zero"
-    "a time": r"\d\d?:\d\d",  # "seven zero zero"
+    "a time": r"\d\d?[:h]\d\d",  # "seven zero zero"
     "a date or a fraction": r"\d+(?:/\d+)+|\d\d?\.\d\d?\.\d{4}",  # "three slash four"
-    "a unit": rf"{NUMBER} ?(?:°[CF]|(?:[kcm]m|[km]g|ml|kWh?|км|кг|см)\b)",  # "five kay em"
-    "a Roman numeral": r"\b[IVX]{2,5}\b",  # "roman eight"
+    "a unit": rf"{NUMBER} ?(?:°[CF]|(?:[kcm]?m|[km]g|ml|kWh?|км|кг|см|руб|гг?)\b)",  # "five kay em"
+    "a Roman numeral": r"\b[IVX]{2,5}e?\b",  # "roman eight"
+    "an ordinal": r"\d+(?:\.?[ºª]|-[а-я]{1,2}\b|°(?= [a-z]{3}))",
 }
 # These languages write an ordinal as "3.". Before a capital, espeak reads a cardinal and ends the sentence.
 DOTTED_ORDINALS = ("bs", "cs", "da", "de", "et", "fi", "hr", "hu", "is", "lb", "lv", "no", "pl", "sk", "sl", "sr", "tr")
@@ -30,13 +32,15 @@ def misreadings(text: str, language: str) -> dict[str, str]:
     """The parts of normalised text that espeak is likely to misread, and what each of them is."""
     found = dict.fromkeys(re.findall(r"\]\]['\u2019]\w+", text), "an ending outside the brackets")
     text = re.sub(RAW_PHONEMES, " ", text)
-    for before, after in re.findall(rf"(\w*[{CYRILLIC_VOWELS}])[{ACUTE}{GRAVE}](\w*)", text.lower()):
-        word = before + (GRAVE if language_family(language) == "bg" else ACUTE) + after
-        if _stressed_syllable(phonemise(word, language)) != len(re.findall(f"[{CYRILLIC_VOWELS}]", before)):
+    family = language_family(language)
+    for before, after in re.findall(rf"(\w*[{vowels_of(family)}])[{ACUTE}{GRAVE}](\w*)", text.lower()):
+        word = before + (GRAVE if family == "bg" else ACUTE) + after
+        if _stressed_syllable(phonemise(word, language)) != len(re.findall(f"[{vowels_of(family)}]", before)):
             found[unicodedata.normalize("NFC", word)] = "a stress mark that it does not follow"
     for kind, pattern in PATTERNS.items():
-        found |= dict.fromkeys(re.findall(pattern, text), kind)
-    if language_family(language) in DOTTED_ORDINALS:
+        if kind != "a Roman numeral" or family not in ("es", "pt"):
+            found |= dict.fromkeys(re.findall(pattern, text), kind)
+    if family in DOTTED_ORDINALS:
         for number, letter in re.findall(r"(?<![\w.,:])(\d\d?\.) (?=(\w))", text):
             if not letter.islower():
                 found[number] = "an ordinal"
@@ -49,7 +53,7 @@ def describe_misreadings(found: dict[str, str]) -> str:
 
 
 def _stressed_syllable(phonemes: str) -> int:
-    return 1 + len(re.findall("[aeiouyæɐɑɔəɛɨɪɵʊʌɤ]", phonemes.split("\u02c8")[0]))  # noqa: RUF001
+    return 1 + len(re.findall("[aeiouyæɐɑɔəɛɨɪɵʊʌɤ]", phonemes.split("\u02c8")[0]))
 
 
 def check_languages(clips: Iterable[Clip], named: Collection[str] | None) -> None:

@@ -15,7 +15,7 @@ from tenuto.runtime.messages import note
 
 @dataclass
 class Progress:
-    """Checkpoints store these fields by name, so none may be renamed."""
+    """Checkpoints store these fields by name, so one that is renamed needs an entry in config/migration.py."""
 
     step: int = 0  # negative while a base is distilled
     epoch: int = 0  # completed epochs

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"  # the first line of a config.yaml
 # Earlier releases stored these defaults of a voice's keys in a vocoder's configuration too, which now refuses them.
 IGNORED_BY_VOCODERS = {"micro_batch_frames": 8192, "whisper": "openai/whisper-tiny"}
 EARLIER_NAMES = {  # in the configuration's `train` section, the progress and the vocabulary

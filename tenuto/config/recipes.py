@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from tenuto.config import plugins
-from tenuto.config.migration import migrate
+from tenuto.config.migration import HEADER, migrate
 from tenuto.config.schema import ALIASES, AliasError, Config, config_class, flatten, without_aliases
 from tenuto.config.stages import StageConfig
 from tenuto.configs import BUILT_IN
@@ -191,7 +191,8 @@ def _read_recipe(path: Path, extended_by: tuple[Path, ...] = ()) -> list[Layer]:
         if not isinstance(root, yaml.MappingNode):
             raise TenutoError(f"{path}:1: a recipe is a YAML mapping. Start it with a line such as `base: hifigan_v1`.")
         built_in = next((name for name, file in BUILT_IN.items() if path.samefile(file)), "")
-        layer = _layer(migrate(_plain(OmegaConf.create(text))), dict(_lines(root, path)), built_in)
+        values = _plain(OmegaConf.create(text))
+        layer = _layer(migrate(values) if HEADER.strip() in text else values, dict(_lines(root, path)), built_in)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise TenutoError(f"{path}:{line}: {error.problem}. Correct the YAML there; indent with spaces.") from None

@@ -76,6 +76,10 @@ def evaluate(
             note("To count word errors too, give --whisper a model, such as openai/whisper-small.")
         elif whisper != "none":
             transcriber = Transcriber(whisper, target)
+    elif whisper not in (None, "none"):
+        raise TenutoError(
+            "--whisper counts the word errors of a voice on transcripts, and there is none. Leave it out."
+        )
     if sample_rate is not None and not 4000 <= sample_rate <= 192_000:
         raise TenutoError(f"--rate {sample_rate} is not a sample rate. Give one in Hz, such as 16000.")
 

@@ -74,6 +74,8 @@ def without_training_clips(rows: list[Row], clips: Corpus) -> Corpus:
             warn(f"left out {plural(len(labels), 'clip')} that {row.name} was trained on: {shorten(labels)}.")
     if unknown := [row.label for row in rows if row.trained_on is None]:
         note(f"The training clips of {shorten(unknown)} are not recorded, so make sure that --data has none of them.")
+    if tuned := [row.label for row in rows if row.base and row.trained_on is not None]:
+        note(f"If the base of {shorten(tuned)} was not a tenuto run, make sure that --data has none of its clips.")
     return clips.select(is_unseen.tolist())
 
 

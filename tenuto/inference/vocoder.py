@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tenuto.chunking import WINDOW, apply_in_chunks, keeping_length
-from tenuto.data.audio import Wave
+from tenuto.data.audio import AudioError, Wave
 from tenuto.data.batches.mels import read_mel_pieces
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.inference.mel_scale import check_scale
@@ -86,7 +86,11 @@ class Vocoder:
 def vocode_file(vocoder: Vocoder, path: Path) -> Iterator[Wave]:
     """The audio of a .npy log-mel, in chunks."""
     pieces = map(torch.from_numpy, read_mel_pieces(path, vocoder.audio.bands))
-    check_scale(str(path), first := next(pieces), vocoder._mel)
+    first = next(pieces)
+    try:
+        check_scale(str(path), first, vocoder._mel)
+    except TenutoError as error:  # the other files of a folder are still converted
+        raise AudioError(path, "it" + str(error).removeprefix(str(path)).rstrip(".")) from None
     return vocoder._synthesise(chain([first], pieces), WINDOW)
 
 

@@ -50,7 +50,8 @@ def mismatches(corpus: Corpus) -> Verdicts:
 def _find(corpus: Corpus) -> Verdicts:
     by_language = defaultdict(list)
     for index, clip in enumerate(corpus):
-        by_language[clip.language].append(index)
+        if clip.edit:  # the others are too long to train on
+            by_language[clip.language].append(index)
     verdicts: Verdicts = []
     for indices in by_language.values():
         wrong = dict(_wrong_lengths(corpus, indices)) if len(indices) >= MIN_SPEEDS else {}

@@ -58,6 +58,7 @@ def resumed_config(run: RunFolder, saved: Checkpoint, recipe: str | Path, overri
         steps = in_recipe.get("train.steps", config.train.steps)
         last = config.schedule[-1]
         steps = last.steps.stop if last.config.steps else steps
+        steps = min(steps, config.optimizer.cosine_steps or steps)
         config = replace(config, train=replace(config.train, steps=max(steps, config.train.steps)))
     _report_changes(saved, config, run.folder)
     return config
@@ -76,6 +77,8 @@ def _edits(written: list[Layer], saved: Checkpoint, folder: Path) -> Layer:
         note("The run keeps its own settings, whatever the recipe says. To change one, give it as key=value.")
         return Layer({}, {})
     changed = _changed(before, now)
+    if removed := [key for key, _ in flatten(before) if key != "base" and key not in dict(flatten(now))]:
+        note(f"The run keeps its {', '.join(removed)}, which the recipe no longer sets. To change one, give its value.")
     origins = {key: line for layer in written if not layer.built_in for key, line in layer.origins.items()}
     if "train.steps" not in dict(flatten(changed)):
         origins.pop("train.steps", None)

@@ -13,12 +13,12 @@ from tenuto.checkpoints import format as checkpoint
 from tenuto.checkpoints.format import Checkpoint
 from tenuto.checkpoints.progress import Progress
 from tenuto.config import plugins
+from tenuto.config.migration import HEADER
 from tenuto.config.schema import Config
 from tenuto.data.clips.scanning import Split
 from tenuto.runtime.files import PARTIAL, atomic, unless_in_use
 from tenuto.runtime.messages import TenutoError, note, warn
 
-HEADER = "# The full configuration of this tenuto run. It is itself a recipe.\n"
 LEFT_OUT = "left_out.txt"
 LOG_SUFFIXES = {".log", ".txt", ".out", ".err"}  # the user's shell may create a log there before the run starts
 

@@ -15,7 +15,16 @@ ENGLISH = {
     "It costs $5.": "It costs five dollars.",
     "$4.50, £3.01 or €0.99": "four dollars and fifty cents, three pounds and one penny or ninety nine cents",
     "$1,200 and $2.50 million": "one thousand two hundred dollars and two point five million dollars",
-    "$5-$10, or 20 €": "five dollars to ten dollars, or twenty euros",
+    "$5-$10, or 20 €": "five to ten dollars, or twenty euros",
+    "In 2020 £5 was a lot": "In twenty twenty five pounds was a lot",
+    "$20/month, $10k, $5-10 million": "twenty dollars per month, ten thousand dollars, five to ten million dollars",
+    "$1.25 Billion, £2.25 bn": "one point two five billion dollars, two point two five billion pounds",
+    "24/7, 1 1/2 cups, 20 m², 6'2\"": "twenty four seven, one and one half cups, twenty square meters, six foot two",
+    "Call 555-1234.": "Call five five five, one two three four.",
+    "In 1905 prices rose for 1001 nights.": "In nineteen oh five prices rose for one thousand and one nights.",
+    "The 7 October vote, see Fig. 3": "The seventh of October vote, see Figure three",
+    "At 9 a.m. Monday": "At nine AM Monday",
+    "9/11, the 100m, A4": "9/11, the 100m, A4",
     "Come at 10:00, or 7:05 p.m. today.": "Come at ten o'clock, or seven o five PM today.",
     "At 9 a.m. We met.": "At nine AM. We met.",
     "It is 21°C, not −3 °F.": "It is twenty one degrees Celsius, not negative three degrees Fahrenheit.",
@@ -25,7 +34,7 @@ ENGLISH = {
     "Up to 5 may come, 2 in a row.": "Up to five may come, two in a row.",
     'Gov. Li said "No. 5" — café 2…': 'Governor Li said "number five" — café two…',
     "He said no. Sat. is [[ma1]]'s.": "He said no. Sat. is [[ma1]]'s.",
-    "IT IS UP TO US": "it is up to us",
+    "PART II IS UP TO US": "part II is up to us",
 }
 
 
@@ -53,14 +62,16 @@ def test_any_scripts_question_mark_is_a_question(text, language):
     assert phonemise(normalise(text, language, for_phonemes=True), language).endswith("?")
 
 
-@pytest.mark.parametrize("marked", ["тв+орог", "тв'орог", "тво'рог", "твОрог", "тво\u0300рог"])
+@pytest.mark.parametrize("marked", ["тв+орог", "тв'орог", "тво'рог", "твОрог", "тво\u0300рог", "тв\u00f3рог"])
 def test_any_usual_stress_mark_is_followed(marked):
     read = phonemise(normalise(marked, "ru", for_phonemes=True), "ru")
     assert read == phonemise("тво\u0301рог", "ru") != phonemise("творо\u0301г", "ru")
 
 
-@pytest.mark.parametrize(("text", "language"), [("МГУ и ВКонтакте, д'Артаньян + я", "ru"), ("м'ясо", "uk")])
-def test_what_only_looks_like_a_stress_mark_stays(text, language):
+@pytest.mark.parametrize(
+    ("text", "language"), [("МГУ и ВКонтакте, д'Артаньян + я", "ru"), ("м'ясо", "uk"), ("KIRMIZI IŞIK YANDI", "tr")]
+)
+def test_what_needs_no_rewriting_stays(text, language):
     assert normalise(text, language, for_phonemes=True) == text
 
 

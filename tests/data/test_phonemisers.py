@@ -90,6 +90,8 @@ def test_plain_espeak_fails_where_it_is_not_used(code):
         ("th", "ปา ป่า ป้า ป๊า ป๋า"),
         ("ja", "箸が 橋が 端が"),
         ("he", "סַפָּר סֵפֶר"),
+        ("ar", "حالُكِ حالُكَ"),
+        ("zh", "二〇二四 二二四"),
     ],
 )
 def test_tones_and_vowel_marks_tell_words_apart(language, words):
@@ -171,4 +173,6 @@ def test_a_stored_voice_keeps_the_phonemiser_that_it_was_trained_with(exported):
     new = read_model(exported / "run").vocabulary
     stored = replace(new, phonemisers={}, languages=["zh"])
     assert [phonemiser_of(code, stored) for code in ("zh", "he")] == ["espeak", "hebrew"]
-    assert tenuto.load(exported / "run", "cpu").symbols("书", speaker="of zh") == ["shu1"]
+    voice = tenuto.load(exported / "run", "cpu")
+    assert voice.symbols("书", speaker="of zh") == ["shu1"]
+    assert len(voice.symbols("החתול ישן. על הכיסא?", speaker="of he")) == 2

@@ -246,7 +246,7 @@ def test_cues_that_are_spoken_at_once_are_left_out(tmp_path, talk):
     ],
 )
 def test_a_name_before_a_colon_is_the_speaker(tmp_path, talk, texts, expected):
-    texts = [*texts, "Well." if texts[0] == "ANNA: Yes." else "Anna Smith: Well."]
+    texts = [*texts, "BEN: Well." if texts[0] == "ANNA: Yes." else "Anna Smith: Well."]
     clips, _ = captioned(tmp_path, [(index, index + 1, text) for index, text in enumerate(texts)])
     assert [clip[2:] for clip in clips[:4]] == list(
         zip(expected, ["Yes.", "No: never.", "And so on.", "好。"], strict=True)
@@ -258,3 +258,13 @@ def test_dashes_and_sounds_in_any_scripts_brackets_are_no_text(tmp_path, talk):
     clips, reasons = captioned(tmp_path, [(index, index + 1, text) for index, text in enumerate(texts)])
     assert [clip[3] for clip in clips] == ["Well - maybe.", "「はい」", "-5 now"]
     assert reasons == ["the cue has several speakers"] * 3
+
+
+def test_one_word_in_capitals_is_no_speaker_and_an_unnamed_opening_is_left_out(tmp_path, talk):
+    def read(*texts):
+        return captioned(tmp_path, [(index, index + 1, text) for index, text in enumerate(texts)])
+
+    assert read("Hello.", "OK: go.", "Yes.")[0][1][2:] == (None, "OK: go.")
+    clips, [reason] = read("Hello.", "ANNA: Go.", "BEN: Yes.", "No.", "Well.")
+    assert [clip[2] for clip in clips] == ["ANNA", "BEN", "BEN", "BEN"]
+    assert "names no speaker" in reason

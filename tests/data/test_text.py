@@ -266,6 +266,10 @@ def test_pauses_and_keyboard_ipa_reach_the_voice(text, language, expected):
         ("気温は21°Cで10:00です。", "ja", ["10:00", "21°C"]),
         ("за\u0301мок замо\u0301к", "uk", ["за\u0301мок"]),
         ("за\u0301мок замо\u0301к", "ru", []),
+        ("объе\u0301кт 2-й", "ru", ["2-й"]),
+        ("au XXe siècle à 10h30", "fr", ["10h30", "XXe"]),
+        ("el 1.º del siglo XX", "es", ["1.º"]),
+        ("9/11, the 100m", "en", ["9/11", "100m"]),
         ("Am 3. Oktober 1990. Zum 4. mal, für 4,50 €.", "de_DE", ["4,50 €", "3."]),
     ],
 )
@@ -279,6 +283,7 @@ def test_what_espeak_misreads_is_found(text, language, expected):
         ("Title\n\nThe kettle began to whistle while we were looking for the\ncups.\nThe end", [5, 63, 7]),
         ("Things to pack\r\nTowels\r\nsoap\r\ncandles", [14, 6, 4, 7]),
         ("# A heading that is so long that it could be taken for prose\nwe need:\n- tea\n* a cup", [58, 8, 3, 5]),
+        ("## Steps (all)\nto do:\n1) milk (cold)\n2) eggs", [11, 6, 14, 7]),
     ],
 )
 def test_headings_and_list_items_end_with_a_pause(text, expected):

@@ -86,7 +86,9 @@ def from_vits(source: ModelSource, settings: Settings, rows: int) -> FrontEnd:
         )
     if training_files := re.fullmatch(r".*\.(ltr|uroman)", settings["data"].get("training_files", "")):
         # An MMS voice. Its code never runs the cleaner that its config names.
-        tokenizer = {"phonemize": False, "is_uroman": training_files[1] == "uroman"}
+        tokenizer: Settings = {"phonemize": False, "is_uroman": training_files[1] == "uroman"}
+        if re.fullmatch("[a-z]{3}", folder := source.path.absolute().parent.name):  # as its archive names it
+            tokenizer["language"] = folder
         tokenizer["add_blank"] = bool(settings["data"].get("add_blank"))
         return from_transformers(source, {symbol: row for row, symbol in enumerate(table)}, tokenizer)
     kind = VITS_CLEANERS[cleaners[-1]][0] if cleaners and cleaners[-1] in VITS_CLEANERS else "phonemes"
