@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from tenuto.data.audio import AudioError, Span, Wave, read_crop
+from tenuto.data.batches.augmentation import Augmentation
 from tenuto.data.batches.loader import EVERY_ROW, Batch, load_batches
 from tenuto.data.batches.shape import Shape
 from tenuto.data.clips.corpus import Corpus
@@ -26,6 +27,7 @@ class Crop(NamedTuple):
     position: float  # where in the clip the crop starts, from 0 to 1
     mel: Path | None = None  # an acoustic model's mel of the clip, when fine-tuning on those
     span: Span | None = None  # where the clip lies in the file, if it is only a part of it
+    augmentation: Augmentation | None = None
 
 
 @dataclass
@@ -42,12 +44,17 @@ class CropLoader:
     segment: int  # a crop's length in samples
     mels: "GivenMels | None" = None
     shard: slice = field(default_factory=lambda: EVERY_ROW)  # with several processes, this one's part of a batch
+    balances_speakers: bool = False  # an epoch then draws its crops so that each speaker is equally likely
+    augments: bool = False
 
     def __post_init__(self) -> None:
         crops = np.asarray(self.corpus.samples) // (SECONDS_PER_CROP * np.asarray(self.corpus.sample_rates))
         self.clips = np.repeat(np.arange(len(crops)), np.maximum(crops, 1))  # the clip of each crop in an epoch
         self.steps_per_epoch = math.ceil(len(self.clips) / self.batch_size)
         self.shapes = [Shape(math.ceil(self.batch_size / self.shard.step), frames=0, tokens=0)]
+        if self.balances_speakers:
+            speakers = np.unique(list(map(hash, self.corpus.speakers())), return_inverse=True)[1][self.clips]
+            self.probabilities = 1 / np.bincount(speakers)[speakers] / (speakers.max() + 1)
 
     def choose_crops(self, first_epoch: int, first_batch: int) -> Iterator[list[Crop]]:
         """Choose the crops of every batch from that position on, without end. No audio is read here."""
@@ -55,13 +62,18 @@ class CropLoader:
         for epoch in count(first_epoch):
             random = np.random.default_rng([self.seed, epoch])
             order = np.resize(random.permutation(self.clips), shape)
+            if self.balances_speakers:
+                order = random.choice(self.clips, shape, p=self.probabilities)
             positions = random.random(shape)
             for batch in range(first_batch if epoch == first_epoch else 0, self.steps_per_epoch):
-                clips = [self.corpus[index] for index in order[batch, self.shard].tolist()]
-                yield [
-                    Crop(clip.path, position, self.mels.folder.of(clip) if self.mels else None, clip.span)
-                    for clip, position in zip(clips, positions[batch, self.shard].tolist(), strict=True)
-                ]
+                crops = []
+                for row in range(self.batch_size)[self.shard]:
+                    clip = self.corpus[int(order[batch, row])]
+                    mel = self.mels.folder.of(clip) if self.mels else None
+                    seed = np.random.SeedSequence([self.seed, epoch], spawn_key=(batch, row))
+                    augmentation = Augmentation.draw(np.random.default_rng(seed)) if self.augments else None
+                    crops.append(Crop(clip.path, float(positions[batch, row]), mel, clip.span, augmentation))
+                yield crops
 
     def batches(self, first_epoch: int = 0, first_batch: int = 0, workers: int = 0) -> Generator[Batch]:
         pairing = self.mels.pairing if self.mels else None
@@ -78,10 +90,13 @@ def read_crops(crops: list[Crop], sample_rate: int, segment: int, pairing: "Pair
     """Read the crops (B, T) and any mels given for them. An unreadable crop is replaced by another of the batch."""
     good: list[tuple[Path, Sequence[Wave]]] = []
     problems = {}
-    for path, position, mel, span in crops:
+    for path, position, mel, span, augmentation in crops:
         try:
             if pairing and mel:
                 good.append((path, pairing.read(path, mel, segment, position)))
+            elif augmentation:
+                wave = read_crop(path, augmentation.reading_rate(sample_rate), segment, position, None, span)
+                good.append((path, [augmentation.equalise(wave)]))
             else:
                 good.append((path, [read_crop(path, sample_rate, segment, position, None, span)]))
         except AudioError as error:

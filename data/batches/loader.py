@@ -33,6 +33,7 @@ class DataConfig:
     workers: NonNegativeInt | None = None
     max_seconds: PositiveFloat = 90.0
     balance: Literal["speaker", "language", "both"] | None = None
+    augment: bool = False
     mels: str | None = None
 
 

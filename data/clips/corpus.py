@@ -4,14 +4,16 @@ import hashlib
 import json
 import os
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import compress
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tenuto.data.audio import Edit, Span, Wave, read_pieces, read_whole
 
 MAX_HELD_OUT = 100  # keeps validation short on a large corpus
+SPEAKER_CLIPS = 10  # a speaker with this many clips can spare one for validation
 
 
 class Clip(NamedTuple):
@@ -19,7 +21,7 @@ class Clip(NamedTuple):
     name: str
     samples: int
     sample_rate: int
-    text: str = ""  # this field and the next three are used only by voices
+    text: str = ""  # only voices use this, the language and the symbols
     speaker: str = ""
     language: str = ""
     symbols: str = ""
@@ -108,6 +110,11 @@ class Corpus:
     def names(self) -> Iterator[str]:
         return (self._unpack(index, str).name for index in range(len(self)))
 
+    def speakers(self) -> Iterator[str]:
+        """Where a clip names no speaker, its folder stands for one."""
+        clips = (self._unpack(index, os.path.dirname) for index in range(len(self)))
+        return (clip.speaker or str(clip.path) for clip in clips)
+
     def select(self, keep: Iterable[bool]) -> "Corpus":
         return Corpus(self._unpack(index, str) for index in compress(range(len(self)), keep))
 
@@ -124,14 +131,18 @@ def _pack(*fields: object) -> bytes:
 
 
 def choose_held_out(corpus: Corpus, fraction: float) -> set[str]:
-    """Choose the validation clips: the names whose hash is in the lowest `fraction` of the range.
+    """Choose the validation clips: the names whose hash is in the lowest `fraction`, and each speaker's lowest.
 
-    There is at least one, and at most MAX_HELD_OUT. A hash depends only on the name, so adding files never moves a
-    training clip into the validation set.
+    There is at least one, and at most MAX_HELD_OUT. A hash depends only on the name, so the choice is stable when files
+    are added.
     """
-    ranked = sorted(set(corpus.names()), key=_unit_hash)
+    by_speaker = defaultdict(list)
+    for speaker, name in zip(corpus.speakers(), corpus.names(), strict=True):
+        by_speaker[speaker].append(name)
+    lowest = {min(names, key=_unit_hash) for names in by_speaker.values() if len(names) >= SPEAKER_CLIPS}
+    ranked = sorted(set(chain(*by_speaker.values())), key=lambda name: (name not in lowest, _unit_hash(name)))
     eligible = ranked[1:-1][: MAX_HELD_OUT - 1]  # the last name is always left to train on
-    return {ranked[0], *(name for name in eligible if _unit_hash(name) < fraction)}
+    return {ranked[0], *(name for name in eligible if name in lowest or _unit_hash(name) < fraction)}
 
 
 def _unit_hash(name: str) -> float:

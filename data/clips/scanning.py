@@ -32,8 +32,8 @@ class Listing(NamedTuple):
 def recordings(argument: str | Path) -> Listing:
     """The recordings of a --data source, as a vocoder reads them."""
     source = Source.parse(argument)
-    if source.speaker or source.language:
-        raise TenutoError(f"{argument}: a vocoder has no speakers or languages. Give --data the path alone.")
+    if source.language:
+        raise TenutoError(f"{argument}: a vocoder has no languages. Give --data the path without one.")
     return Listing(source.path, find_clips(source))
 
 

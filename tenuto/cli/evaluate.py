@@ -15,6 +15,7 @@ def add_commands(commands: arguments.Commands) -> None:
     parser.add_argument("--data", action="append", required=True, metavar="PATH", help=arguments.DATA_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON, with every clip's scores")
     parser.add_argument("--labels", metavar="A,B", help="name each MODEL; runs with one label are seeds of a system")
+    parser.add_argument("--by-speaker", action="store_true", help="add a table with each speaker's means")
     parser.add_argument("--mels", type=Path, metavar="DIR", help="vocode these .npy mels instead of the clips' own")
     parser.add_argument("--csv", type=Path, metavar="FILE", help="write every clip's scores")
     parser.add_argument("--report", type=Path, metavar="DIR", help="write DIR/index.html, with audio and plots")
@@ -39,9 +40,9 @@ def _run(args: argparse.Namespace) -> None:
     if args.json:
         arguments.print_json(lambda: report.to_json(results))
     else:
-        report.print_table(results)
+        report.print_table(results, args.by_speaker)
     with messages:  # last, so that the scores are not lost if a file cannot be written
         if args.csv:
             report.write_csv(results, args.csv)
         if page:
-            report.write_page(results, page)
+            report.write_page(results, page, args.by_speaker)

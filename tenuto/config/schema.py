@@ -38,7 +38,6 @@ VOICE_KEYS = (
     "loss.kl",
     "loss.duration",
     "data.max_seconds",
-    "data.balance",
     "train.micro_batch_frames",
     "train.rebuild_steps",
     "train.score_sentences",
@@ -86,8 +85,13 @@ class Config:
             raise ValueError(
                 "train.steps lies beyond optimizer.cosine_steps, where the learning rate is zero. Raise that too"
             )
-        if self.is_voice and self.data.mels:
-            raise ValueError("data.mels is for vocoders, and a voice would ignore it. Leave it out")
+        for key in ("mels", "augment"):
+            if self.is_voice and getattr(self.data, key):
+                raise ValueError(f"data.{key} is for vocoders, and a voice would ignore it. Leave it out")
+        if self.data.mels and self.data.augment:
+            raise ValueError("data.augment would change the audio, but not the mels of data.mels. Set it to false")
+        if not self.is_voice and self.data.balance not in (None, "speaker"):
+            raise ValueError("a vocoder has no languages. Set data.balance to speaker, or leave it out")
         for name in () if self.is_voice else ("text", "loss", "data", "train", "delivery"):
             section = getattr(self, name)
             for option in fields(section):

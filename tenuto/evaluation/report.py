@@ -5,9 +5,10 @@ import io
 import json
 import re
 from base64 import b64encode
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from html import escape
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,8 @@ from tenuto.checkpoints.progress import read_metrics
 from tenuto.data.audio import Wave
 from tenuto.data.limiter import Limiter
 from tenuto.evaluation.metrics import Pair, measuring_spec
-from tenuto.evaluation.results import METRICS, Results, Row
+from tenuto.evaluation.results import METRICS, Results, Row, mean
+from tenuto.evaluation.systems import shortest_names
 from tenuto.evaluation.verdict import MIN_CLIPS, Difference, differences, winner
 from tenuto.runtime.files import atomic
 from tenuto.runtime.messages import TenutoError, duration, note, plural, shorten, stdout
@@ -72,6 +74,32 @@ def _cells(results: Results) -> list[list[str]]:
     for key, (heading, pattern) in FACTS.items():
         lines.append([heading, *(_fact(model, key, pattern) for model in models)])
     return [line for line in lines if any(line[1:])]
+
+
+def _speaker_means(results: Results) -> dict[str, dict[str, dict[str, float]]]:
+    """By speaker, then by model, then by metric."""
+    clips = defaultdict(list)
+    for speaker, clip in zip(results.clips.speakers(), results.clips, strict=True):
+        clips[speaker].append(clip.label)
+    means: dict[str, dict[str, dict[str, float]]] = {}
+    for speaker, labels in zip(shortest_names(list(clips)), clips.values(), strict=True):
+        means[speaker] = {row.label: {} for row in results.rows if row.outcomes}
+        for row, key in product(results.rows, METRICS):
+            scores = row.scores(key)
+            if own := [scores[label] for label in labels if label in scores]:
+                means[speaker][row.label][key] = mean(own)
+    return means
+
+
+def _speaker_cells(results: Results) -> list[list[str]]:
+    """A table with a line for each speaker and model, and a column for each metric."""
+    keys = [key for key in METRICS if any(row.scores(key) for row in results.rows)]
+    lines = [["speaker", "model", *keys]]
+    for speaker, models in _speaker_means(results).items():
+        for label, means in models.items():
+            cells = [f"{means[key]:.{METRICS[key].decimals}f}" if key in means else "" for key in keys]
+            lines.append([speaker, label, *cells])
+    return lines
 
 
 def _differences(results: Results) -> dict[str, list[Difference]]:
@@ -133,6 +161,7 @@ def to_json(results: Results) -> dict[str, Any]:
         "differences": {key: [each._asdict() for each in found] for key, found in by_metric.items()},
         "winners": {key: {"name": names[each.system], "clear": each.is_clear} for key, each in best.items()},
         "recordings": recordings,
+        "speakers": _speaker_means(results),
     }
 
 
@@ -153,10 +182,11 @@ def _cell(scores: dict[str, Any] | None, decimals: int) -> str:
     return "\n".join(lines)
 
 
-def print_table(results: Results) -> None:
+def print_table(results: Results, by_speaker: bool) -> None:
     note(_caption(results) + "\n")
     by_metric = _differences(results)
-    for names, *lines in filter(None, (_cells(results), _difference_cells(by_metric))):
+    speakers = _speaker_cells(results) if by_speaker else []
+    for names, *lines in filter(None, (_cells(results), speakers, _difference_cells(by_metric))):
         table = Table(*(Column(name, overflow="fold") for name in names), box=box.SIMPLE_HEAD, show_edge=False)
         for line in lines:
             table.add_row(*line)
@@ -197,17 +227,19 @@ def page_in(folder: Path) -> Path:
     return path
 
 
-def write_page(results: Results, path: Path) -> None:
+def write_page(results: Results, path: Path, by_speaker: bool) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic(path) as scratch, scratch.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        file.writelines(_page(results))
+        file.writelines(_page(results, by_speaker))
     note(f"Wrote {path}.")
 
 
-def _page(results: Results) -> Iterator[str]:
+def _page(results: Results, by_speaker: bool) -> Iterator[str]:
     yield f"{HEAD}<h1>tenuto eval</h1><p>{escape(_caption(results))}</p>"
     by_metric = _differences(results)
     yield from _html_table(_cells(results))
+    if by_speaker:
+        yield from _html_table(_speaker_cells(results))
     yield from _html_table(_difference_cells(by_metric))
     yield from (f"<p>{escape(sentence)}</p>\n" for sentence in _verdicts(results, by_metric))
     yield from _html_table(_differing_settings(results))

@@ -22,16 +22,16 @@ PRIVATE_KEYS = ("data.mels", "text.test_sentences", "train.whisper")  # a report
 def rows_of(names: Sequence[str], config: Path | None, labels: str | None) -> list[Row]:
     """The rows, still without scores. A bad model is refused here, before any work."""
     names = list(dict.fromkeys(names))
-    headings = [label.strip() for label in labels.split(",")] if labels else _shortest_names(names)
+    headings = [label.strip() for label in labels.split(",")] if labels else shortest_names(names)
     if not all(headings) or len(headings) != len(names):
         raise TenutoError(f"--labels needs {plural(len(names), 'label')}, separated by commas.")
     rows = [_row_of(name, config) for name in names]
-    for row, heading, short in zip(rows, headings, _shortest_names(names), strict=True):
+    for row, heading, short in zip(rows, headings, shortest_names(names), strict=True):
         row.system, row.label = heading, heading if headings.count(heading) == 1 else f"{heading} ({short})"
     return rows
 
 
-def _shortest_names(names: list[str]) -> list[str]:
+def shortest_names(names: list[str]) -> list[str]:
     """As few of the paths' last parts as tell them apart. A checkpoint keeps the name of its run."""
     parts = [[part for part in Path(name).parts if part != "checkpoints"] for name in names]
     first = 2 if any("checkpoints" in Path(name).parts for name in names) else 1

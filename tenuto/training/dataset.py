@@ -75,7 +75,10 @@ def load_data(
     if not config.is_voice:
         split = load_split(sources, validation_source, config.data.held_out, held_out, run_folder)
         mels = pair(split, Path(config.data.mels).expanduser(), audio) if config.data.mels else None
-        crops = CropLoader(split.training, batch_size, seed, audio.sample_rate, config.data.segment, mels, share)
+        segment, balances, augments = config.data.segment, bool(config.data.balance), config.data.augment
+        crops = CropLoader(
+            split.training, batch_size, seed, audio.sample_rate, segment, mels, share, balances, augments
+        )
         return TrainingData(split, crops, None, mels)
 
     with clip_filter.transcribing() as accept:

@@ -98,6 +98,8 @@ def _describe_clips(corpus: Corpus, config: Config) -> str:
     lengths = zip(corpus.samples, corpus.sample_rates, strict=True)
     if short := sum(samples * sample_rate < config.data.segment * other for samples, other in lengths):
         parts.append(f"{short:,} padded with silence to {config.data.segment:,} samples")
+    if config.data.balance and not config.is_voice:
+        parts.append(f"{plural(len(set(corpus.speakers())), 'speaker')} drawn equally often")
     return ", ".join(parts)
 
 

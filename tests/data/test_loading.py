@@ -149,6 +149,36 @@ def test_added_files_move_no_training_clip_in_tiny_or_large_corpora(counts):
         trained |= set(names(index(count))) - held_out
 
 
+def speakers(**counts):
+    paths = (Path(f"/{speaker}/{speaker}_{number}.wav") for speaker, count in counts.items() for number in range(count))
+    return Corpus(Clip(path, path.name, 8000, 8000) for path in paths)
+
+
+def test_every_speaker_who_can_spare_a_clip_is_held_out():
+    held_out = choose_held_out(speakers(anna=60, ben=14, cleo=14, dirk=3), 0.001)
+    assert sorted(name.split("_")[0] for name in held_out) == ["anna", "ben", "cleo"]
+    crowd = choose_held_out(speakers(**{f"s{number}": 40 for number in range(90)}), 0.05)
+    assert (len(crowd), len({name.split("_")[0] for name in crowd})) == (MAX_HELD_OUT, 90)
+
+
+def test_balanced_speakers_are_drawn_equally_often():
+    loader = CropLoader(speakers(anna=90, ben=10), 10, 0, 8000, 512, balances_speakers=True)
+    batches = list(islice(loader.choose_crops(0, 0), 200))
+    assert np.mean([crop.path.parent.name == "ben" for batch in batches for crop in batch]) == pytest.approx(0.5, 0.1)
+    assert next(loader.choose_crops(3, 4)) == batches[34]
+
+
+def test_augmentation_changes_pitch_and_level_and_is_the_same_on_resume_and_on_any_rank(tmp_path):
+    soundfile.write(tmp_path / "tone.wav", 0.5 * np.sin(2 * np.pi * 200 * np.arange(32000) / 16000), 16000)
+    loader = partial(CropLoader, scan([tmp_path]), 40, 0, 8000, 8000, augments=True)
+    first, second = (batch.arrays for batch in islice(loader().batches(), 2))
+    pitches, peaks = np.abs(np.fft.rfft(first)).argmax(1), np.abs(first).max(1)
+    assert 119 <= pitches.min() < 140 and 290 < pitches.max() <= 341
+    assert peaks.min() < 0.2 and 0.9 < peaks.max() < 1
+    assert not np.array_equal(first, second)
+    np.testing.assert_array_equal(next(loader(shard=slice(1, None, 2)).batches(1, 0)).arrays, second[1::2])
+
+
 def test_the_split_survives_a_move(corpus, tmp_path):
     before = load_split([recordings(corpus)], None, 0.3, [], tmp_path / "run")
     after = load_split([recordings(corpus.rename(tmp_path / "elsewhere"))], None, 0.3, [], tmp_path / "run")

@@ -300,3 +300,18 @@ def test_the_page_in_a_browser(model, voice_run, tmp_path, quick_pitch):
             played = "audio => audio.play().then(() => audio.duration)"
             assert player.evaluate(played) == pytest.approx(1.5, abs=0.01)
     assert len([url for url in requests if not url.startswith("data:")]) == 1
+
+
+def test_each_speaker_has_means_of_their_own(model, tmp_path, capsys, quick_pitch):
+    for speaker, level in (("anna", 0.1), ("ben", 0.02)):
+        (tmp_path / speaker).mkdir()
+        for seed in (90, 91):
+            wave = babble(seed, 0.5, 8000)
+            soundfile.write(tmp_path / speaker / f"{seed}.wav", level * wave / wave.std(), 8000)
+    command = ["eval", str(model), f"--data={tmp_path / 'anna'}", f"--data={tmp_path / 'ben'},speaker=Benjamin"]
+    assert main([*command, "--device=cpu", "--json"]) == 0
+    means = json.loads(capsys.readouterr().out)["speakers"]
+    levels = {speaker: models["recordings"]["mos"] for speaker, models in means.items()}
+    assert levels == pytest.approx({"anna": 0.1, "Benjamin": 0.02}, rel=0.02)
+    assert main([*command, "--device=cpu", "--by-speaker", f"--report={tmp_path / 'report'}"]) == 0
+    assert "<td>Benjamin</td><td>recordings</td><td>0.02</td>" in (tmp_path / "report/index.html").read_text("utf-8")
