@@ -13,12 +13,13 @@ from typing import Literal
 
 import torch
 from einops import rearrange
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d, conv1d, interpolate, pad
 
 from tenuto.dsp import STFT, AudioSpec, InverseSTFT, bands_to_bins, mel_bank
 from tenuto.models.base import Generator
+from tenuto.models.spectrum_network import SpectrumNetwork, rotate
 from tenuto.models.vocos import KERNEL, ConvNeXtBlock
 from tenuto.pitch import PITCH_RANGE, track_pitch
 
@@ -35,6 +36,7 @@ class SourceFilterConfig:
     kind: Literal["source_filter"] = "source_filter"
     channels: PositiveInt = 128
     blocks: PositiveInt = 6
+    spectrum_channels: NonNegativeInt = 0
     pitch_range: tuple[PositiveFloat, PositiveFloat] = PITCH_RANGE
 
     def check(self, audio: AudioSpec) -> None:
@@ -73,12 +75,6 @@ class ConvNeXt(nn.Module):
 
 def _wrap(cycles: Tensor) -> Tensor:
     return cycles - cycles.round()
-
-
-def _rotate(spectrum: Tensor, phase: Tensor) -> Tensor:
-    """Add to the phase of a spectrum that is given as its real and imaginary parts, (2, B, bins, F)."""
-    cos, sin = phase.cos(), phase.sin()
-    return torch.stack([spectrum[0] * cos - spectrum[1] * sin, spectrum[0] * sin + spectrum[1] * cos])
 
 
 class Oscillator(nn.Module):
@@ -148,7 +144,7 @@ class PostFilter(nn.Module):
         output = self.network(torch.cat([(level + 7) / 2, 2 * change, conditioning], 1))
         with torch.autocast(wave.device.type, enabled=False):
             log_gain, phase = (self.from_bands @ each for each in output.chunk(2, 1))
-            return self.inverse_stft.from_cartesian(_rotate(spectrum, phase) * log_gain.clamp(max=4).exp())
+            return self.inverse_stft.from_cartesian(rotate(spectrum, phase) * log_gain.clamp(max=4).exp())
 
 
 class SourceFilter(Generator):
@@ -174,6 +170,8 @@ class SourceFilter(Generator):
         self.projection = nn.Buffer(5 * random, persistent=False)
         reach = max(self.oscillator.context + audio.overlap, self.filters.context)
         self.context = self.pitch.context + reach + audio.overlap + self.post_filter.context
+        self.spectrum = SpectrumNetwork(audio, config.spectrum_channels) if config.spectrum_channels else None
+        self.context += self.spectrum.context if self.spectrum else 0
 
     def forward(self, mel: Tensor) -> Tensor:
         return self._synthesise(mel, self._log_pitch(mel))
@@ -209,11 +207,11 @@ class SourceFilter(Generator):
         with torch.autocast(mel.device.type, enabled=False):
             pulses, noise, bursts = self._sources(mel.detach(), log_pitch)
             log_gain, periodic, bursty, phase = (self.from_filters @ each for each in filters.chunk(4, 1))
-            pulses = _rotate(pulses, phase + self.minimum_phase @ mel)
+            pulses = rotate(pulses, phase + self.minimum_phase @ mel)
             mixed = noise.lerp(bursts, bursty.sigmoid()).lerp(pulses, periodic.sigmoid())
             # As with FreeV's amplitude prior, the network corrects a first guess: the gain that would give this mel.
             bands = self.bank @ (mixed[0].square() + mixed[1].square() + 1e-9).sqrt()
             log_gain = log_gain + self.from_mel @ (mel - (bands + 1e-4).log())
             wave = self.inverse_stft.from_cartesian(mixed * log_gain.clamp(max=MAX_LOG_GAIN).exp())
         filtered: Tensor = self.post_filter(wave, conditioning)
-        return filtered
+        return self.spectrum(filtered, mel) if self.spectrum else filtered

@@ -38,7 +38,7 @@ GENERATORS = {
     "bigvgan": BIGVGAN,
     "bigvgan snake": [*BIGVGAN, "model.activation=snake", "model.log_scale=false", "model.output_tanh=false"],
     "apnet centered": ["model.kind=apnet", *BLOCKS, "audio.framing=centered", "audio.window=64"],
-    "source filter": SOURCE_FILTER,
+    "source filter": [*SOURCE_FILTER, "model.spectrum_channels=4"],
     "source filter centered": [*SOURCE_FILTER, "audio.framing=centered", "audio.fmax=3000", "loss.stft=100"],
     "rndvoc centered": [*RNDVOC, "model.subbands=[[4,4],[4,12]]", "audio.framing=centered"],
 }

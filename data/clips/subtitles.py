@@ -89,10 +89,12 @@ def _speakers_names(cues: list[list[str]]) -> set[str]:
     """Words before a colon name a speaker if they recur, if several are in capitals, or if most cues have some."""
     starts = Counter(found[1] for lines in cues for line in lines if (found := NAME.match(_without_marks(line))))
     names = {name for name in starts if not any(word.islower() for word in (name.split()[0], name.split()[-1]))}
-    is_usual = 2 * sum(starts[name] for name in names) > len(cues) > 1
     capitals = {name for name in names if name.isupper()}
-    is_alone = sum(starts[name] for name in capitals) == 1  # as in "OK: let us go"
-    return set(starts) if is_usual else {name for name in names if starts[name] > 2} | (set() if is_alone else capitals)
+    named, in_capitals = (sum(starts[name] for name in group) for group in (names, capitals))
+    if 2 * named > len(cues) > 1 and 2 * in_capitals <= named:
+        return set(starts)
+    recurring = {name for name in names if starts[name] > 2}
+    return recurring | capitals if in_capitals > 1 else recurring  # one alone may be a word, as in "OK: let us go"
 
 
 def _without_marks(line: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from difflib import get_close_matches
 from functools import reduce
 from pathlib import Path
@@ -161,9 +161,10 @@ def _ending_with_stages(config: Config, has_own_steps: bool) -> Config:
 
 def known_keys(section: Any = None, kind: str | None = None, prefix: str = "") -> Iterator[str]:
     """Every dotted key, sections included. With `kind`, the model's keys are those of that generator."""
-    for name, hint in get_type_hints(section or config_class()).items():
+    hints = get_type_hints(section or config_class())
+    for name in (field.name for field in fields(section or config_class())):
         yield prefix + name
-        for member in get_args(hint) or [hint]:
+        for member in get_args(hints[name]) or [hints[name]]:
             if is_dataclass(member) and (kind is None or getattr(member, "kind", kind) == kind):
                 yield from known_keys(member, None, f"{prefix}{name}.")
 

@@ -6,6 +6,7 @@ from collections import Counter
 from torch import nn
 
 from tenuto.config.schema import Config
+from tenuto.data.batches.crops import CropLoader
 from tenuto.data.batches.utterances import UtteranceLoader
 from tenuto.data.clips.corpus import Corpus
 from tenuto.data.clips.scanning import Split
@@ -65,6 +66,8 @@ def summarise(
         + (f", with cosine decay to zero at step {optimizer.cosine_steps:,}" if optimizer.cosine_steps else ""),
         "stops": f"at step {train.steps:,}" + (f", or in {duration(seconds)} from now" if seconds < math.inf else ""),
     }
+    if isinstance(loader, CropLoader) and loader.balances_speakers:
+        lines["training data"] += f"; {plural(len(set(loader.corpus.speakers())), 'speaker')} drawn equally often"
     if all(stage.config.learning_rate for stage in stages):
         lines["learning rate"] = "set by each stage, and falling to zero within it"
     if len(stages) > 1:
@@ -98,8 +101,6 @@ def _describe_clips(corpus: Corpus, config: Config) -> str:
     lengths = zip(corpus.samples, corpus.sample_rates, strict=True)
     if short := sum(samples * sample_rate < config.data.segment * other for samples, other in lengths):
         parts.append(f"{short:,} padded with silence to {config.data.segment:,} samples")
-    if config.data.balance and not config.is_voice:
-        parts.append(f"{plural(len(set(corpus.speakers())), 'speaker')} drawn equally often")
     return ", ".join(parts)
 
 

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import CPU, SOURCE_FILTER, assert_identical, crops, stored, tiny, train
-from tenuto.dsp import AudioSpec
+from helpers import CPU, GENERATORS, SOURCE_FILTER, assert_identical, crops, stored, tiny, train
+from tenuto.dsp import AudioSpec, LogMel
 from tenuto.gan.muon import orthogonalise
 from tenuto.losses import STFTLoss
 from tenuto.models.discriminators.spectral import LogSTFTConfig
 from tenuto.models.source_filter import Oscillator, PostFilter
+from tenuto.models.spectrum_network import SpectrumNetwork
 
 
 @pytest.mark.parametrize("pitch", [86.13, 129.2, 310])  # at, between and far from multiples of the frame rate
@@ -28,6 +29,13 @@ def test_the_post_filter_starts_as_the_identity_and_then_applies_its_gain():
     with torch.no_grad():
         post_filter.network.output.bias[: post_filter.bands] = np.log(0.5)
     torch.testing.assert_close(post_filter(wave, conditioning), wave / 2, rtol=0, atol=1e-5)
+
+
+def test_the_spectrum_network_starts_by_correcting_the_mels_error():
+    audio, wave = AudioSpec(fmax=None), 0.1 * torch.randn(2, 4096)
+    network, mel = SpectrumNetwork(audio, 8), LogMel(audio)(wave)
+    torch.testing.assert_close(network(wave, mel), wave, rtol=0, atol=1e-5)
+    torch.testing.assert_close(network(wave / 3, mel), wave, rtol=0, atol=1e-4)
 
 
 def test_the_generator_learns_the_pitch():
@@ -65,7 +73,8 @@ def test_muon_updates_matrices_orthogonally_and_skips_a_step_that_is_not_finite(
 
 
 def test_a_run_with_muon_resumes_exactly(corpus, tmp_path):
-    overrides = [*SOURCE_FILTER, "optimizer.muon=true"]
+    overrides = [*GENERATORS["source filter"], "optimizer.muon=true", "audio.n_fft=256", "audio.window=256"]
+    overrides += ["data.augment=true", "data.balance=speaker"]
     whole = train(corpus, tmp_path / "whole", *overrides)
     train(corpus, tmp_path / "parts", *overrides, steps=3)
     assert_identical(stored(train(corpus, tmp_path / "parts", *overrides))["state"], stored(whole)["state"])

@@ -16,7 +16,7 @@ from tenuto.checkpoints.reader import read_model
 from tenuto.data.audio import read_whole
 from tenuto.data.batches.shape import Shape
 from tenuto.gan.plan import Plan
-from tenuto.losses import LossConfig
+from tenuto.losses import LeastSquares
 from tenuto.memory.planner import Planner
 from tenuto.runtime.messages import TenutoError
 from tenuto.training import monitor, selection, validation
@@ -160,7 +160,7 @@ def test_a_run_folder_gives_best_pt_if_that_leads_clearly(model, corpus, tmp_pat
 @pytest.mark.parametrize(("best", "warnings"), [(0.52, 1), (0.8, 0)])
 def test_discriminators_near_chance_get_one_warning(corpus, tmp_path, monkeypatch, capsys, best, warnings):
     calls = iter(range(10**6))  # the tiny recipe has four sub-discriminators, and the first is the best
-    monkeypatch.setattr(LossConfig, "accuracy", lambda _, real, __: real.new_tensor(0.5 if next(calls) % 4 else best))
+    monkeypatch.setattr(LeastSquares, "correct", lambda _, real, __: real.new_tensor(0.5 if next(calls) % 4 else best))
     monkeypatch.setattr(monitor, "CHANCE_STEPS", 3)
     train(corpus, tmp_path / "run")
     assert capsys.readouterr().err.count("near chance") == warnings
