@@ -75,6 +75,11 @@ def load_data(
     if not config.is_voice:
         split = load_split(sources, validation_source, config.data.held_out, held_out, run_folder)
         mels = pair(split, Path(config.data.mels).expanduser(), audio) if config.data.mels else None
+        if config.data.balance and len(set(split.training.speakers())) == 1:
+            raise TenutoError(
+                "data.balance finds only one speaker. Give each speaker a folder, or give --data a list whose header "
+                "has the columns audio and speaker."
+            )
         segment, balances, augments = config.data.segment, bool(config.data.balance), config.data.augment
         crops = CropLoader(
             split.training, batch_size, seed, audio.sample_rate, segment, mels, share, balances, augments

@@ -88,6 +88,7 @@ def test_a_circle_of_bases_is_refused(tmp_path):
         ("hifigan_v1 discriminators.mpd.periods=[]", "one or more periods"),
         ("hifigan_v1 text.symbols=espeak", "text.symbols is for voices"),
         ("hifigan_v1 --data .,language=de", "a vocoder has no languages"),
+        ("hifigan_v1 data.balance=speaker", "finds only one speaker"),
         ("hifigan_v1 data.balance=language", "Set data.balance to speaker"),
         ("hifigan_v1 data.augment=true data.mels=mels", "not the mels of data.mels"),
         ("vits data.augment=true", "data.augment is for vocoders"),

@@ -74,7 +74,7 @@ def test_muon_updates_matrices_orthogonally_and_skips_a_step_that_is_not_finite(
 
 def test_a_run_with_muon_resumes_exactly(corpus, tmp_path):
     overrides = [*GENERATORS["source filter"], "optimizer.muon=true", "audio.n_fft=256", "audio.window=256"]
-    overrides += ["data.augment=true", "data.balance=speaker"]
+    overrides.append("data.augment=true")
     whole = train(corpus, tmp_path / "whole", *overrides)
     train(corpus, tmp_path / "parts", *overrides, steps=3)
     assert_identical(stored(train(corpus, tmp_path / "parts", *overrides))["state"], stored(whole)["state"])

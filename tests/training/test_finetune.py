@@ -101,7 +101,7 @@ def test_what_cannot_be_fine_tuned_is_refused(model, corpus, tmp_path, option, m
 def test_speakers_languages_and_symbols_are_matched_by_name(voice_run, tmp_path, capsys):
     data = write_voices(tmp_path / "data", speakers=("ben", "aaron"))
     listed = data / "metadata.csv"
-    listed.write_text(listed.read_text(encoding="utf-8").replace("!", " ü#"), encoding="utf-8")
+    listed.write_text(listed.read_text(encoding="utf-8").replace("!", " þ#"), encoding="utf-8")
     train_voice(data, tmp_path / "run", *NO_WARM_UP, base=voice_run, steps=1)
     start = at_step(tmp_path / "run", 0)
     assert np.array_equal(said(start, speaker="ben"), said(voice_run, speaker="ben"))
@@ -111,7 +111,7 @@ def test_speakers_languages_and_symbols_are_matched_by_name(voice_run, tmp_path,
     assert len(set(symbols.values())) == len(symbols) == len(old) + 2
     printed = capsys.readouterr().out
     assert "1 speaker kept: ben; 1 speaker new and starting as anna: aaron; 2 speakers dropped: anna, cyrus" in printed
-    assert "2 new: " in printed and "'ü' (U+00FC)" in printed
+    assert "2 new: '#' (U+0023), 'þ' (U+00FE)" in printed
 
 
 @pytest.mark.parametrize("durations", ["stochastic", "deterministic"])
