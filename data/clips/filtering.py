@@ -165,10 +165,10 @@ class ClipFilter:
                 raise TenutoError(
                     f"{path} has no {kind}, though other clips do. Give it one in its list, or by {remedy}."
                 )
-        if not self.known:
-            note_missing_questions(found.symbols)
         if not self.known or not resuming:
-            return found.upon(self.known) if self.known else found
+            found = found.upon(self.known) if self.known else found
+            note_missing_questions(found.symbols)
+            return found
         known = self.known
         comma = found.symbols.get(",") if self.config.symbols == "espeak" else None
         if comma and "," not in known.symbols and comma not in known.symbols.values():

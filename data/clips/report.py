@@ -55,8 +55,8 @@ def build_report(
         for index, (clip, stats) in enumerate(counted(scanned, "Measuring")):
             if index not in reasons:
                 clips.append((clip, _item(clip, stats, take_of(clip, cache))))
-    doubts = listen(clips) if listen else []
-    doubts += _doubts(clips, sample_rate, reads_characters=voice is not None and not voice.normalises)
+    warnings = listen(clips) if listen else []
+    warnings += _warnings(clips, sample_rate, reads_characters=voice is not None and not voice.normalises)
     if voice and voice.config.symbols != "phonemes":
         check_languages((clip for clip, _ in clips), None)
     if voice and clips:
@@ -71,7 +71,7 @@ def build_report(
         "skipped": [each._asdict() for each in skipped],
         "doubts": [
             {"path": str(clip.path), "start": clip.start if clip.span else None, "reason": reason}
-            for clip, reason in doubts
+            for clip, reason in warnings
         ],
     }
 
@@ -98,7 +98,7 @@ def _item(clip: Clip, stats: AudioStats, take: Take) -> Item:
     }
 
 
-def _doubts(clips: Clips, sample_rate: float, reads_characters: bool) -> Iterator[tuple[Clip, str]]:
+def _warnings(clips: Clips, sample_rate: float, reads_characters: bool) -> Iterator[tuple[Clip, str]]:
     """Find clips that look wrong but will still be trained on."""
     first_with: dict[int, Clip] = {}
     for clip, item in clips:

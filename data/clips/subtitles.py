@@ -32,6 +32,7 @@ DASHED_ANSWER = re.compile(r"[.?!…。？！]\s*[-\u2010-\u2015]\s*\D")  # noqa
 NAME = re.compile(r"([^\W\d_][\w.'\u2019-]*(?: [\w.'\u2019-]+){0,3})(?:: +|：)")  # noqa: RUF001
 NEW_SPEAKER = ">>"
 MAX_OVERLAP = 0.25  # seconds by which the times of consecutive cues may be off
+MAX_OPEN = 100  # earlier cues with which one is compared
 
 
 def is_labels(path: Path) -> bool:
@@ -72,13 +73,15 @@ def _read_subtitles(path: Path, text: str) -> list[tuple[int, Record]]:
     records, speaker = [], ""
     for (number, timing, marked_up), written, lines in zip(cues, texts, spoken, strict=True):
         record = _speech_of(lines, names, VOICE_TAG.findall(" ".join(marked_up)))
-        speaker = record.get("speaker") or speaker * bool(names)  # a name holds until the next one
+        if not names or "problem" in record or "".join(lines).startswith(NEW_SPEAKER):
+            speaker = ""
+        speaker = record.get("speaker") or speaker  # a name holds until the speaker changes
         if not (times := TIMING.match(timing)):
             records.append((number, {"problem": "the cue has no times such as 00:01:02,500 --> 00:01:04,000"}))
         elif any(written) and record.get("text") == "":
             records.append((number, {"problem": f"the cue has no speech, only {' '.join(written)}"}))
         elif any(written) and names and not speaker and "problem" not in record:
-            records.append((number, {"problem": "it names no speaker, though later cues do; begin it with NAME:"}))
+            records.append((number, {"problem": "it names no speaker, though other cues do; begin it with NAME:"}))
         elif any(written) or not is_rolling:
             records.append((number, record | {"start": times[1], "end": times[2], "speaker": speaker}))
     _separate(path, [record for _, record in records if "start" in record])
@@ -126,21 +129,25 @@ def _separate(path: Path, records: list[Record]) -> None:
     YouTube keeps each cue on the screen while the next is spoken, so there a cue ends where the next begins. Where
     only a few cues overlap, two people speak at once.
     """
-    overlapping = []
-    for record, following in pairwise(records):
+    timed = []
+    for record in records:
         with suppress(ValueError):  # a wrong time is reported with its line later
-            start, end, next_start = map(timestamp, (record["start"], record["end"], following["start"]))
-            if start <= next_start < end:
-                overlapping.append((record, following, end - next_start))
-    lingers = 2 * len(overlapping) >= len(records) > 2
-    for record, following, seconds in overlapping:
+            timed.append((timestamp(record["start"]), timestamp(record["end"]), record))
+    overlapping, still_open = [], timed[:0]
+    for start, end, following in timed:
+        still_open = [cue for cue in still_open[-MAX_OPEN:] if cue[0] <= start < cue[1]]
+        overlapping += [(record, following, min(until, end) - start) for _, until, record in still_open]
+        still_open.append((start, end, following))
+    neighbours = sum(start <= next_start < end for (start, end, _), (next_start, _, _) in pairwise(timed))
+    lingers = 2 * neighbours >= len(records) > 2
+    for record, following, seconds in reversed(overlapping):  # so that the nearest cue sets the end
         is_one_speaker = record["speaker"] == following["speaker"]
         if (lingers and is_one_speaker) or seconds <= MAX_OVERLAP:
             record["end"] = following["start"]
         else:
             record["problem"] = following["problem"] = f"the cue overlaps another by {seconds:.1f} s"
     if lingers:
-        note(f"{path}: {plural(len(overlapping), 'cue')} overlap the next, so each ends where that begins.")
+        note(f"{path}: {plural(neighbours, 'cue')} overlap the next, so each ends where that begins.")
 
 
 def _cues(text: str) -> Iterator[tuple[int, str, list[str]]]:

@@ -28,6 +28,8 @@ NUMBER_AND_UNIT = re.compile(
     re.ASCII,
 )
 AMBIGUOUS = r"(?<![\d/])(?!1/2\b|[12]/3\b|[13]/4\b|[1357]/8\b)\d+/\d+(?![\d/])|(?<![$£€\d.])[\d.]+m\b"  # 9/11 and 100m
+TELEPHONE = r"(?<![\w.,:-])(?!\d\d0-[1-9]\d\d0)\d{3}-\d{4}(?![\d-])"  # but 500-1000 is a range
+COUNT = r"(?!19|20)(\d)(\d{3})(?= (?:people|(?!\w+wards)[a-z]{3,}s)\b)"  # four digits before a plural, unless a year
 AMOUNT = r"\d(?:[\d.,]*\d)?"
 ACUTE, GRAVE, CYRILLIC_VOWELS = "\u0301", "\u0300", "аеёиоуыэюяіїє"
 LATIN_ACUTES = {ord(latin): own + ACUTE for latin, own in zip("áéóý", "аеоу", strict=True)}
@@ -67,15 +69,15 @@ ENGLISH_FORMS: dict[str, str | Callable[[re.Match[str]], str]] = {
     rf"([$£€]{AMOUNT})/(?=[a-z])": r"\1 per ",
     r"([$£€])(\d[\d,]*)\.(\d\d)\b(?! (?:bn|(?:[mb]|tr)illion))": _price,
     # Telephone numbers, ranges and fractions
-    r"(?<![\w.,:-])\d{3}-\d{4}(?![\d-])": lambda found: " ".join(found[0].replace("-", ",")).replace(" ,", ","),
+    TELEPHONE: lambda found: " ".join(found[0].replace("-", ",")).replace(" ,", ","),
     r"(?<![\w.,:-])(\d[\d.,:]*%?)[-\u2013](?=\d[\d.,:]*(?![\d-]))": r"\1 to ",
     r"\b24/7\b": "24 7",
     r"(?<=\d) (?=[1-7]/[2348]\b)": " and ",
-    # Dates. Four digits before a plural are a count, and not a year
+    # Dates
     rf"\b{MONTH} (\d\d?)(?:st|nd|rd|th)?\b(?![.,:]\d)": lambda found: " ".join(_date(found[1], found[2])),
     rf"\b((?i:the|an?|its|their) )?(\d\d?)(?:st|nd|rd|th)? {MONTH}": _day_of_month,
     r"\b(\d\d|\d{4})(?<=0)s\b": lambda found: re.sub("y$", "ie", _english_number(found[1])) + "s",
-    r"(?i)(?<![\w.,$£€])(?<!\bin )(?<!\bby )(?<!the )(?<!nce )(\d)(\d{3})(?= (?:people|[a-z]{3,}s)\b)": r"\1,\2",
+    rf"(?i)(?<![\w.,$£€])(?<!\bin )(?<!\bby )(?<!the )(?<!nce ){COUNT}": r"\1,\2",
     # Units
     r"(?<=\d)['\u2019](\d\d?)[\"\u201d]": r" foot \1",
     r"(?<=\d) (m²|[mVW]\b)(?!/)": lambda found: f" {UNITS[found[1]]}",

@@ -1,4 +1,4 @@
-"""Which phonemiser reads each language. They are those of Piper's runtime, so an exported voice gets the same ids."""
+"""Which phonemiser reads each language. Except for Mandarin's, they are those of Piper's runtime."""
 
 import re
 import textwrap

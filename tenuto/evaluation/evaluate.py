@@ -99,7 +99,10 @@ def evaluate(
     # Like the models, the baseline works at a sample rate of its own, not at --rate.
     if not mels:  # it would start from the recordings' own mels, and have an easier task
         scored.append(evaluator.copy_synthesis(Row(GRIFFIN_LIM, lowest), partial(_griffin_lim, lowest)))
-    return Results(scored, clips, evaluator.sample_rate, describe_device(target), whisper if transcriber else None)
+    heard_by = transcriber.name if transcriber else None
+    if heard_by and Path(heard_by).exists():  # a report is shared, so it names no folder
+        heard_by = Path(heard_by).name
+    return Results(scored, clips, evaluator.sample_rate, describe_device(target), heard_by)
 
 
 def _transcribed(argument: str | Path) -> Listing:

@@ -15,13 +15,6 @@ MEMORY_ADVICE = "Stop whatever else is using it, or lower data.segment or data.m
 
 
 class RetryingGAN(GAN):
-    def __call__(self, batch: Any, step: int, lr: float) -> Metrics:
-        """Train on one batch, and update the EMA. `step` is the number of steps taken before."""
-        self.set_lr(lr)
-        metrics = self.take_step(batch, step)
-        self.update_ema(step)
-        return metrics
-
     def take_step(self, batch: Any, step: int) -> Metrics:
         """`train_step`. Whenever memory runs out, what is left of it is repeated with a plan that needs less."""
         inputs, phase, buffers = self.prepare(batch, step), self.phase, self._copy_buffers()
@@ -53,7 +46,7 @@ class RetryingGAN(GAN):
         self.ranks = SINGLE_PROCESS  # other ranks may have fewer batches to try, so nothing is exchanged
         for optimizer in self.optimizers:
             optimizer.enabled = False
-        RetryingGAN.take_step(self, batch, 0)
+        self.take_step(batch, 0)
         self.ranks = ranks
         for optimizer in self.optimizers:
             optimizer.enabled = True

@@ -6,6 +6,7 @@ frame that its own alignment gains. A transcript in reverse order shows what a w
 """
 
 import json
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -21,7 +22,7 @@ from tenuto.dsp import AudioSpec, LogMel
 from tenuto.models.vits.alignment import best_paths
 from tenuto.runtime.messages import TenutoError, counted
 
-VERSION = 1  # part of the cache key: increase it whenever the results would change
+VERSION = 2  # part of the cache key: increase it whenever the results would change
 SPEED_RATIO, REPEAT_RATIO = 2.5, 1.5  # of a clip's symbols a second to the median. The second is for a repetitive text
 SPEED_SLACK = 10  # a tolerance in symbols, so that a clip of one or two words is never left out
 MIN_SPEEDS = 8  # clips, from which the median is found
@@ -70,8 +71,9 @@ def _seconds(clip: Clip) -> float:
 
 
 def _wrong_lengths(corpus: Corpus, indices: list[int]) -> Iterator[tuple[int, str]]:
-    speed = median(len(clip.symbols) / _seconds(clip) for clip in map(corpus.__getitem__, indices))
-    for index in indices:
+    speeds = {index: len(corpus[index].symbols) / _seconds(corpus[index]) for index in indices}
+    speed = median(speeds.values())
+    for index in sorted(indices, key=lambda index: -abs(math.log(speeds[index] / speed))):
         clip = corpus[index]
         symbols, usual = len(clip.symbols), speed * _seconds(clip)
         detail = f"{symbols:,} symbols in {_seconds(clip):.1f} s, where {usual:,.0f} are usual"

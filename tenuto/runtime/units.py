@@ -1,4 +1,7 @@
-"""Parse and format durations and amounts of memory."""
+"""Parse and format durations and amounts of memory.
+
+humanfriendly is not used. It refuses 1h30m and 3,5 GB, and takes a time without a unit for seconds.
+"""
 
 import math
 import re

@@ -26,12 +26,14 @@ class FastGAN(RetryingGAN):
             for discriminator in self.discriminators.values():
                 discriminator.compile()
 
-    def take_step(self, batch: Any, step: int) -> Metrics:
-        if self.graphs:
-            if metrics := self.graphs.step(batch, step):
-                return metrics
+    def __call__(self, batch: Any, step: int, lr: float) -> Metrics:
+        """Train on one batch, and update the EMA. `step` is the number of steps taken before."""
+        self.set_lr(lr)
+        if not (metrics := self.graphs.step(batch, step) if self.graphs else None):
             self.graphs = None
-        return super().take_step(batch, step)
+            metrics = self.take_step(batch, step)
+        self.update_ema(step)
+        return metrics
 
     def release_graphs(self) -> None:
         """Free the memory that CUDA graphs hold. They are captured again when they are next needed."""

@@ -3,6 +3,7 @@
 The pretrained model is called the base.
 """
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from tenuto.config.schema import Config, flatten
 from tenuto.config.train import TrainConfig
 from tenuto.data.batches.loader import DataConfig
 from tenuto.data.text.vocabulary import Vocabulary, language_family, list_symbols
+from tenuto.dsp import AudioSpec
 from tenuto.gan.state import EVERYTHING, GAN
 from tenuto.models.voice import VoiceModel
 from tenuto.runtime.messages import TenutoError, plural, row, shorten, warn
@@ -91,9 +93,17 @@ def _inherited(base: Config, recipe: dict[str, Any], pretrained: set[str]) -> di
     taken = {name: values[name] for name in ("audio", "model", "text", "delivery")}
     if keeps_all and discriminators:  # their logits mean nothing under another objective
         taken["loss"] = {"objective": base.loss.objective}
-    hop, samples = base.audio.hop, written.get("data.segment")
-    segment = {"segment": hop * max(round((samples if isinstance(samples, int) else DataConfig.segment) / hop), 1)}
+    segment = {"segment": _segment(base.audio, written)}
     return taken | {"discriminators": discriminators, "data": segment, "train": {"reconstruction_steps": 0}}
+
+
+def _segment(audio: AudioSpec, written: dict[str, Any]) -> int:
+    """The recipe's segment at the pretrained model's rate: scaled by a power of two, and rounded to whole hops."""
+    samples, rate = written.get("data.segment"), written.get("audio.sample_rate")
+    samples = samples if isinstance(samples, int) else DataConfig.segment
+    rate = rate if isinstance(rate, int) and rate > 0 else AudioSpec.sample_rate
+    scaled: float = samples * 2 ** round(math.log2(audio.sample_rate / rate))
+    return audio.hop * max(round(scaled / audio.hop), 1)
 
 
 def _inherited_from_base(base: Pretrained, recipe: dict[str, Any]) -> dict[str, Any]:

@@ -160,7 +160,7 @@ class Launch:
         if any(override.strip().startswith("text.language") for override in overrides):
             codes.append(self.config.text.language or "")
         named = {language_family(code) for code in codes if code}
-        if self.config.text.symbols == "espeak":
+        if self.config.text.symbols != "phonemes":
             check_languages(data.split.training, named)
         if self.base and self.base.vocabulary:
             finetune.check_new_languages(self.config, self.base.vocabulary, data.vocabulary, named)

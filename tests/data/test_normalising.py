@@ -23,6 +23,8 @@ ENGLISH = {
     "Call 555-1234.": "Call five five five, one two three four.",
     "In 1905 prices rose for 1001 nights.": "In nineteen oh five prices rose for one thousand and one nights.",
     "The 7 October vote, see Fig. 3": "The seventh of October vote, see Figure three",
+    "500-1000 people": "five hundred to one thousand people",
+    "from 1990 onwards, March 2020 prices": "from nineteen ninety onwards, March twenty twenty prices",
     "At 9 a.m. Monday": "At nine AM Monday",
     "9/11, the 100m, A4": "9/11, the 100m, A4",
     "Come at 10:00, or 7:05 p.m. today.": "Come at ten o'clock, or seven o five PM today.",

@@ -253,6 +253,17 @@ def test_a_name_before_a_colon_is_the_speaker(tmp_path, talk, texts, expected):
     )
 
 
+def test_a_cue_within_any_earlier_one_is_left_out(tmp_path, talk):
+    clips, _ = captioned(tmp_path, [(0, 7, "a"), (2, 3, "b"), (5, 6, "c"), (7, 8, "d"), (9, 10, "e")])
+    assert [clip[3] for clip in clips] == ["d", "e"]
+
+
+def test_a_name_does_not_hold_beyond_a_change_of_speaker(tmp_path, talk):
+    texts = ["ANNA: One.", "ANNA: Two.\nBEN: Three.", "Four.", "BEN: Five.", "Six.", ">> Seven."]
+    clips, _ = captioned(tmp_path, [(index, index + 1, text) for index, text in enumerate(texts)])
+    assert [clip[2:] for clip in clips] == [("ANNA", "One."), ("BEN", "Five."), ("BEN", "Six.")]
+
+
 def test_dashes_and_sounds_in_any_scripts_brackets_are_no_text(tmp_path, talk):
     texts = ["- Yes?\n- No.", "Yes?\n\u2013No.", "- Yes? - No.", "- Well - maybe.", "（笑）「はい」【音楽】", "-5 now"]  # noqa: RUF001
     clips, reasons = captioned(tmp_path, [(index, index + 1, text) for index, text in enumerate(texts)])

@@ -64,7 +64,7 @@ def in_sherpa(path, text, speaker=0, phonemes=()):
     files = {"model": str(path), "tokens": str(path.with_suffix(".tokens.txt"))}
     model = sherpa.OfflineTtsModelConfig(vits=sherpa.OfflineTtsVitsModelConfig(**files, noise_scale=0, noise_scale_w=0))
     options = sherpa.GenerationConfig()
-    options.sid, options.silence_scale = speaker, 1
+    options.sid = speaker
     options.phoneme_codepoints = [list(map(ord, sentence)) for sentence in phonemes]
     return np.array(sherpa.OfflineTts(sherpa.OfflineTtsConfig(model)).generate(text, options).samples)
 

@@ -24,11 +24,11 @@ from helpers import (
     train_voice,
     write_voices,
 )
-from tenuto.gan.recovery import RetryingGAN
 from tenuto.gan.state import Phase
 from tenuto.memory.estimate import PROBE
 from tenuto.models.vits import alignment, model
 from tenuto.speedups.cuda_graphs import Graphs
+from tenuto.speedups.gan import FastGAN
 
 FOUR = ["hifigan", "vocos with prior", "bigvgan", "apnet centered"]
 LEAN = ["optimizer.clip_norm=5", "train.ema=0.9", "train.micro_batch=1", "train.checkpointing=true"]
@@ -95,7 +95,7 @@ def test_an_fp16_step_is_taken_eagerly_after_a_capture_that_failed_between_the_u
 
 @pytest.mark.parametrize("voice", [False, True])
 def test_no_new_shape_arrives_after_the_first_epoch(tmp_path, monkeypatch, voice):
-    seen, counts, call = Operators(), [], RetryingGAN.__call__
+    seen, counts, call = Operators(), [], FastGAN.__call__
 
     def watched(*arguments):
         if arguments[0].plan.rows == PROBE.rows:  # the memory estimate's step, on fake tensors
@@ -105,7 +105,7 @@ def test_no_new_shape_arrives_after_the_first_epoch(tmp_path, monkeypatch, voice
         counts.append(len(seen.shapes))
         return metrics
 
-    monkeypatch.setattr(RetryingGAN, "__call__", watched)
+    monkeypatch.setattr(FastGAN, "__call__", watched)
     clips = write_voices(tmp_path / "clips", clips=12, seconds=(0.3, 2))
     (train_voice if voice else train)(clips, tmp_path / "run", "train.validate_every=99", steps=8)
     assert counts[2 if voice else 0] == counts[-1] > 0

@@ -9,9 +9,9 @@ import torch
 from helpers import train
 from tenuto import cli
 from tenuto.data.synthetic import babble
-from tenuto.gan.recovery import RetryingGAN
 from tenuto.inference import vocoder as inference
 from tenuto.memory.usage import LiveTensors
+from tenuto.speedups.gan import FastGAN
 from tenuto.training.monitor import Monitor
 
 
@@ -44,7 +44,7 @@ def test_memory_is_level_across_epochs_validations_and_saves(corpus, tmp_path, m
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(RetryingGAN, "__call__"), (inference, "checked")], ids=["step", "validation"]
+    ("owner", "method"), [(FastGAN, "__call__"), (inference, "checked")], ids=["step", "validation"]
 )
 def test_that_check_fails_on_a_planted_leak(corpus, tmp_path, monkeypatch, owner, method):
     hoard, original = [], getattr(owner, method)

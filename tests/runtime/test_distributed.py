@@ -95,18 +95,18 @@ def test_no_gloo_thread_is_left_to_abort_the_process_at_exit(tmp_path):
 
 SCRIPT = """
 import sys, torch, tenuto
-from tenuto.gan.recovery import RetryingGAN
+from tenuto.speedups.gan import FastGAN
 
 torch.randn_like = torch.zeros_like  # the draws follow the rank
 torch.nn.Dropout.forward = lambda _, x: x
-call = RetryingGAN.__call__
+call = FastGAN.__call__
 
 def overflowing(gan, batch, step, rate):
     if step == 2 and gan.ranks.rank == gan.ranks.world_size - 1:
         batch[0].audio.fill_(torch.nan)
     return call(gan, batch, step, rate)
 
-RetryingGAN.__call__ = overflowing
+FastGAN.__call__ = overflowing
 tenuto.train(*sys.argv[1:], steps=4, device="cpu", overrides=["train.log_every=1"])
 """
 

@@ -55,6 +55,12 @@ def test_transcripts_in_another_language_are_refused_unless_the_command_names_it
     assert "seem to be in de. Write --data PATH,language=de" in capsys.readouterr().out
 
 
+def test_a_voice_of_characters_is_refused_another_language_too(tmp_path):
+    with pytest.raises(tenuto.TenutoError, match="read as en, but seem to be in de"):
+        base = train_voice(corpus(tmp_path / "english", ENGLISH, "en"), tmp_path / "base", steps=1)
+        train_voice(corpus(tmp_path / "german", GERMAN, None), tmp_path / "run", "data.held_out=0.01", base=base)
+
+
 def test_a_run_that_had_no_comma_resumes_when_its_pauses_become_commas(tmp_path, capsys):
     train_voice(corpus(tmp_path / "clips", "We waited nobody came.", "en"), tmp_path / "run", *QUICK)
     data = corpus(tmp_path / "clips", "We waited\u2026 nobody came.", "en")

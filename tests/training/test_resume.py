@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import tenuto
 from helpers import ROOT, TINY, assert_identical, stored, train
@@ -38,6 +39,17 @@ def test_overrides_and_options_that_are_left_out_are_kept(corpus, tmp_path):
     shutil.rmtree(tmp_path / "held")
     with pytest.raises(TenutoError, match="held, which is gone"):
         train(corpus, tmp_path / "run", steps=7)
+
+
+def test_a_run_that_did_not_record_its_validation_asks_for_it(corpus, tmp_path):
+    write_corpus(tmp_path / "held", 2, 0.3, 8000)
+    train(corpus, tmp_path / "run", steps=1, validation=tmp_path / "held")
+    for path in (tmp_path / "run/checkpoints").glob("*.pt"):
+        content = stored(path)
+        content["progress"].pop("validation", None)  # final.pt is a link to a step's file
+        torch.save(content, path)
+    with pytest.raises(TenutoError, match="began with --validation"):
+        train(corpus, tmp_path / "run", steps=2)
 
 
 def test_an_unfinished_run_keeps_its_steps(corpus, tmp_path):

@@ -1,14 +1,18 @@
 """Clips whose transcripts are wrong, and a pitch range and windows that suit the speakers and the sample rate."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import tenuto
 from helpers import TINY_QUICK, stored
+from tenuto.checkpoints.pretrained import Pretrained
 from tenuto.cli.check import check
 from tenuto.config.recipes import load_recipe
-from tenuto.data.audio import write_pieces
+from tenuto.data.audio import read_pieces, write_pieces
 from tenuto.preparation import screening
+from tenuto.training.finetune import configure
 
 RATE = 8000
 FORMANTS = dict(zip("aeioumn", (300, 600, 1000, 1500, 2000, 2600, 3300), strict=True))
@@ -81,9 +85,37 @@ def test_the_pitch_range_widens_to_cover_the_speakers(tmp_path, pitch, expected)
     assert stored(final)["config"]["model"]["decoder"]["pitch_range"] == pytest.approx(expected, rel=0.03)
 
 
+def test_the_pitch_range_covers_a_speaker_with_few_clips(tmp_path):
+    data = [f"{write_speech(tmp_path / 'a', 30)},speaker=a", f"{write_speech(tmp_path / 'b', 2, 400)},speaker=b"]
+    final = train(data, tmp_path / "run", "audio.n_fft=512", "audio.window=512")
+    assert stored(final)["config"]["model"]["decoder"]["pitch_range"] == pytest.approx((60, 720), rel=0.03)
+
+
+def test_the_worst_transcript_is_listed_first(tmp_path):
+    def shortened(texts):
+        return [texts[0][:8], texts[1][:1], *texts[2:]]
+
+    data = write_speech(tmp_path / "clips", 12, change=shortened)
+    for name in ("0.wav", "1.wav"):
+        write_pieces(data / name, 4 * list(read_pieces(data / "2.wav", RATE)), RATE)
+    train(data, tmp_path / "run")
+    lines = (tmp_path / "run/left_out.txt").read_text(encoding="utf-8").splitlines()
+    assert [Path(line.split(": ")[0]).name for line in lines] == ["1.wav", "0.wav"]
+
+
 def test_a_window_that_is_too_short_for_the_speaker_is_refused(tmp_path):
     with pytest.raises(tenuto.TenutoError, match=r"too short to show a pitch of 7. Hz.*audio\.n_fft to 512"):
         train(write_speech(tmp_path / "clips", 6, 72), tmp_path / "run")
+    base = train(write_speech(tmp_path / "higher", 6), tmp_path / "base")
+    with pytest.raises(tenuto.TenutoError, match=r"too short .* Train without --from"):
+        tenuto.train(TINY_QUICK, tmp_path / "clips", tmp_path / "run", base=base, device="cpu")
+
+
+@pytest.mark.parametrize(("rate", "segment"), [(22050, 8192), (44100, 16384)])
+def test_a_fine_tunes_segment_follows_the_rate_of_its_pretrained_model(rate, segment):
+    config = load_recipe("vocoder_quick", [f"audio.sample_rate={rate}"])
+    base = Pretrained("base", "tenuto", config, config.build_task().generator.state_dict())
+    assert configure("vocoder_finetune", [], base, gpu=False).data.segment == segment
 
 
 @pytest.mark.parametrize("recipe", ["vits_quick", "vocoder_quick"])

@@ -20,8 +20,8 @@ import tenuto
 from helpers import GENERATORS, TINY, assert_identical, stored, train
 from tenuto.cli import main
 from tenuto.data.synthetic import babble
-from tenuto.gan.recovery import RetryingGAN
 from tenuto.runtime.messages import RunError, TenutoError
+from tenuto.speedups.gan import FastGAN
 from tenuto.training.logs import read_metrics
 from tenuto.training.validation import Validator
 
@@ -39,9 +39,9 @@ def contents(folder):
 
 
 def poison(monkeypatch, steps):
-    step = RetryingGAN.__call__
+    step = FastGAN.__call__
     monkeypatch.setattr(
-        RetryingGAN,
+        FastGAN,
         "__call__",
         lambda gan, batch, n, rate: step(gan, batch * (math.nan if n + 1 in steps else 1), n, rate),
     )

@@ -6,10 +6,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import tenuto
 from helpers import assert_identical, stored, train_voice, write_voices
-from tenuto.gan.recovery import RetryingGAN
 from tenuto.memory.usage import LiveTensors
 from tenuto.models.vits.model import VITS
 from tenuto.runtime.messages import RunError, TenutoError
+from tenuto.speedups.gan import FastGAN
 from tenuto.training.logs import read_metrics
 from tenuto.training.stages import StageFollower
 
@@ -67,7 +67,7 @@ def test_a_minute_long_clip_trains_and_no_step_exceeds_the_dry_run(tmp_path, mon
         monkeypatch.setattr(owner, name, watched)
 
     watch(StageFollower, "dry_run")
-    watch(RetryingGAN, "__call__")
+    watch(FastGAN, "__call__")
     fit = VITS.prior_losses
     monkeypatch.setattr(VITS, "prior_losses", lambda *given: shapes.add(given[3].shape[::2]) or fit(*given))
     validation = write_voices(tmp_path / "c", clips=1, seconds=(0.4, 0.4))
