@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -166,6 +167,8 @@ class ClipFilter:
                     f"{path} has no {kind}, though other clips do. Give it one in its list, or by {remedy}."
                 )
         if not self.known or not resuming:
+            if problem := respelt_speaker(found.speakers):
+                raise TenutoError(problem)
             found = found.upon(self.known) if self.known else found
             note_missing_questions(found.symbols)
             return found
@@ -181,6 +184,16 @@ class ClipFilter:
                 "clips, or name a new --out."
             )
         return known
+
+
+def respelt_speaker(speakers: Iterable[str]) -> str | None:
+    """A message if two names are likely to be one speaker's, as Ben and ben are."""
+    spellings: dict[str, str] = {}
+    for name in speakers:
+        other = spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().strip(".,;:"), name)
+        if other != name:
+            return f"The speakers {other!r} and {name!r} look like one. Spell them alike, or clearly differently."
+    return None
 
 
 def note_missing_questions(symbols: Iterable[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Clip, Corpus
-from tenuto.data.clips.filtering import ClipFilter, note_missing_questions
+from tenuto.data.clips.filtering import ClipFilter, note_missing_questions, respelt_speaker
 from tenuto.data.clips.inspection import AudioStats
 from tenuto.data.clips.measuring import take_of
 from tenuto.data.clips.scanning import Screen, Skipped, scan_clips
@@ -59,6 +59,8 @@ def build_report(
     warnings += _warnings(clips, sample_rate, reads_characters=voice is not None and not voice.normalises)
     if voice and voice.config.symbols != "phonemes":
         check_languages((clip for clip, _ in clips), None)
+    if voice and (problem := respelt_speaker(clip.speaker for clip, _ in clips)):
+        warn(problem)
     if voice and clips:
         note_missing_questions(chain.from_iterable(clip.symbols for clip, _ in clips))
     reading = "with transcripts, for a voice" if voice else "as recordings alone, for a vocoder"

@@ -130,3 +130,12 @@ def test_our_recipes_sizes_follow_the_sample_rate(recipe, rate, factor):
     assert (sizes(load_recipe(recipe, [f"audio.sample_rate={rate}"])) == factor * sizes(load_recipe(recipe))).all()
     assert load_recipe(recipe, [f"audio.sample_rate={rate}", "audio.hop=128"]).audio.hop == 128
     assert load_recipe("hifigan_v1", [f"audio.sample_rate={rate}", "audio.fmax=null"]).audio.hop == 256
+
+
+@pytest.mark.parametrize("other", ["BEN", "ben.", "\uff42\uff45\uff4e"])
+def test_two_spellings_of_a_speaker_are_refused(tmp_path, capsys, other):
+    data = [f"{write_speech(tmp_path / str(index), 3)},speaker={name}" for index, name in enumerate(("ben", other))]
+    check(data, None, [])
+    assert "look like one" in capsys.readouterr().err
+    with pytest.raises(tenuto.TenutoError, match="look like one"):
+        train(data, tmp_path / "run", "data.held_out=0.01")
