@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import common
@@ -18,6 +18,7 @@ from tenuto.data.clips.scanning import recordings, scan
 from tenuto.dsp import AudioSpec
 from tenuto.evaluation.asr import Transcriber
 from tenuto.evaluation.metrics import speaker_embedding
+from tenuto.evaluation.results import mean
 from tenuto.export.write import export
 from tenuto.mos import MOSPredictor
 from tenuto.staging.advice import measure
@@ -46,7 +47,9 @@ class Scorer:
         self.sentences = DUTCH if language == "nl" else SENTENCES
 
     def word_errors(self, waves: list[Wave], texts: list[str]) -> float:
-        return _word_errors(self.transcriber, waves, texts, self.language)
+        heard = (self.transcriber.transcribe([wave], SAMPLE_RATE, self.language) for wave in waves)
+        pairs = zip(texts, heard, strict=True)
+        return 100 * mean([self.transcriber.error_rates(*pair, self.language)["wer"] for pair in pairs])
 
     def score(self, waves: list[Wave], texts: list[str]) -> Row:
         return {
@@ -74,13 +77,6 @@ class Scorer:
             np.concatenate([chunk.audio_float_array for chunk in voice.synthesize(text)]) for text in self.sentences
         ]
         return self.score(waves, self.sentences)
-
-
-def _word_errors(transcriber: Transcriber, waves: list[Wave], texts: list[str], language: str) -> float:
-    heard = (transcriber.transcribe([wave], SAMPLE_RATE, language) for wave in waves)
-    errors = [transcriber.error_rates(*pair, language)["wer"] for pair in zip(texts, heard, strict=True)]
-    rates, words = np.transpose(errors)
-    return float(100 * np.average(rates, weights=words))
 
 
 def _embedding(waves: list[Wave]) -> Wave:
@@ -264,14 +260,17 @@ def new_language(data: Path, runs: Path = RUNS, whisper: str = WHISPER) -> Rows:
 def numbers(model: str = LJSPEECH, whisper: str = WHISPER, seeds: int = 1) -> Rows:
     """Say sentences with numbers, prices, times, units and abbreviations, as they are written and in words.
 
-    Whisper's transcripts of both are compared with the written form, after its normaliser.
+    Whisper may write either "5 km" or "5 kilometers", so each transcript is compared with the nearer of the two forms.
     """
     lines = (common.ROOT / "benchmarks" / "numbers.txt").read_text(encoding="utf-8").splitlines()
     written, in_words = zip(*(line.split("|") for line in lines), strict=True)
     voice, transcriber, limit = common.load_voice(model), Transcriber(whisper, torch.device("cpu")), None
     for name, texts in (("in words", in_words), ("as written", written)):
-        waves = [voice.say(text, seed=seed) for seed in range(seeds) for text in texts]
-        errors = _word_errors(transcriber, waves, seeds * list(written), "en")
+        scores = []
+        for seed, (text, *forms) in product(range(seeds), zip(texts, written, in_words, strict=True)):
+            heard = transcriber.transcribe([voice.say(text, seed=seed)], SAMPLE_RATE, "en")
+            scores.append(min(transcriber.error_rates(form, heard, "en")["wer"] for form in forms))
+        errors = 100 * mean(scores)
         yield {"Text": name, "Word errors, %": errors if limit is None else target(errors, limit)}
         limit = round(errors + 2, 1)
 

@@ -155,7 +155,7 @@ def test_vits_finetune_goes_through_all_its_stages(voice_run, voices, tmp_path):
     small = ["data.segment=1024", "discriminators.mpd={periods: [2], width: 0.02}", "discriminators.log_stft.width=0.1"]
     options = [*(f"stages.{name}.steps=1" for name in names), *small, "model.posterior_layers=1", "train.mos=false"]
     final = tenuto.train(
-        "vits_finetune", voices, tmp_path / "run", base=voice_run, batch_size=2, overrides=options, device="cuda"
+        "vits_finetune_long", voices, tmp_path / "run", base=voice_run, batch_size=2, overrides=options, device="cuda"
     )
     lines = [line for line in read_metrics(tmp_path / "run") if "skipped" in line]
     assert (lines[-1]["step"], names[-1]) == (len(names), "everything")
