@@ -14,6 +14,7 @@ import platform
 import random
 import re
 import shlex
+import string
 import subprocess
 import sys
 import traceback
@@ -42,6 +43,7 @@ FOLDERS = re.compile(r"(?:(?<![\w:/.])|(?<=\\n))[~.]*/[^\s'\"\\]*/")  # in JSON 
 TARGET = re.compile(r" \((?:at most|at least|[-\d,.]+ to) [-+\de,.]+(?:: \*\*missed\*\*)?\)")  # as `target` writes it
 MISSED, FAILED = "**missed**", "**failed**"
 ADVERSARIAL = "train.reconstruction_steps=0"  # the discriminators train from the first step
+LANGUAGE_CLIPS = 32  # fewer than training needs to check a language's transcripts
 SMALL_VITS = str(ROOT / "benchmarks" / "vits_small.yaml")
 JOHN = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx"
 LJSPEECH = JOHN.replace("john", "ljspeech")
@@ -319,16 +321,22 @@ def looped_speech(data: Path, seconds: float, sample_rate: int) -> Iterator[Wave
 
 
 def write_clips(data: Path, folder: Path, lengths: list[float], sample_rate: int = 16000) -> None:
-    """Cut clips of those lengths in seconds from the joined corpus. Each gets the same part of the joined text."""
+    """Cut clips of those lengths in seconds from the joined corpus. Each gets the same part of the joined text.
+
+    That text fits only roughly. So the clips are spread over made-up languages, each too small for tenuto to align.
+    """
     audio = np.concatenate([read_clip(clip, sample_rate) for clip in scan([recordings(data)])])
     text, rng = _transcripts(data), random.Random(0)
+    lines = ["audio|language|text"]
     for index, seconds in enumerate(lengths):
         fraction = seconds * sample_rate / len(audio)
         start = rng.uniform(0, 1 - fraction)
         clip = audio[int(start * len(audio)) :][: int(seconds * sample_rate)]
         write_pieces(folder / f"{index}.wav", [clip], sample_rate)
         transcript = text[int(start * len(text)) :][: int(fraction * len(text))]
-        (folder / f"{index}.txt").write_text(transcript, encoding="utf-8")
+        language = "qa" + string.ascii_lowercase[index // LANGUAGE_CLIPS]  # these codes are for local use
+        lines.append(f"{index}|{language}|" + transcript.replace('"', ""))
+    (folder / "metadata.csv").write_text("\n".join(lines), encoding="utf-8")
 
 
 def random_sentences(data: Path, count: int, min_words: int = 1, max_words: int = 30) -> list[str]:

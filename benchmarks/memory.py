@@ -295,7 +295,7 @@ def _failure_cases(data: Path, folder: Path) -> list[tuple[str, float, int, list
     return [
         ("1. Validating a long clip", 2, 1, [*vocoder, *schedule(4, 6, 6)]),
         ("2. A batch with a long clip", 2, 1, [*voice("mostly_short"), *schedule(16, 12, 12)]),
-        ("3. Ever new shapes", 3, 1, [*voice("mixed,language=en", "other,language=de"), *schedule(4, 48, 12)]),
+        ("3. Ever new shapes", 3, 1, [*voice("mixed", "other"), *schedule(4, 48, 12)]),
         ("4. Two ranks, 12 test sentences", 2, 2, [*voice("few"), *schedule(4, 20, 2), sentences]),
         ("5. HiFi-GAN V1 at batch 32", 6, 1, ["hifigan_v1", f"--data={data}", *schedule(32, 1, 1000)]),
     ]
