@@ -31,6 +31,7 @@ RESAMPLER_MARGIN = 256  # samples, at the lower of the two sample rates, that th
 CANCELLED = 0.05  # the mix has less than this fraction of the energy that unrelated channels would give
 UNKNOWN_WAV_SIZE = 0x7FFF0000  # a WAV that was written to a pipe states at least this size
 SPARE_BYTES = 6144  # of a WAV, which may follow its audio without being a chunk or a tag
+FADE = 0.06  # seconds, which is the margin of silence that is kept around the speech
 
 
 class Span(NamedTuple):
@@ -42,7 +43,10 @@ class Span(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """The parts of a clip that are joined, in samples from its start at the file's own rate, and their gain."""
+    """The parts of a clip that are joined, in samples from its start at the file's own rate, and their gain.
+
+    An end that is cut fades over FADE seconds. Otherwise a voice would learn to switch the room's noise on and off.
+    """
 
     parts: list[tuple[int, int]]
     gain: float
@@ -228,6 +232,11 @@ def read_whole(
             wave = edit.gain * np.concatenate(
                 [_read(file, path, first + start, stop - start, span) for start, stop in edit.parts]
             )
+            fade = np.sin(np.linspace(0, np.pi / 2, min(round(FADE * file.samplerate), len(wave)))) ** 2
+            if edit.parts[0][0] > 0:
+                wave[: len(fade)] *= fade
+            if edit.parts[-1][1] < end - first:
+                wave[-len(fade) :] *= fade[::-1]
         else:
             wave = _read(file, path, first, int(min(end - first, max_seconds * file.samplerate)), span)
         return wave if file.samplerate == sample_rate else soxr.resample(wave, file.samplerate, sample_rate)

@@ -8,6 +8,7 @@ import soxr
 from helpers import TINY_VOICE
 from tenuto.cli.check import check
 from tenuto.config.recipes import load_recipe
+from tenuto.data.audio import read_whole
 from tenuto.data.takes import LEVEL, measure
 from tenuto.training.dataset import load_data
 
@@ -86,6 +87,15 @@ def test_training_and_validation_get_the_speech_at_one_level_and_the_files_stay(
         assert len(wave) / 8000 == pytest.approx(0.75, abs=0.05)
         assert 20 * np.log10(wave[1200:4800].std()) == pytest.approx(LEVEL, abs=0.5)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_only_an_end_that_is_cut_fades(tmp_path):
+    wave = take(vowel(1), pause(1), noise=-35)
+    soundfile.write(tmp_path / "take.wav", wave, RATE, "FLOAT")
+    edit = measure(wave, RATE).edit
+    edited = read_whole(tmp_path / "take.wav", RATE, edit=edit) / edit.gain
+    np.testing.assert_allclose(edited[:RATE], wave[:RATE], atol=1e-6)
+    assert edited[-RATE // 100 :].std() < 0.1 * wave[-RATE // 100 :].std()
 
 
 def test_check_names_the_clips_that_lack_frequencies_which_the_model_needs(tmp_path):
