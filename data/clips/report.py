@@ -16,7 +16,8 @@ from tenuto.data.clips.scanning import Screen, Skipped, scan_clips
 from tenuto.data.clips.sources import Source, find_clips
 from tenuto.data.takes import Take
 from tenuto.data.text.warnings import check_languages
-from tenuto.runtime.messages import TenutoError, counted, warn
+from tenuto.runtime.messages import TenutoError, warn
+from tenuto.runtime.progress_bar import counted
 
 QUIET_DB = -45
 MIN_BAND = 0.75  # of the frequencies that both the file and the model can hold

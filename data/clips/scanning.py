@@ -13,7 +13,8 @@ from tenuto.data.clips.corpus import Clip, Corpus, choose_held_out
 from tenuto.data.clips.entries import Entry
 from tenuto.data.clips.inspection import AudioStats, inspect_all
 from tenuto.data.clips.sources import Source, find_clips
-from tenuto.runtime.messages import TenutoError, counted, note, plural, shorten, warn
+from tenuto.runtime.messages import TenutoError, note, plural, shorten, warn
+from tenuto.runtime.progress_bar import counted
 
 MAX_OVERLAP = 0.1  # seconds that a training span may share with a validation span, as adjacent subtitles often do
 MAX_WARNINGS = 200  # about skipped clips, for each source

@@ -36,7 +36,8 @@ from tenuto.inference.vocoder import Vocoder, vocode_file
 from tenuto.inference.voice import Voice
 from tenuto.memory.usage import LiveTensors
 from tenuto.runtime.devices import describe_device, pick_device
-from tenuto.runtime.messages import TenutoError, counted, muted, note, plural, warn
+from tenuto.runtime.messages import TenutoError, muted, note, plural, warn
+from tenuto.runtime.progress_bar import counted
 from tenuto.runtime.units import MIB
 
 BLOCK_SECONDS = 20  # a longer clip is scored in equal blocks. PESQ's C code overruns its buffers on long audio

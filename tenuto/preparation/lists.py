@@ -24,7 +24,8 @@ from tenuto.evaluation.asr import Transcriber
 from tenuto.evaluation.metrics import MetricError
 from tenuto.preparation.vad import SpeechDetector
 from tenuto.runtime.files import atomic
-from tenuto.runtime.messages import TenutoError, counted, duration, note, plural, warn
+from tenuto.runtime.messages import TenutoError, duration, note, plural, warn
+from tenuto.runtime.progress_bar import counted
 
 DELIMITERS = {".csv": ",", ".txt": "|", ".tsv": "\t", ".jsonl": None, ".json": None}
 MIN_CONFIDENCE = 0.25  # the probability of a transcript's least likely token

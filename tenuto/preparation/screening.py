@@ -20,7 +20,8 @@ from tenuto.data.cache import Cache
 from tenuto.data.clips.corpus import Clip, Corpus
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.models.vits.alignment import best_paths
-from tenuto.runtime.messages import TenutoError, counted
+from tenuto.runtime.messages import TenutoError
+from tenuto.runtime.progress_bar import counted
 
 VERSION = 2  # part of the cache key: increase it whenever the results would change
 SPEED_RATIO, REPEAT_RATIO = 2.5, 1.5  # of a clip's symbols a second to the median. The second is for a repetitive text

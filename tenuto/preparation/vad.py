@@ -10,7 +10,8 @@ import torch
 
 from tenuto.data.audio import Wave, in_blocks, read_pieces
 from tenuto.data.cache import Cache
-from tenuto.runtime.messages import counted, extra
+from tenuto.runtime.messages import extra
+from tenuto.runtime.progress_bar import counted
 
 SAMPLE_RATE, FRAME_SAMPLES = 16000, 512
 BLOCK_FRAMES = 1875  # one minute

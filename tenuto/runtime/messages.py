@@ -4,18 +4,14 @@ import io
 import os
 import re
 import sys
-import time
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from difflib import get_close_matches
 from importlib import import_module
-from typing import IO, Any, Self, TypeVar, cast
+from typing import IO, Any, cast
 
-from rich import progress
 from rich.console import Console
 
-Item = TypeVar("Item")
-LOG_SECONDS = 30  # between two lines about a long job, where there is no terminal for a bar
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 EXTRAS = {  # the packages of each extra in pyproject.toml
     "phonemes": "piper-tts py3langid pypinyin unicode-rbnf unidecode wetext",
@@ -74,53 +70,7 @@ stdout, stderr = (
 
 
 def note(text: str) -> None:
-    stdout.print(_printable(text, stdout))
-
-
-class ProgressBar:
-    """Shows how far a long job is, within a `with` block and only on a terminal. `total` may be unknown."""
-
-    def __init__(self, total: float | None, wanted: bool = True) -> None:
-        console = stdout if stdout.is_terminal else stderr
-        self.visible = wanted and console.is_terminal and not console.quiet
-        text = progress.TextColumn("{task.description}", markup=False)
-        columns = progress.BarColumn(20), progress.TaskProgressColumn(), progress.TimeRemainingColumn(), text
-        self._bar = progress.Progress(
-            *columns,
-            console=console,
-            refresh_per_second=2,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
-        self._task = self._bar.add_task("", total=total)
-
-    def __enter__(self) -> Self:
-        if self.visible:
-            self._bar.start()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._bar.live.stop()
-
-    def update(self, done: float, text: str) -> None:
-        if self.visible:
-            self._bar.update(self._task, completed=done, description=_printable(text, self._bar.console))
-
-
-def counted(items: Iterable[Item], what: str) -> Iterator[Item]:
-    """Yield the items under a progress bar. Without a terminal, print the count now and then."""
-    total = len(items) if isinstance(items, Sized) else None
-    start = logged = time.monotonic()
-    with ProgressBar(total) as bar:
-        for done, item in enumerate(items):
-            bar.update(done, f"{what}: {done:,}")
-            now = time.monotonic()
-            if not bar.visible and now > logged + LOG_SECONDS:
-                logged = now
-                left = f", about {duration((now - start) * (total / done - 1))} left" if total and done else ""
-                stderr.print(_printable(f"{what}: {done:,} in {duration(now - start)}{left}", stderr))
-            yield item
+    stdout.print(printable(text, stdout))
 
 
 def row(heading: str, text: str) -> None:
@@ -148,10 +98,10 @@ def quietly() -> Iterator[None]:
 def warn(text: str, label: str = "warning") -> None:
     # On a shared terminal, only the progress bar's own console can print above the bar.
     console = stdout if stdout.file.isatty() and stderr.file.isatty() and not stdout.quiet else stderr
-    console.print(_printable(f"{label}: {text}", console))
+    console.print(printable(f"{label}: {text}", console))
 
 
-def _printable(text: str, console: Console) -> str:
+def printable(text: str, console: Console) -> str:
     """Escape control characters, and those that the terminal's encoding lacks."""
     text = CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
     return text.encode(console.encoding, "backslashreplace").decode(console.encoding)
