@@ -8,7 +8,9 @@ discriminators: # small and new, since most released vocoders come without their
 
 loss:
   mel: 45
-  stft: 200
+  stft: 100
+  stft_resolutions: 4
+  harmonicity: 1600 # new discriminators are too weak to stop the other losses from adding a buzz
 
 optimizer:
   learning_rate: 3e-4

@@ -67,16 +67,19 @@ class LossConfig:
     multiscale_mel: NonNegativeFloat = 0.0
     stft: NonNegativeFloat = 0.0
     stft_resolutions: Annotated[int, Field(ge=1, le=6)] = 3
+    harmonicity: NonNegativeFloat = 0.0
     kl: NonNegativeFloat = 1.0
     duration: NonNegativeFloat = 1.0
 
     def waveform_losses(self, audio: AudioSpec) -> dict[str, "WaveformLoss"]:
-        """The optional losses between real and generated waveforms: multi-scale mel, STFT, and those of plug-ins."""
+        """The optional losses between real and generated waveforms: ours, and those of plug-ins."""
         losses = {}
         if self.multiscale_mel:
             losses["multiscale_mel"] = WaveformLoss(multiscale_mel_loss(audio.sample_rate), self.multiscale_mel)
         if self.stft:
             losses["stft"] = WaveformLoss(STFTLoss(audio, self.stft_resolutions), self.stft)
+        if self.harmonicity:
+            losses["harmonicity"] = WaveformLoss(HarmonicityLoss(audio), self.harmonicity)
         for name, config in vars(self).items():  # each loss of a plug-in is a field of a subclass of this class
             if isinstance(config, WaveformLossConfig):
                 losses[name] = WaveformLoss(config.build(audio), config.weight)
@@ -164,3 +167,25 @@ class STFTLoss(nn.Module):
             norm = torch.linalg.vector_norm
             errors.append(norm(generated - target, dim=(1, 2)) / norm(target, dim=(1, 2)))
         return torch.stack(errors).mean()
+
+
+class HarmonicityLoss(nn.Module):
+    """Compares how strong the harmonics are in each band, wherever they lie, by the band's cepstrum over 8 frames.
+
+    The other losses prefer pulses to noise, whose magnitudes are random, and so they make the upper bands buzz.
+    """
+
+    def __init__(self, audio: AudioSpec) -> None:
+        super().__init__()
+        self.stft = STFT(audio)
+        self.window = nn.Buffer(torch.hann_window(min(48, audio.n_fft // 2)), persistent=False)  # about 1 kHz
+
+    def _cepstra(self, wave: Tensor) -> Tensor:
+        bands = self.stft.magnitude(wave).sqrt().unfold(1, len(self.window), len(self.window) // 2) * self.window
+        ripple = bands / (bands.sum(-1, keepdim=True) + 1e-9) - self.window / self.window.sum()
+        cepstra = torch.fft.rfft(ripple)[..., 2:16].abs()  # pitches from about 70 to 500 Hz
+        return cepstra.unfold(2, min(8, cepstra.shape[2]), 4).mean(-1).flatten(1)
+
+    def forward(self, real: Tensor, fake: Tensor) -> Tensor:
+        error = self._cepstra(fake) - self._cepstra(real)
+        return (error.square().mean(1) + 1e-12).sqrt().mean()

@@ -16,7 +16,8 @@ from tenuto.config.train import TrainConfig
 from tenuto.gan.optimizer import Metrics
 from tenuto.gan.state import GAN
 from tenuto.memory.usage import held, memory_metrics
-from tenuto.runtime.messages import ProgressBar, RunError, note, stdout, warn
+from tenuto.runtime.messages import RunError, note, stdout, warn
+from tenuto.runtime.progress_bar import ProgressBar
 from tenuto.runtime.units import MIB
 from tenuto.training.logs import Logs
 from tenuto.training.validation import Sample, Spoken
@@ -30,6 +31,7 @@ SHOWN = {  # the losses on the progress line, and their labels. With a plug-in, 
     "loss/mel": "mel",
     "loss/multiscale_mel": "mels",
     "loss/stft": "stft",
+    "loss/harmonicity": "harm",
     "loss/posterior": "posterior",
     "loss/alignment": "align",
     "loss/prior_mel": "prior",

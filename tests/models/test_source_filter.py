@@ -8,7 +8,7 @@ import torch
 from helpers import CPU, GENERATORS, SOURCE_FILTER, assert_identical, crops, stored, tiny, train
 from tenuto.dsp import AudioSpec, LogMel
 from tenuto.gan.muon import orthogonalise
-from tenuto.losses import STFTLoss
+from tenuto.losses import HarmonicityLoss, STFTLoss
 from tenuto.models.discriminators.spectral import LogSTFTConfig
 from tenuto.models.source_filter import Oscillator, PostFilter
 from tenuto.models.spectrum_network import SpectrumNetwork
@@ -96,6 +96,22 @@ def test_the_stft_loss_follows_its_definition(sizes):
         errors.append(np.linalg.norm(generated - target) / np.linalg.norm(target))
     loss = STFTLoss(AudioSpec(), len(sizes))
     assert loss(real[None], fake[None]).item() == pytest.approx(np.mean(errors), rel=1e-4)
+
+
+def test_the_harmonicity_loss_prefers_any_noise_to_a_buzz_and_any_pitch_to_noise():
+    generator, time = torch.Generator().manual_seed(0), torch.arange(8192) / 22050
+    noise, other_noise = torch.randn(2, 1, 8192, generator=generator)
+    pulses, higher = (
+        sum((2 * torch.pi * k * pitch * time).cos() for k in range(1, 11000 // pitch))[None] / 6 + noise / 30
+        for pitch in (150, 153)
+    )
+    loss = HarmonicityLoss(AudioSpec())
+    assert loss(noise, other_noise) < loss(noise, pulses) / 3
+    assert loss(pulses, higher) < loss(pulses, noise) / 3
+    assert loss(noise, pulses / 10).item() == pytest.approx(loss(noise, pulses).item(), rel=0.01)
+    silence = torch.zeros(1, 8192, requires_grad=True)
+    loss(silence.detach(), silence).backward()
+    assert silence.grad.isfinite().all()
 
 
 def test_the_level_only_shifts_the_log_discriminators_input():
