@@ -17,7 +17,7 @@ GENERATORS = {  # the keys under `model`. Each has about one or two million weig
     "vocos": ("Vocos, 192 channels", "channels=192", "hidden_channels=576"),
     "apnet": ("APNet, 64 channels", "channels=64"),
     "rndvoc": ("RNDVoC-Lite", "channels=128", "blocks=4"),
-    "source_filter": ("source-filter",),
+    "source_filter": ("source-filter", "spectrum_channels=0"),
 }
 SLOW = "hifigan", "bigvgan", "rndvoc"
 RATES = 1e-3, 4e-3, 1.6e-2

@@ -5,6 +5,7 @@ audio:
 
 model:
   kind: source_filter
+  spectrum_channels: 24
 
 discriminators:
   log_stft: {}
@@ -15,7 +16,7 @@ loss:
   stft_resolutions: 4 # the shortest window is that of the post-filter
 
 optimizer:
-  learning_rate: 4e-3
+  learning_rate: 8e-3
   muon: true
   warmup_steps: 30
   decay: 0.9996

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 DEVICE_HELP = "cuda, cuda:N, mps or cpu (default: the first of these that is present)"
 DATA_HELP = "a folder or a list; may repeat. For a voice, add ,speaker=NAME or ,language=CODE if the list has none"
-MODEL_HELP = "a run folder, a checkpoint of tenuto or of another trainer, a Piper .onnx, or hf://owner/repo/path"
+MODEL_HELP = (
+    "a run folder, a checkpoint of tenuto or another trainer, a Piper .onnx, hf://owner/repo/path, or builtin:vocoder"
+)
 
 Result = TypeVar("Result")
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"

@@ -19,7 +19,7 @@ def load(
     plugin: plugins.PluginFiles = None,
     blend: float | None = None,
 ) -> Vocoder | Voice:
-    """Open a run folder, a tenuto checkpoint or export, another trainer's model, or an hf:// address.
+    """Open a run folder, a tenuto checkpoint or export, another trainer's model, an hf:// address or builtin:vocoder.
 
     `blend` moves a voice from `vits_finetune` back towards its base: 1 is the voice, and 0 the base.
     """

@@ -18,6 +18,7 @@ from tenuto.runtime.messages import TenutoError, note, shorten
 
 Settings = dict[str, Any]  # a config, or a section of one
 HUB = "hf://"
+BUILTIN, BUILTIN_FILE = "builtin:vocoder", Path(__file__).parents[2] / "builtin_vocoder.safetensors"
 USUAL_NAMES = ("bigvgan_generator.pt", "pytorch_model.bin", "model.safetensors", "best_model.pth", "model.pth")
 SUFFIXES = (".onnx", ".ckpt", ".pth", ".pt", ".safetensors")
 NUMBERED = r"g_\d+|generator_v\d|G_\d+\.pth|checkpoint_\d+\.pth|epoch=.*\.ckpt"
@@ -42,11 +43,13 @@ class ModelSource:
                 return ModelSource(model, found[1], given, with_discriminators, found[0])
             missing = f"file {address.path}" if address.path else f"file named {' or '.join(USUAL_NAMES)}"
             raise TenutoError(f"{address.repo} has no {missing}. Give the path of the model's file in the repository.")
-        path = Path(model)
+        path = BUILTIN_FILE if model == BUILTIN else Path(model)
         if path.is_symlink() and not path.exists():
             raise TenutoError(f"{path} is a link that loops or leads nowhere. Give the model that it should lead to.")
         if not path.exists():
-            raise TenutoError(f"{path} does not exist. Give a run folder, a model's file or {HUB}owner/repo/path.")
+            raise TenutoError(
+                f"{path} does not exist. Give a run folder, a model's file, {BUILTIN} or {HUB}owner/repo/path."
+            )
         return ModelSource(model, _choose(path) if path.is_dir() else path, given, with_discriminators)
 
     def beside(self, *names: str) -> Path | None:
