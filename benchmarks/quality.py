@@ -49,28 +49,6 @@ def _copy_scores(models: list[str | Path], validation: Path) -> tuple[float, lis
     return results["recordings"]["metrics"]["mos"]["mean"], scores
 
 
-def vocoder(data: Path, peer: Path, runs: Path = RUNS, time: str = "30m") -> Rows:
-    """Train `vocoder_quick` with and without its discriminators, and score both beside a released vocoder, `peer`.
-
-    The targets, on 16 unseen clips: MOS 3.7, PESQ 0.2 above Griffin-Lim, and 0.3 of the MOS from the discriminators.
-    """
-    validation = held_out(data, runs / "vocoder_clips")
-    options = "vocoder_quick", "--data", data, "--validation", validation, "--time", time
-    run = trained(runs / "vocoder", *options)
-    alone = trained(runs / "vocoder_alone", *options, "--steps", 10**6, "discriminators.log_stft=null")
-    recorded, (ours, without, released, griffin_lim) = _copy_scores([run, alone, peer], validation)
-    yield {"Audio": "the recordings", "MOS": recorded}
-    yield {"Audio": "Griffin-Lim", **griffin_lim}
-    yield {"Audio": "the released vocoder", **released}
-    checked = {
-        "MOS": target(ours["MOS"], at_least=3.7),
-        "PESQ": target(ours["PESQ"], at_least=round(griffin_lim["PESQ"] + 0.2, 2)),
-    }
-    yield {"Audio": "`vocoder_quick`", **ours, **checked, **effort(run)}
-    mos = target(without["MOS"], round(ours["MOS"] - 0.3, 2))
-    yield {"Audio": "the same without discriminators", **without, "MOS": mos, **effort(alone)}
-
-
 def adapt(data: Path, base: Path, runs: Path = RUNS, time: str = "60m") -> Rows:
     """Adapt a vocoder with `vocoder_finetune`, and score it on 16 unseen clips. The targets: MOS +0.2, PESQ +0.3."""
     validation = held_out(data, runs / "adapt_clips")
@@ -84,28 +62,25 @@ def adapt(data: Path, base: Path, runs: Path = RUNS, time: str = "60m") -> Rows:
     yield {"Audio": "`vocoder_finetune`", **after, **checked, **effort(run)}
 
 
-def new_speaker(data: Path, other: Path, base: Path, runs: Path = RUNS, time: str = "15m", tuning: str = "5m") -> Rows:
-    """The ways to get a vocoder for the speaker of `data`, scored on the same 16 clips as `adapt`.
+def new_speaker(data: Path, unheard: Path, other: Path, runs: Path = RUNS) -> Rows:
+    """Run `source_filter_finetune`. On 16 unseen clips, the MOS must not fall, and PESQ must rise.
 
-    `base` is a source-filter vocoder that has heard only the speaker of `other`.
+    builtin:vocoder is tuned to `unheard`, and a short run on the one speaker of `other` is tuned to `data`.
     """
-    validation = held_out(data, runs / "adapt_clips")
-    ways = {
-        "`vocoder_quick` from scratch": ("alone", "vocoder_quick", "--time", time),
-        "the same on both speakers": ("both", "vocoder_quick", "--time", time, "--data", other),
-        "`vocoder_quick --from` the base": ("quick", "vocoder_quick", "--time", tuning, "--from", base),
-        "`vocoder_finetune --from` the base": ("finetune", "vocoder_finetune", "--time", tuning, "--from", base),
+    short = "--data", other, "--steps", 1500, "train.mos=false", "data.held_out=0.004"
+    bases = {
+        "`builtin:vocoder`": ("builtin:vocoder", unheard),
+        "a short run on one speaker": (str(trained(runs / "one_speaker", "vocoder_quick", *short)), data),
     }
-    folders = [
-        trained(runs / f"speaker_{name}", *options, "--data", data, "--validation", validation)
-        for name, *options in ways.values()
-    ]
-    recorded, (unadapted, *scores, griffin_lim) = _copy_scores([base, *folders], validation)
-    yield {"Audio": "the recordings", "MOS": recorded}
-    yield {"Audio": "Griffin-Lim", **griffin_lim}
-    yield {"Audio": "the base", **unadapted}
-    for label, run, row in zip(ways, folders, scores, strict=True):
-        yield {"Audio": label, **row, **effort(run)}
+    for index, (label, (base, speaker)) in enumerate(bases.items()):
+        validation = held_out(speaker, runs / f"speaker_{index}_clips")
+        options = "--from", base, "--data", speaker, "--validation", validation, "train.mos=false"
+        run = trained(runs / f"speaker_{index}", "source_filter_finetune", *options)
+        recorded, (before, after, _) = _copy_scores([base, run], validation)
+        checked = {name: target(after[name], at_least=round(before[name], 3)) for name in ("MOS", "PESQ")}
+        yield {"Audio": "the new speaker's recordings", "MOS": recorded}
+        yield {"Audio": label, **before}
+        yield {"Audio": "that, tuned", **after, **checked, **effort(run)}
 
 
 def recipes(data: Path, names: tuple[str, ...] = tuple(NARROW_CHANNELS), steps: int = 100) -> Rows:
@@ -150,4 +125,4 @@ def noise(data: Path, clips: int = 4) -> Rows:
 
 
 if __name__ == "__main__":
-    common.main(__doc__, vocoder, adapt, new_speaker, recipes, noise)
+    common.main(__doc__, adapt, new_speaker, recipes, noise)

@@ -8,9 +8,7 @@ discriminators: # small and new, since most released vocoders come without their
 
 loss:
   mel: 45
-  stft: 100
-  stft_resolutions: 4
-  harmonicity: 1600 # new discriminators are too weak to stop the other losses from adding a buzz
+  stft: 200
 
 optimizer:
   learning_rate: 3e-4

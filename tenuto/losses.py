@@ -183,7 +183,7 @@ class HarmonicityLoss(nn.Module):
     def _cepstra(self, wave: Tensor) -> Tensor:
         bands = self.stft.magnitude(wave).sqrt().unfold(1, len(self.window), len(self.window) // 2) * self.window
         ripple = bands / (bands.sum(-1, keepdim=True) + 1e-9) - self.window / self.window.sum()
-        cepstra = torch.fft.rfft(ripple)[..., 2:16].abs()  # pitches from about 70 to 500 Hz
+        cepstra: Tensor = torch.fft.rfft(ripple)[..., 2:16].abs()  # pitches from about 70 to 500 Hz
         return cepstra.unfold(2, min(8, cepstra.shape[2]), 4).mean(-1).flatten(1)
 
     def forward(self, real: Tensor, fake: Tensor) -> Tensor:
