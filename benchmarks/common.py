@@ -169,7 +169,6 @@ def short_runs(results: Path) -> str:
     """The README's table of the recipes that finish on a CPU, from their benchmarks' results."""
     rows = []
     for recipe, name, trained_label, baseline_label in (
-        ("vocoder_quick", "vocoder", "`vocoder_quick`", "the released vocoder"),
         ("vocoder_finetune", "adapt", "`vocoder_finetune`", "the base"),
         ("vits_quick", "english", "seed 1", None),
         ("vits_finetune", "same_language", "tuned on clips 1 to 200", "the base"),
