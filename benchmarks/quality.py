@@ -7,8 +7,9 @@ from tempfile import TemporaryDirectory
 
 import common
 import numpy as np
-from common import MISSED, RUNS, Rows, effort, logged, read_clip, run_tenuto, target, trained
+from common import MISSED, RUNS, Row, Rows, effort, logged, read_clip, run_tenuto, target, trained
 
+from tenuto.checkpoints.upstream.source import BUILTIN
 from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import write_pieces
 from tenuto.data.clips.scanning import recordings, scan
@@ -41,12 +42,18 @@ def held_out(data: Path, folder: Path) -> Path:
     return folder
 
 
+def evaluated(systems: list[str], clips: Path) -> list[Row]:
+    """The results of `tenuto eval` for the recordings and then for each system."""
+    results = to_json(evaluate(systems, [str(clips)], None, "none", "cpu", False))
+    return [results["recordings"], *results["models"][: len(systems)]]
+
+
 def _copy_scores(models: list[str | Path], validation: Path) -> tuple[float, list[dict[str, float]]]:
-    """The recordings' MOS, and the scores of each model and then of Griffin-Lim."""
+    """The recordings' MOS, and the scores of each model."""
     models = [final if (final := Path(model, "checkpoints/final.pt")).exists() else model for model in models]
-    results = to_json(evaluate(list(map(str, models)), [str(validation)], None, "none", "cpu", False))
-    scores = [{title: model["metrics"][name]["mean"] for name, title in COPY.items()} for model in results["models"]]
-    return results["recordings"]["metrics"]["mos"]["mean"], scores
+    recorded, *results = evaluated(list(map(str, models)), validation)
+    scores = [{title: result["metrics"][name]["mean"] for name, title in COPY.items()} for result in results]
+    return recorded["metrics"]["mos"]["mean"], scores
 
 
 def adapt(data: Path, base: Path, runs: Path = RUNS, time: str = "60m") -> Rows:
@@ -54,7 +61,7 @@ def adapt(data: Path, base: Path, runs: Path = RUNS, time: str = "60m") -> Rows:
     validation = held_out(data, runs / "adapt_clips")
     options = "--from", base, "--data", data, "--validation", validation, "--time", time
     run = trained(runs / "adapt", "vocoder_finetune", *options)
-    recorded, (before, after, _) = _copy_scores([base, run], validation)
+    recorded, (before, after) = _copy_scores([base, run], validation)
     yield {"Audio": "the recordings", "MOS": recorded}
     yield {"Audio": "the base", **before}
     gains = {"MOS": 0.2, "PESQ": 0.3}
@@ -69,14 +76,14 @@ def new_speaker(data: Path, unheard: Path, other: Path, runs: Path = RUNS) -> Ro
     """
     short = "--data", other, "--steps", 1500, "train.mos=false", "data.held_out=0.004"
     bases = {
-        "`builtin:vocoder`": ("builtin:vocoder", unheard),
+        f"`{BUILTIN}`": (BUILTIN, unheard),
         "a short run on one speaker": (str(trained(runs / "one_speaker", "vocoder_quick", *short)), data),
     }
     for index, (label, (base, speaker)) in enumerate(bases.items()):
         validation = held_out(speaker, runs / f"speaker_{index}_clips")
         options = "--from", base, "--data", speaker, "--validation", validation, "train.mos=false"
         run = trained(runs / f"speaker_{index}", "source_filter_finetune", *options)
-        recorded, (before, after, _) = _copy_scores([base, run], validation)
+        recorded, (before, after) = _copy_scores([base, run], validation)
         checked = {name: target(after[name], at_least=round(before[name], 3)) for name in ("MOS", "PESQ")}
         yield {"Audio": "the new speaker's recordings", "MOS": recorded}
         yield {"Audio": label, **before}

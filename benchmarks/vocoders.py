@@ -9,13 +9,12 @@ import common
 import numpy as np
 import soxr
 from common import RUNS, Row, Rows, effort, target, trained
+from quality import evaluated
 
 import tenuto
 from tenuto.checkpoints.upstream.source import BUILTIN, BUILTIN_FILE
 from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import read_whole
-from tenuto.evaluation.evaluate import evaluate
-from tenuto.evaluation.report import to_json
 from tenuto.export.write import export
 
 RECIPE = common.ROOT / "benchmarks" / "builtin_vocoder.yaml"
@@ -37,12 +36,6 @@ def builtin(first: Path, second: Path, third: Path, runs: Path = RUNS, output: P
     run = trained(runs / "builtin", RECIPE, "--data", first, "--data", second, "--data", third)
     export(str(run / "checkpoints/final.pt"), output)
     yield {**effort(run), "MB": target(output.stat().st_size / 1e6, 5)}
-
-
-def _evaluated(systems: list[str], clips: Path) -> list[Row]:
-    """The results of `tenuto eval` for the recordings and then for each system."""
-    results = to_json(evaluate(systems, [str(clips)], None, "none", "cpu", False))
-    return [results["recordings"], *results["models"][: len(systems)]]
 
 
 def _scores(result: Row) -> Row:
@@ -84,7 +77,7 @@ def demo_pages(hifigan: Path, bigvgan: Path, models: tuple[str, ...] = (BUILTIN,
                     shutil.copy(path, Path(scratch, folder, f"{index}.wav"))
             systems = [*(str(Path(scratch, folder)) for folder in folders.values()), *models]
             clips, labels = Path(systems[0]), [*folders, *(f"`{Path(model).name}`" for model in models)]
-            for label, system, result in zip(labels, systems, _evaluated(systems[1:], clips), strict=True):
+            for label, system, result in zip(labels, systems, evaluated(systems[1:], clips), strict=True):
                 scores = _scores(result) | {"DNSMOS": _dnsmos(system, clips)}
                 if system == BUILTIN:
                     scores["PESQ"] = target(scores["PESQ"], at_least=3.7)
@@ -116,7 +109,7 @@ def scaling(
             points[str(run / "checkpoints" / name)] = {"Size": size, **effort(run, step)}
     (longest,) = common.read_result(common.RESULTS / "builtin.json")["rows"]
     points[BUILTIN] = {"Size": f"`{BUILTIN}`", "Steps": longest["Steps"], "Minutes": longest["Minutes"]}
-    recorded, *results = _evaluated(list(points), unseen)
+    recorded, *results = evaluated(list(points), unseen)
     rows = [
         point | _scores(result) | {"Million weights": result["parameters"] / 1e6, "Times real time": result["speed"]}
         for point, result in zip(points.values(), results, strict=True)

@@ -8,7 +8,7 @@ import soxr
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from tenuto.data.audio import Edit, Wave
+from tenuto.data.audio import FADE, Edit, Wave
 
 RATE, HOP, WINDOW = 16000, 160, 640  # of the analysis: a frame of 40 ms every 10 ms
 BANDS = (60, 400, 1000, 2000, 4000, 8000)  # their edges in Hz. A weak fricative shows in only one or two
@@ -29,7 +29,7 @@ NOISE_FRAMES = 15  # the noise is the quietest stretch of this length
 MIN_VOWEL, MIN_SYLLABLE = 6, 12  # a click can ring, but not for this long
 MAX_CLOSURE, MAX_LAST_CLOSURE = 12, 24  # the silence within a plosive, which is longest at the end of a sentence
 MAX_ONSET, MAX_CODA = 22, 50  # of weak consonants
-MARGIN = 6  # of silence that is kept at each end
+MARGIN = round(FADE * RATE / HOP)  # of silence that is kept at each end
 MIN_CUT = 10  # less silence than this is not cut off, since it may be a weak consonant
 MAX_PAUSE = 50
 Frames = NDArray[np.bool_]
