@@ -72,7 +72,7 @@ class LossConfig:
     duration: NonNegativeFloat = 1.0
 
     def waveform_losses(self, audio: AudioSpec) -> dict[str, "WaveformLoss"]:
-        """The optional losses between real and generated waveforms: ours, and those of plug-ins."""
+        """The optional losses between real and generated waveforms that are switched on, with those of plug-ins."""
         losses = {}
         if self.multiscale_mel:
             losses["multiscale_mel"] = WaveformLoss(multiscale_mel_loss(audio.sample_rate), self.multiscale_mel)
@@ -170,9 +170,10 @@ class STFTLoss(nn.Module):
 
 
 class HarmonicityLoss(nn.Module):
-    """Compares how strong the harmonics are in each band, wherever they lie, by the band's cepstrum over 8 frames.
+    """Compares the strength of the harmonics in each band, as the magnitude of its cepstrum averaged over 8 frames.
 
-    The other losses prefer pulses to noise, whose magnitudes are random, and so they make the upper bands buzz.
+    That magnitude ignores where the harmonics lie. The mel and STFT losses prefer pulses to noise, because the
+    magnitudes of noise are random. Without this loss they make the upper bands buzz.
     """
 
     def __init__(self, audio: AudioSpec) -> None:
