@@ -73,7 +73,8 @@ def _following_the_rate(layers: list[Layer]) -> list[Layer]:
     if given.keys() & {"audio.n_fft", "audio.window"}:
         audio = {}
     scaled: dict[str, Any] = {"audio": audio, "data": {"segment": round(factor * own["data.segment"])}}
-    scaled["discriminators"] = {"log_stft": {"windows": [round(factor * size) for size in LogSTFTConfig.windows]}}
+    windows = own.get("discriminators.log_stft.windows", LogSTFTConfig.windows)
+    scaled["discriminators"] = {"log_stft": {"windows": [round(factor * size) for size in windows]}}
     return [*built_in, Layer(scaled, {}, built_in[-1].built_in), *layers[len(built_in) :]]
 
 

@@ -118,7 +118,7 @@ def test_a_fine_tunes_segment_follows_the_rate_of_its_pretrained_model(rate, seg
     assert configure("vocoder_finetune", [], base, gpu=False).data.segment == segment
 
 
-@pytest.mark.parametrize("recipe", ["vits_quick", "vocoder_quick"])
+@pytest.mark.parametrize("recipe", ["vits_quick", "vocoder_quick", "vocoder_large"])
 @pytest.mark.parametrize(("rate", "factor"), [(8000, 0.5), (16000, 1), (24000, 1), (32000, 2), (48000, 2), (96000, 4)])
 def test_our_recipes_sizes_follow_the_sample_rate(recipe, rate, factor):
     def sizes(config):
