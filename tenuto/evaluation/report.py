@@ -303,7 +303,7 @@ def _figure(caption: str, wave: Wave, sample_rate: int) -> str:
     levels = (-10, 2)  # all pictures get the same colours. The log-mel of speech at full scale reaches about 2
     specshow(mel, sr=sample_rate, hop_length=hop, x_axis="s", y_axis="mel", cmap="magma", clim=levels, ax=figure.gca())
     return (
-        f'<figure><img alt="log-mel spectrogram" src="{_picture_url(figure)}">'
-        f'<audio controls src="{_data_url("audio/wav", audio)}"></audio>'
-        f"<figcaption>{escape(caption)}</figcaption></figure>\n"
+        f"<figure><figcaption>{escape(caption)}</figcaption>"
+        f'<img alt="log-mel spectrogram" src="{_picture_url(figure)}">'
+        f'<audio controls src="{_data_url("audio/wav", audio)}"></audio></figure>\n'
     )
