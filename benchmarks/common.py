@@ -90,7 +90,7 @@ def record(function: Callable[..., Rows], arguments: Row, path: Path) -> list[Ro
     """Run a benchmark. Its JSON file is rewritten after each row, so that an interrupted run keeps what it measured."""
     words = ["python", f"benchmarks/{Path(inspect.getfile(function)).name}", function.__name__]
     for name, parameter in inspect.signature(function).parameters.items():
-        if (value := arguments[name]) != parameter.default:
+        if name != "runs" and (value := arguments[name]) != parameter.default:
             words += [] if parameter.default is parameter.empty else [f"--{name}"]
             for each in value if isinstance(value, list) else [value]:
                 words.append(each.resolve().name if isinstance(each, Path) else str(each))

@@ -89,7 +89,7 @@ def faults(tries: int = 3) -> Rows:
 
 
 def kills(count: int = 50) -> Rows:
-    """Kill one run of a vocoder and one of `vits_finetune` at least `count` times each, at moments in every stage."""
+    """Kill one run of a vocoder and one of `vits_finetune_long` at least `count` times each, at moments in every stage."""
     cases, helpers, rng = import_module("kills"), import_module("helpers"), random.Random()
     with TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         write_corpus(clips := Path(scratch, "clips"), clips=11, seconds=0.5, sample_rate=8000)
@@ -97,7 +97,7 @@ def kills(count: int = 50) -> Rows:
         per_stage = math.ceil(count / len(load_recipe("vits_finetune_long").schedule))
         runs = {
             "HiFi-GAN": cases.kill_a_vocoder(clips, Path(scratch, "vocoder"), math.ceil(count / 2), rng),
-            "`vits_finetune`": cases.kill_a_finetune(base, voices, Path(scratch, "voice"), per_stage, rng),
+            "`vits_finetune_long`": cases.kill_a_finetune(base, voices, Path(scratch, "voice"), per_stage, rng),
         }
     for name, sent in runs.items():  # a run that ended differently has raised AssertionError
         by_stage = ", ".join(f"{stage} {number}" for stage, number in Counter(stage for stage, _ in sent).items())
