@@ -5,10 +5,7 @@ from pathlib import Path
 
 import common
 from common import RUNS, Row, Rows, effort, logged, run_tenuto
-from quality import held_out
-
-from tenuto.evaluation.evaluate import evaluate
-from tenuto.evaluation.report import to_json
+from quality import evaluated, held_out, pesq_and_mos
 
 SMALL_BATCH = "train.batch_size=2", "data.segment=8192"  # on a CPU, for the generators whose step would take seconds
 GENERATORS = {  # the keys under `model`. Each has about one or two million weights
@@ -75,13 +72,9 @@ def equal_cost(
     """Train each generator for `--minutes`, score it on 16 unseen clips, and draw its MOS over the training time."""
     trainings = [train(kind, data, runs, minutes, device) for kind in kinds]
     folders, validation = [runs / f"equal_{kind}" for kind in kinds], held_out(data, runs / "vocoder_clips")
-    results = to_json(
-        evaluate(
-            [str(each / "checkpoints/final.pt") for each in folders], [str(validation)], None, "none", device, False
-        )
-    )
-    *models, griffin_lim = results["models"]
-    levels = {"the recordings": _scores(results["recordings"]), "Griffin-Lim": _scores(griffin_lim)}
+    finals = [str(each / "checkpoints/final.pt") for each in folders]
+    recorded, *models, griffin_lim = evaluated(finals, validation, device)
+    levels = {"the recordings": pesq_and_mos(recorded), "Griffin-Lim": pesq_and_mos(griffin_lim)}
     yield from ({"Audio": label, **scores} for label, scores in levels.items())
     curves = {}
     for kind, run, model, training in zip(kinds, folders, models, trainings, strict=True):
@@ -92,13 +85,8 @@ def equal_cost(
             "Training MiB": max(line[memory] for line in logged(run, memory)),
         }
         curves[label] = training["_curve"]
-        yield {"Audio": label, **_scores(model), **costs, **training}
+        yield {"Audio": label, **pesq_and_mos(model), **costs, **training}
     _draw(curves, levels, common.describe_device(device), chart)
-
-
-def _scores(model: Row) -> Row:
-    means = {name: metric["mean"] for name, metric in model["metrics"].items()}
-    return {name.upper(): means[name] for name in ("mos", "pesq") if name in means} | {"_metrics": means}
 
 
 def _draw(curves: dict[str, list[tuple[float, float]]], levels: dict[str, Row], device: str, chart: Path) -> None:

@@ -42,16 +42,20 @@ def held_out(data: Path, folder: Path) -> Path:
     return folder
 
 
-def evaluated(systems: list[str], clips: Path) -> list[Row]:
-    """The results of `tenuto eval` for the recordings and then for each system."""
-    results = to_json(evaluate(systems, [str(clips)], None, "none", "cpu", False))
-    return [results["recordings"], *results["models"][: len(systems)]]
+def evaluated(systems: list[str], clips: Path, device: str = "cpu") -> list[Row]:
+    """The results of `tenuto eval` for the recordings, for each system, and last for Griffin-Lim."""
+    results = to_json(evaluate(systems, [str(clips)], None, "none", device, False))
+    return [results["recordings"], *results["models"]]
+
+
+def pesq_and_mos(result: Row) -> Row:
+    return {name.upper(): result["metrics"][name]["mean"] for name in ("pesq", "mos") if name in result["metrics"]}
 
 
 def _copy_scores(models: list[str | Path], validation: Path) -> tuple[float, list[dict[str, float]]]:
     """The recordings' MOS, and the scores of each model."""
     models = [final if (final := Path(model, "checkpoints/final.pt")).exists() else model for model in models]
-    recorded, *results = evaluated(list(map(str, models)), validation)
+    recorded, *results, _ = evaluated(list(map(str, models)), validation)
     scores = [{title: result["metrics"][name]["mean"] for name, title in COPY.items()} for result in results]
     return recorded["metrics"]["mos"]["mean"], scores
 

@@ -9,7 +9,7 @@ import common
 import numpy as np
 import soxr
 from common import RUNS, Row, Rows, effort, target, trained
-from quality import evaluated
+from quality import evaluated, pesq_and_mos
 
 import tenuto
 from tenuto.checkpoints.upstream.source import BUILTIN, BUILTIN_FILE
@@ -36,10 +36,6 @@ def builtin(first: Path, second: Path, third: Path, runs: Path = RUNS, output: P
     run = trained(runs / "builtin", RECIPE, "--data", first, "--data", second, "--data", third)
     export(str(run / "checkpoints/final.pt"), output)
     yield {**effort(run), "MB": target(output.stat().st_size / 1e6, 5)}
-
-
-def _scores(result: Row) -> Row:
-    return {name.upper(): result["metrics"][name]["mean"] for name in ("pesq", "mos") if name in result["metrics"]}
 
 
 def _dnsmos(system: str, clips: Path) -> float:
@@ -77,8 +73,8 @@ def demo_pages(hifigan: Path, bigvgan: Path, models: tuple[str, ...] = (BUILTIN,
                     shutil.copy(path, Path(scratch, folder, f"{index}.wav"))
             systems = [*(str(Path(scratch, folder)) for folder in folders.values()), *models]
             clips, labels = Path(systems[0]), [*folders, *(f"`{Path(model).name}`" for model in models)]
-            for label, system, result in zip(labels, systems, evaluated(systems[1:], clips), strict=True):
-                scores = _scores(result) | {"DNSMOS": _dnsmos(system, clips)}
+            for label, system, result in zip(labels, systems, evaluated(systems[1:], clips)[:-1], strict=True):
+                scores = pesq_and_mos(result) | {"DNSMOS": _dnsmos(system, clips)}
                 if system == BUILTIN:
                     scores["PESQ"] = target(scores["PESQ"], at_least=3.7)
                     scores["MOS"] = target(scores["MOS"], at_least=wanted_mos)
@@ -109,13 +105,15 @@ def scaling(
             points[str(run / "checkpoints" / name)] = {"Size": size, **effort(run, step)}
     (longest,) = common.read_result(common.RESULTS / "builtin.json")["rows"]
     points[BUILTIN] = {"Size": f"`{BUILTIN}`", "Steps": longest["Steps"], "Minutes": longest["Minutes"]}
-    recorded, *results = evaluated(list(points), unseen)
+    recorded, *results, _ = evaluated(list(points), unseen)
     rows = [
-        point | _scores(result) | {"Million weights": result["parameters"] / 1e6, "Times real time": result["speed"]}
+        point
+        | pesq_and_mos(result)
+        | {"Million weights": result["parameters"] / 1e6, "Times real time": result["speed"]}
         for point, result in zip(points.values(), results, strict=True)
     ]
     yield from rows
-    yield {"Size": "the recordings", **_scores(recorded)}
+    yield {"Size": "the recordings", **pesq_and_mos(recorded)}
     _draw(rows, chart)
 
 
