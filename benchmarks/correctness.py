@@ -89,7 +89,7 @@ def faults(tries: int = 3) -> Rows:
 
 
 def kills(count: int = 50) -> Rows:
-    """Kill one run of a vocoder and one of `vits_finetune_long` at least `count` times each, at moments in every stage."""
+    """Kill a run of a vocoder and one of `vits_finetune_long` at least `count` times each, in every stage."""
     cases, helpers, rng = import_module("kills"), import_module("helpers"), random.Random()
     with TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         write_corpus(clips := Path(scratch, "clips"), clips=11, seconds=0.5, sample_rate=8000)
