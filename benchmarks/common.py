@@ -169,7 +169,7 @@ def short_runs(results: Path) -> str:
     """The README's table of the recipes that finish on a CPU, from their benchmarks' results."""
     rows = []
     for recipe, name, trained_label, baseline_label in (
-        ("vocoder_finetune", "adapt", "`vocoder_finetune`", "the base"),
+        ("vocoder_finetune", "adapt", "the same, tuned to `flemishguy`", "HiFi-GAN V2"),
         ("vits_quick", "english", "seed 1", None),
         ("vits_finetune", "same_language", "tuned on clips 1 to 200", "the base"),
     ):
@@ -179,7 +179,7 @@ def short_runs(results: Path) -> str:
         for metric in ("MOS", "Similarity"):
             baseline = f" ({_cell(by_label[baseline_label][metric])})" if baseline_label else ""
             row[f"{metric} (baseline)"] = _cell(ours[metric]) + baseline
-        rows.append(row | {"Recordings' MOS": by_label["the recordings"]["MOS"]})
+        rows.append(row | {"Recordings' MOS": next(iter(by_label.values()))["MOS"]})
     return markdown(rows)
 
 

@@ -18,7 +18,7 @@ from tenuto.evaluation.metrics import MetricError, Pair, available_metrics
 from tenuto.evaluation.report import to_json
 
 SAMPLE_RATE = 22050
-COPY = {"mos": "MOS", "pesq": "PESQ", "mel_l1": "Mel L1", "speaker_similarity": "Similarity"}
+COPY = {"mos": "MOS", "pesq": "PESQ", "speaker_similarity": "Similarity"}
 NARROW_CHANNELS = {
     "hifigan_v1": 64,
     "hifigan_v2": 32,
@@ -32,11 +32,11 @@ NARROW_CHANNELS = {
 }
 
 
-def held_out(data: Path, folder: Path) -> Path:
-    """Link 16 clips, evenly spaced, into a new folder. Training leaves out the clips that validation has."""
+def held_out(data: Path, folder: Path, count: int = 16) -> Path:
+    """Link clips, evenly spaced, into a new folder. Training leaves out the clips that validation has."""
     folder.mkdir(parents=True, exist_ok=True)
     clips = scan([recordings(data)])
-    for clip in islice(islice(clips, 6, None, len(clips) // 16), 16):
+    for clip in islice(islice(clips, 6, None, len(clips) // count), count):
         if not (link := folder / clip.path.name).exists():
             link.symlink_to(clip.path.resolve())
     return folder
@@ -52,46 +52,35 @@ def pesq_and_mos(result: Row) -> Row:
     return {name.upper(): result["metrics"][name]["mean"] for name in ("pesq", "mos") if name in result["metrics"]}
 
 
-def _copy_scores(models: list[str | Path], validation: Path) -> tuple[float, list[dict[str, float]]]:
-    """The recordings' MOS, and the scores of each model."""
-    models = [final if (final := Path(model, "checkpoints/final.pt")).exists() else model for model in models]
-    recorded, *results, _ = evaluated(list(map(str, models)), validation)
-    scores = [{title: result["metrics"][name]["mean"] for name, title in COPY.items()} for result in results]
-    return recorded["metrics"]["mos"]["mean"], scores
+def _tuning(name: str, base: str, data: Path, run: Path, gains: dict[str, float]) -> Rows:
+    """Run `vocoder_finetune`, and score its last step on 48 unseen clips. Each metric of `gains` must rise so much."""
+    validation = held_out(data, run.with_name(f"{run.name}_clips"), 48)
+    options = "--data", data, "--validation", validation, "train.mos=false", "train.validate_every=3500"
+    final = trained(run, "vocoder_finetune", "--from", base, *options) / "checkpoints/final.pt"
+    results = to_json(evaluate([base, str(final)], [str(validation)], None, "none", "cpu", False))
+    before, after, _ = (
+        {title: each["metrics"][key]["mean"] for key, title in COPY.items()} for each in results["models"]
+    )
+    for key, gain in gains.items():
+        title, (change,) = COPY[key], results["differences"][key]
+        after[title] = target(after[title], at_least=round(before[title] + gain, 3))
+        after[f"Change in {title}"] = "{:+.2f} ({:+.2f} to {:+.2f})".format(change["mean"], *change["interval"])
+    yield {"Audio": f"`{data.name}`'s recordings", "MOS": results["recordings"]["metrics"]["mos"]["mean"]}
+    yield {"Audio": name, **before}
+    yield {"Audio": f"the same, tuned to `{data.name}`", **after, **effort(run)}
 
 
-def adapt(data: Path, base: Path, runs: Path = RUNS, time: str = "60m") -> Rows:
-    """Adapt a vocoder with `vocoder_finetune`, and score it on 16 unseen clips. The targets: MOS +0.2, PESQ +0.3."""
-    validation = held_out(data, runs / "adapt_clips")
-    options = "--from", base, "--data", data, "--validation", validation, "--time", time
-    run = trained(runs / "adapt", "vocoder_finetune", *options)
-    recorded, (before, after) = _copy_scores([base, run], validation)
-    yield {"Audio": "the recordings", "MOS": recorded}
-    yield {"Audio": "the base", **before}
-    gains = {"MOS": 0.2, "PESQ": 0.3}
-    checked = {name: target(after[name], at_least=round(before[name] + gain, 2)) for name, gain in gains.items()}
-    yield {"Audio": "`vocoder_finetune`", **after, **checked, **effort(run)}
+def adapt(data: Path, base: Path, runs: Path = RUNS) -> Rows:
+    """Tune the released HiFi-GAN V2, given as `base`, to a new speaker."""
+    yield from _tuning("HiFi-GAN V2", str(base), data, runs / "adapt", {"mos": 0.2, "pesq": 0.3})
 
 
 def new_speaker(data: Path, unheard: Path, other: Path, runs: Path = RUNS) -> Rows:
-    """Run `source_filter_finetune`. On 16 unseen clips, the MOS must not fall, and PESQ must rise.
-
-    builtin:vocoder is tuned to `unheard`, and a short run on the one speaker of `other` is tuned to `data`.
-    """
+    """Tune a short run on the one speaker of `other` to `data`, and builtin:vocoder to `unheard`."""
     short = "--data", other, "--steps", 1500, "train.mos=false", "data.held_out=0.004"
-    bases = {
-        f"`{BUILTIN}`": (BUILTIN, unheard),
-        "a short run on one speaker": (str(trained(runs / "one_speaker", "vocoder_quick", *short)), data),
-    }
-    for index, (label, (base, speaker)) in enumerate(bases.items()):
-        validation = held_out(speaker, runs / f"speaker_{index}_clips")
-        options = "--from", base, "--data", speaker, "--validation", validation, "train.mos=false"
-        run = trained(runs / f"speaker_{index}", "source_filter_finetune", *options)
-        recorded, (before, after) = _copy_scores([base, run], validation)
-        checked = {name: target(after[name], at_least=round(before[name], 3)) for name in ("MOS", "PESQ")}
-        yield {"Audio": "the new speaker's recordings", "MOS": recorded}
-        yield {"Audio": label, **before}
-        yield {"Audio": "that, tuned", **after, **checked, **effort(run)}
+    base, no_worse = trained(runs / "one_speaker", "vocoder_quick", *short), {"mos": 0.0, "pesq": 0.0}
+    yield from _tuning(f"`vocoder_quick`, 1,500 steps on `{other.name}`", str(base), data, runs / "tuned_0", no_worse)
+    yield from _tuning(f"`{BUILTIN}`", BUILTIN, unheard, runs / "tuned_1", no_worse)
 
 
 def recipes(data: Path, names: tuple[str, ...] = tuple(NARROW_CHANNELS), steps: int = 100) -> Rows:

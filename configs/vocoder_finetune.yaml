@@ -7,12 +7,17 @@ discriminators: # small and new, since most released vocoders come without their
   log_stft: {}
 
 loss:
+  adversarial: 2
+  feature_matching: 4
   mel: 45
-  stft: 200
+  stft: 100
+  stft_resolutions: 4
+  harmonicity: 3000 # without it, the mel and STFT losses make the upper bands of a source-filter model buzz
 
 optimizer:
-  learning_rate: 3e-4
-  discriminator_lr_factor: 4 # new discriminators must catch up with a trained generator
+  learning_rate: 1e-3
+  muon: true
+  discriminator_lr_factor: 3 # new discriminators must catch up with a trained generator
   warmup_steps: 30
   decay: 0.9994
   decay_every: 1

@@ -5,6 +5,7 @@ discriminators:
   log_stft: {width: 2, windows: [256, 1024, 2048]}
 
 optimizer:
+  learning_rate: 3e-4
   decay: 0.99995
 
 train:

@@ -21,7 +21,7 @@ def test_it_copies_speech_far_better_than_an_untrained_network():
 
 def test_the_commands_take_it(corpus, tmp_path, capsys):
     clip, run = corpus / "babble_000.wav", tmp_path / "run"
-    tuning = ["train", "source_filter_finetune", "--from", BUILTIN, "--data", corpus, "--out", run, "train.mos=false"]
+    tuning = ["train", "vocoder_finetune", "--from", BUILTIN, "--data", corpus, "--out", run, "train.mos=false"]
     for command in (
         ["vocode", BUILTIN, clip, "-o", tmp_path / "copy.wav"],
         ["mel", BUILTIN, corpus, "-o", tmp_path / "mels"],
