@@ -64,7 +64,7 @@ def _tuning(name: str, base: str, data: Path, run: Path, gains: dict[str, float]
     for key, gain in gains.items():
         title, (change,) = COPY[key], results["differences"][key]
         after[title] = target(after[title], at_least=round(before[title] + gain, 3))
-        after[f"Change in {title}"] = "{:+.2f} ({:+.2f} to {:+.2f})".format(change["mean"], *change["interval"])
+        after[f"Change in {title}"] = "{:+.2f} [{:+.2f}, {:+.2f}]".format(change["mean"], *change["interval"])
     yield {"Audio": f"`{data.name}`'s recordings", "MOS": results["recordings"]["metrics"]["mos"]["mean"]}
     yield {"Audio": name, **before}
     yield {"Audio": f"the same, tuned to `{data.name}`", **after, **effort(run)}
