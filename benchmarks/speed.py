@@ -261,7 +261,8 @@ def vocoding_seconds(recipe: str, seconds: float, plain: bool) -> float:
     config, times = load_recipe(recipe), []
     network = config.build_task().generator.requires_grad_(False)
     assert isinstance(network, Generator)
-    mel = torch.randn(config.audio.bands, int(seconds * config.audio.sample_rate / config.audio.hop))
+    frames = int(seconds * config.audio.sample_rate / config.audio.hop)
+    mel = torch.randn(config.audio.bands, frames) - 5  # at the level of speech, since another scale is refused
     if plain:
         for module in filter(parametrize.is_parametrized, list(network.modules())):
             parametrize.remove_parametrizations(module, "weight")
