@@ -43,7 +43,7 @@ FOLDERS = re.compile(r"(?:(?<![\w:/.])|(?<=\\n))[~.]*/[^\s'\"\\]*/")  # in JSON 
 TARGET = re.compile(r" \((?:at most|at least|[-\d,.]+ to) [-+\de,.]+(?:: \*\*missed\*\*)?\)")  # as `target` writes it
 MISSED, FAILED = "**missed**", "**failed**"
 ADVERSARIAL = "train.reconstruction_steps=0"  # the discriminators train from the first step
-LANGUAGE_CLIPS = 32  # fewer than training needs to check a language's transcripts
+LANGUAGE_CLIPS = 30  # even with a few more from a second corpus, too few for training to check their transcripts
 SMALL_VITS = str(ROOT / "benchmarks" / "vits_small.yaml")
 JOHN = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx"
 LJSPEECH = JOHN.replace("john", "ljspeech")

@@ -30,12 +30,14 @@ from tenuto.config.schema import Config
 from tenuto.data.batches.crops import CropLoader
 from tenuto.data.batches.shape import Shape
 from tenuto.data.clips.scanning import recordings, scan
+from tenuto.data.synthetic import babble
 from tenuto.memory import budget
 from tenuto.memory.planner import Planner
 from tenuto.memory.usage import resident
 from tenuto.models.base import Generator
 from tenuto.runtime.devices import HALVES, is_out_of_memory, pick_device, pick_precision, send
 from tenuto.runtime.units import GIB, MIB, size
+from tenuto.speedups.cpu_conv import use_cpu_convolutions
 
 FRAMES, TOKENS = 560, 200  # of a voice's clips: LJSpeech's mean, 6.5 s
 GPU_STEPS = 10  # are timed together, so that the host can run ahead of the card as it does in training
@@ -261,12 +263,14 @@ def vocoding_seconds(recipe: str, seconds: float, plain: bool) -> float:
     config, times = load_recipe(recipe), []
     network = config.build_task().generator.requires_grad_(False)
     assert isinstance(network, Generator)
-    frames = int(seconds * config.audio.sample_rate / config.audio.hop)
-    mel = torch.randn(config.audio.bands, frames) - 5  # at the level of speech, since another scale is refused
+    vocoder = tenuto.Vocoder(network, config.audio)
+    mel = torch.from_numpy(vocoder.mel(babble(0, seconds, vocoder.sample_rate)))
     if plain:
         for module in filter(parametrize.is_parametrized, list(network.modules())):
             parametrize.remove_parametrizations(module, "weight")
-    vocode = partial(network, mel[None]) if plain else partial(tenuto.Vocoder(network, config.audio).vocode, mel)
+    else:
+        use_cpu_convolutions(network)  # as `tenuto.load` does
+    vocode = partial(network, mel[None]) if plain else partial(vocoder.vocode, mel)
     with baseline.plain_layers() if plain else nullcontext():
         for _ in range(4):
             start = time.perf_counter()
