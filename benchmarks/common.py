@@ -43,7 +43,7 @@ FOLDERS = re.compile(r"(?:(?<![\w:/.])|(?<=\\n))[~.]*/[^\s'\"\\]*/")  # in JSON 
 TARGET = re.compile(r" \((?:at most|at least|[-\d,.]+ to) [-+\de,.]+(?:: \*\*missed\*\*)?\)")  # as `target` writes it
 MISSED, FAILED = "**missed**", "**failed**"
 ADVERSARIAL = "train.reconstruction_steps=0"  # the discriminators train from the first step
-LANGUAGE_CLIPS = 30  # even with a few more from a second corpus, too few for training to check their transcripts
+LANGUAGE_CLIPS = 30  # training checks a language's transcripts from 40 clips on, and a second corpus may add 8
 SMALL_VITS = str(ROOT / "benchmarks" / "vits_small.yaml")
 JOHN = "hf://rhasspy/piper-voices/en/en_US/john/medium/en_US-john-medium.onnx"
 LJSPEECH = JOHN.replace("john", "ljspeech")
@@ -179,7 +179,8 @@ def short_runs(results: Path) -> str:
         for metric in ("MOS", "Similarity"):
             baseline = f" ({_cell(by_label[baseline_label][metric])})" if baseline_label else ""
             row[f"{metric} (baseline)"] = _cell(ours[metric]) + baseline
-        rows.append(row | {"Recordings' MOS": next(iter(by_label.values()))["MOS"]})
+        recordings_row, *_ = by_label.values()
+        rows.append(row | {"Recordings' MOS": recordings_row["MOS"]})
     return markdown(rows)
 
 

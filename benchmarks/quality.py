@@ -49,11 +49,13 @@ def evaluated(systems: list[str], clips: Path, device: str = "cpu") -> list[Row]
 
 
 def pesq_and_mos(result: Row) -> Row:
-    return {name.upper(): result["metrics"][name]["mean"] for name in ("pesq", "mos") if name in result["metrics"]}
+    """The two columns of a table. The means of all metrics go into the JSON."""
+    means = {name: metric["mean"] for name, metric in result["metrics"].items()}
+    return {name.upper(): means[name] for name in ("pesq", "mos") if name in means} | {"_metrics": means}
 
 
 def _tuning(name: str, base: str, data: Path, run: Path, gains: dict[str, float]) -> Rows:
-    """Run `vocoder_finetune`, and score its last step on 48 unseen clips. Each metric of `gains` must rise so much."""
+    """Run `vocoder_finetune`, and score its last step on 48 unseen clips. `gains` are the target rises."""
     validation = held_out(data, run.with_name(f"{run.name}_clips"), 48)
     options = "--data", data, "--validation", validation, "train.mos=false", "train.validate_every=3500"
     final = trained(run, "vocoder_finetune", "--from", base, *options) / "checkpoints/final.pt"
