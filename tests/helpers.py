@@ -8,6 +8,7 @@ import torch
 import tenuto
 from tenuto.config.recipes import load_recipe
 from tenuto.data.audio import write_pieces
+from tenuto.data.batches.loader import Batch
 from tenuto.data.batches.utterances import TTSBatch
 from tenuto.data.clips import scanning
 from tenuto.data.synthetic import babble
@@ -134,3 +135,8 @@ def python(*arguments, **options):
     result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def whether_a_name_is_interned(number):
+    """It is here because a loader worker can import this module, and no test module."""
+    return Batch(Path(f"{number}.wav").name is Path(f"{number}.wav").name, [], {})

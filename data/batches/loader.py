@@ -7,6 +7,7 @@ death by raising an exception from a signal handler, which could happen in the m
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -84,6 +85,8 @@ def _in_workers(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec], 
 def _start_worker() -> None:
     """A worker ignores Ctrl-C, which the trainer handles, and exits when the trainer is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # pathlib interns every file name, and Python 3.12.0 to 3.12.6 never free those. A worker would grow with each clip.
+    sys.intern = str  # type: ignore[assignment]
 
     def follow_parent() -> None:
         if parent := multiprocessing.parent_process():

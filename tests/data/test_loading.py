@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from helpers import python, scan
+from helpers import python, scan, whether_a_name_is_interned
 from tenuto.data.audio import probe, read_crop, read_pieces, write_pieces
 from tenuto.data.batches.crops import Crop, CropLoader, read_crops
 from tenuto.data.batches.loader import load_batches
@@ -244,3 +244,8 @@ def test_an_unreadable_crop_is_named_once_and_replaced(corpus, capsys):
         assert np.isfinite(batch.arrays).all()
     printed = capsys.readouterr().err
     assert printed.count("nan.wav") == printed.count("deleted.wav") == 1
+
+
+def test_a_worker_does_not_keep_the_names_of_the_files_that_it_read():
+    [batch] = load_batches(whether_a_name_is_interned, iter([1]), 1)
+    assert batch.arrays is False
