@@ -73,8 +73,9 @@ def equal_cost(
     trainings = [train(kind, data, runs, minutes, device) for kind in kinds]
     folders, validation = [runs / f"equal_{kind}" for kind in kinds], held_out(data, runs / "vocoder_clips")
     finals = [str(each / "checkpoints/final.pt") for each in folders]
-    recorded, *models, griffin_lim = evaluated(finals, validation, device)
-    levels = {"the recordings": pesq_and_mos(recorded), "Griffin-Lim": pesq_and_mos(griffin_lim)}
+    results = evaluated(finals, validation, device)
+    *models, griffin_lim = results["models"]
+    levels = {"the recordings": pesq_and_mos(results["recordings"]), "Griffin-Lim": pesq_and_mos(griffin_lim)}
     yield from ({"Audio": label, **scores} for label, scores in levels.items())
     curves = {}
     for kind, run, model, training in zip(kinds, folders, models, trainings, strict=True):

@@ -42,10 +42,9 @@ def held_out(data: Path, folder: Path, count: int = 16) -> Path:
     return folder
 
 
-def evaluated(systems: list[str], clips: Path, device: str = "cpu") -> list[Row]:
-    """The results of `tenuto eval` for the recordings, for each system, and last for Griffin-Lim."""
-    results = to_json(evaluate(systems, [str(clips)], None, "none", device, False))
-    return [results["recordings"], *results["models"]]
+def evaluated(systems: list[str], clips: Path, device: str = "cpu") -> Row:
+    """What `tenuto eval --json` prints. The last of its models is Griffin-Lim."""
+    return to_json(evaluate(systems, [str(clips)], None, "none", device, False))
 
 
 def pesq_and_mos(result: Row) -> Row:
@@ -59,7 +58,7 @@ def _tuning(name: str, base: str, data: Path, run: Path, gains: dict[str, float]
     validation = held_out(data, run.with_name(f"{run.name}_clips"), 48)
     options = "--data", data, "--validation", validation, "train.mos=false", "train.validate_every=3500"
     final = trained(run, "vocoder_finetune", "--from", base, *options) / "checkpoints/final.pt"
-    results = to_json(evaluate([base, str(final)], [str(validation)], None, "none", "cpu", False))
+    results = evaluated([base, str(final)], validation)
     before, after, _ = (
         {title: each["metrics"][key]["mean"] for key, title in COPY.items()} for each in results["models"]
     )

@@ -73,7 +73,9 @@ def demo_pages(hifigan: Path, bigvgan: Path, models: tuple[str, ...] = (BUILTIN,
                     shutil.copy(path, Path(scratch, folder, f"{index}.wav"))
             systems = [*(str(Path(scratch, folder)) for folder in folders.values()), *models]
             clips, labels = Path(systems[0]), [*folders, *(f"`{Path(model).name}`" for model in models)]
-            for label, system, result in zip(labels, systems, evaluated(systems[1:], clips)[:-1], strict=True):
+            results = evaluated(systems[1:], clips)
+            scored = results["recordings"], *results["models"][:-1]
+            for label, system, result in zip(labels, systems, scored, strict=True):
                 scores = pesq_and_mos(result) | {"DNSMOS": _dnsmos(system, clips)}
                 if system == BUILTIN:
                     scores["PESQ"] = target(scores["PESQ"], at_least=3.7)
@@ -105,15 +107,15 @@ def scaling(
             points[str(run / "checkpoints" / name)] = {"Size": size, **effort(run, step)}
     (longest,) = common.read_result(common.RESULTS / "builtin.json")["rows"]
     points[BUILTIN] = {"Size": f"`{BUILTIN}`", "Steps": longest["Steps"], "Minutes": longest["Minutes"]}
-    recorded, *results, _ = evaluated(list(points), unseen)
+    results = evaluated(list(points), unseen)
     rows = [
         point
         | pesq_and_mos(result)
         | {"Million weights": result["parameters"] / 1e6, "Times real time": result["speed"]}
-        for point, result in zip(points.values(), results, strict=True)
+        for point, result in zip(points.values(), results["models"][:-1], strict=True)
     ]
     yield from rows
-    yield {"Size": "the recordings", **pesq_and_mos(recorded)}
+    yield {"Size": "the recordings", **pesq_and_mos(results["recordings"])}
     _draw(rows, chart)
 
 

@@ -148,10 +148,12 @@ def english(
     yield {"Speech": "its export, in piper-tts", **scorer.piper(kept)}
 
 
-def larger(data: Path, runs: Path = RUNS, sizes: tuple[str, ...] = LARGER, whisper: str = WHISPER) -> Rows:
-    """Train a larger `vits_quick` for as many steps as the first checkpoint of `english` has."""
+def larger(
+    data: Path, runs: Path = RUNS, minutes: int = MINUTES[0], sizes: tuple[str, ...] = LARGER, whisper: str = WHISPER
+) -> Rows:
+    """Train a larger `vits_quick` for as many steps as the first checkpoint of `english` has, after `minutes`."""
     scorer, options = Scorer(data, "en", whisper), _english(data, runs, 1)
-    [(kept, spent)] = _quick(runs / "english_1", MINUTES[:1], *options)
+    [(kept, spent)] = _quick(runs / "english_1", (minutes,), *options)
     steps = spent["Steps"]
     large = trained(runs / "english_larger", "vits_quick", *options, *sizes, "--steps", steps)
     for size, run, model in (("the recipe's", runs / "english_1", kept), (" ".join(sizes), large, large)):
