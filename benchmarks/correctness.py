@@ -157,7 +157,7 @@ def piper_parity(models: tuple[str, ...] = PIPER_VOICES) -> Rows:
 def packages() -> Rows:
     """The largest difference from coqui-tts, vocos and piper-tts, on checkpoints that those packages write."""
     if not all(map(find_spec, ("TTS", "vocos", "lightning"))):
-        sys.exit("This benchmark needs other trainers: pip install coqui-tts vocos 'piper-tts[train]'")
+        sys.exit("This benchmark needs other trainers: pip install 'coqui-tts[codec]' six vocos 'piper-tts[train]'")
     models = (
         ("coqui-tts", "HiFi-GAN", peers.coqui_hifigan),
         ("coqui-tts", "VITS with speakers and languages", peers.coqui_vits),

@@ -170,7 +170,7 @@ def measure_coqui(case: Case) -> Row:
 def coqui(batch: int = 8, steps: int = 2) -> Rows:
     """Training steps in fp32 on a CPU, beside coqui-tts."""
     if not find_spec("TTS"):
-        sys.exit("This benchmark needs coqui-tts: pip install coqui-tts")
+        sys.exit("This benchmark needs coqui-tts: pip install 'coqui-tts[codec]' six")
     for recipe in ("hifigan_v1", "vits"):
         case = Case(recipe, batch, ("train.precision=fp32",), steps)
         theirs = in_new_process(measure_coqui, case)
