@@ -4,6 +4,7 @@ import io
 import math
 import random
 import re
+import signal
 import sys
 import time
 import traceback
@@ -90,6 +91,7 @@ def faults(tries: int = 3) -> Rows:
 
 def kills(count: int = 50) -> Rows:
     """Kill a run of a vocoder and one of `vits_finetune_long` at least `count` times each, in every stage."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # nohup ignores it, and so would the runs
     cases, helpers, rng = import_module("kills"), import_module("helpers"), random.Random()
     with TemporaryDirectory() as scratch, redirect_stdout(io.StringIO()):
         write_corpus(clips := Path(scratch, "clips"), clips=11, seconds=0.5, sample_rate=8000)
