@@ -86,7 +86,7 @@ def _start_worker() -> None:
     """A worker ignores Ctrl-C, which the trainer handles, and exits when the trainer is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     # pathlib interns every file name, and Python 3.12.0 to 3.12.6 never free those. A worker would grow with each clip.
-    sys.intern = str  # type: ignore[assignment]
+    sys.intern = str
 
     def follow_parent() -> None:
         if parent := multiprocessing.parent_process():
