@@ -82,7 +82,8 @@ def test_a_worst_batch_that_does_not_fit_ends_the_run_before_step_1(voices, tmp_
     fit = VITS.prior_losses
 
     def small_card(model, ids, token_mask, latent, *rest):
-        if latent.shape[-1] > 250:
+        is_estimate = hasattr(latent.untyped_storage(), "is_fake")  # fake tensors take no memory
+        if latent.shape[-1] > 250 and not is_estimate:
             raise torch.OutOfMemoryError
         return fit(model, ids, token_mask, latent, *rest)
 
