@@ -18,7 +18,7 @@ from tenuto.evaluation.metrics import MetricError, Pair, available_metrics
 from tenuto.evaluation.report import to_json
 
 SAMPLE_RATE = 22050
-COPY = {"mos": "MOS", "pesq": "PESQ", "speaker_similarity": "Similarity"}
+METRIC_TITLES = {"mos": "MOS", "pesq": "PESQ", "speaker_similarity": "Similarity"}
 NARROW_CHANNELS = {
     "hifigan_v1": 64,
     "hifigan_v2": 32,
@@ -53,17 +53,17 @@ def pesq_and_mos(result: Row) -> Row:
     return {name.upper(): means[name] for name in ("pesq", "mos") if name in means} | {"_metrics": means}
 
 
-def _tuning(name: str, base: str, data: Path, run: Path, gains: dict[str, float]) -> Rows:
-    """Run `vocoder_finetune`, and score its last step on 48 unseen clips. `gains` are the target rises."""
+def _finetune_rows(name: str, base: str, data: Path, run: Path, gains: dict[str, float]) -> Rows:
+    """Run `vocoder_finetune`, and score its last step on 48 unseen clips. `gains` has each metric's target gain."""
     validation = held_out(data, run.with_name(f"{run.name}_clips"), 48)
     options = "--data", data, "--validation", validation, "train.mos=false", "train.validate_every=3500"
     final = trained(run, "vocoder_finetune", "--from", base, *options) / "checkpoints/final.pt"
     results = evaluated([base, str(final)], validation)
     before, after, _ = (
-        {title: each["metrics"][key]["mean"] for key, title in COPY.items()} for each in results["models"]
+        {title: each["metrics"][key]["mean"] for key, title in METRIC_TITLES.items()} for each in results["models"]
     )
     for key, gain in gains.items():
-        title, (change,) = COPY[key], results["differences"][key]
+        title, (change,) = METRIC_TITLES[key], results["differences"][key]
         after[title] = target(after[title], at_least=round(before[title] + gain, 3))
         after[f"Change in {title}"] = "{:+.2f} [{:+.2f}, {:+.2f}]".format(change["mean"], *change["interval"])
     yield {"Audio": f"`{data.name}`'s recordings", "MOS": results["recordings"]["metrics"]["mos"]["mean"]}
@@ -73,15 +73,17 @@ def _tuning(name: str, base: str, data: Path, run: Path, gains: dict[str, float]
 
 def adapt(data: Path, base: Path, runs: Path = RUNS) -> Rows:
     """Tune the released HiFi-GAN V2, given as `base`, to a new speaker."""
-    yield from _tuning("HiFi-GAN V2", str(base), data, runs / "adapt", {"mos": 0.2, "pesq": 0.3})
+    yield from _finetune_rows("HiFi-GAN V2", str(base), data, runs / "adapt", {"mos": 0.2, "pesq": 0.3})
 
 
 def new_speaker(data: Path, unheard: Path, other: Path, runs: Path = RUNS) -> Rows:
-    """Tune a short run on the one speaker of `other` to `data`, and builtin:vocoder to `unheard`."""
+    """Train a vocoder briefly on the speaker of `other`, and tune it to `data`. Tune builtin:vocoder to `unheard`."""
     short = "--data", other, "--steps", 1500, "train.mos=false", "data.held_out=0.004"
-    base, no_worse = trained(runs / "one_speaker", "vocoder_quick", *short), {"mos": 0.0, "pesq": 0.0}
-    yield from _tuning(f"`vocoder_quick`, 1,500 steps on `{other.name}`", str(base), data, runs / "tuned_0", no_worse)
-    yield from _tuning(f"`{BUILTIN}`", BUILTIN, unheard, runs / "tuned_1", no_worse)
+    base = trained(runs / "one_speaker", "vocoder_quick", *short)
+    label = f"`vocoder_quick`, 1,500 steps on `{other.name}`"
+    no_worse = {"mos": 0.0, "pesq": 0.0}
+    yield from _finetune_rows(label, str(base), data, runs / "tuned_0", no_worse)
+    yield from _finetune_rows(f"`{BUILTIN}`", BUILTIN, unheard, runs / "tuned_1", no_worse)
 
 
 def recipes(data: Path, names: tuple[str, ...] = tuple(NARROW_CHANNELS), steps: int = 100) -> Rows:

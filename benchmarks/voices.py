@@ -151,7 +151,7 @@ def english(
 def larger(
     data: Path, runs: Path = RUNS, minutes: int = MINUTES[0], sizes: tuple[str, ...] = LARGER, whisper: str = WHISPER
 ) -> Rows:
-    """Train a larger `vits_quick` for as many steps as the first checkpoint of `english` has, after `minutes`."""
+    """Train a larger `vits_quick` for as many steps as the first seed of `english` takes in `minutes`."""
     scorer, options = Scorer(data, "en", whisper), _english(data, runs, 1)
     [(kept, spent)] = _quick(runs / "english_1", (minutes,), *options)
     steps = spent["Steps"]

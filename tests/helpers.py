@@ -138,5 +138,5 @@ def python(*arguments, **options):
 
 
 def whether_a_name_is_interned(number):
-    """It is here because a loader worker can import this module, and no test module."""
+    """Runs in a loader worker, which cannot import the test modules."""
     return Batch(Path(f"{number}.wav").name is Path(f"{number}.wav").name, [], {})

@@ -85,7 +85,8 @@ def _in_workers(read: Callable[[BatchSpec], Batch], plans: Iterator[BatchSpec], 
 def _start_worker() -> None:
     """A worker ignores Ctrl-C, which the trainer handles, and exits when the trainer is killed."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    # pathlib interns every file name, and Python 3.12.0 to 3.12.6 never free those. A worker would grow with each clip.
+    # Turn string interning off. pathlib interns every file name, and Python 3.12.0 to 3.12.6 never free interned
+    # strings, so a worker would grow with each new clip.
     sys.intern = str
 
     def follow_parent() -> None:
